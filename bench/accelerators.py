@@ -13,7 +13,7 @@ import jaxckpt
 from bench import zoo
 from jaxckpt._base.costs import flops
 from jaxckpt._base.sizes import format_size
-from jaxckpt._planner.target import target_of
+from jaxckpt._planner.devices.target import target_of
 
 WORKLOADS = {
     "mlp": lambda: zoo.mlp(batch=16384, width=512, layers=6),

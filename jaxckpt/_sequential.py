@@ -15,10 +15,10 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxckpt._base.sizes import nbytes
-from jaxckpt._checkpoint._jaxprs import Flat, as_function, chained, opened, split
-from jaxckpt._checkpoint._names import warn_of_unmatched_names
-from jaxckpt._checkpoint._policy import Policy, PolicyLike, as_policy, everything
-from jaxckpt._checkpoint._program import run_checkpointed
+from jaxckpt._checkpoint.jaxprs import Flat, as_function, chained, opened, split
+from jaxckpt._checkpoint.names import warn_of_unmatched_names
+from jaxckpt._checkpoint.policy import Policy, PolicyLike, as_policy, everything
+from jaxckpt._checkpoint.program import run_checkpointed
 from jaxckpt._loops.levels import check_count
 from jaxckpt._values import Snapshot, capture
 

@@ -15,7 +15,7 @@ Attributes:
         projections, but not its attention scores.
 """
 
-from jaxckpt._checkpoint._policy import (
+from jaxckpt._checkpoint.policy import (
     Policy,
     dots,
     dots_no_batch,

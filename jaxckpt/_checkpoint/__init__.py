@@ -1,6 +1,6 @@
 """Checkpointing of any Python function."""
 
-from jaxckpt._checkpoint._names import name
-from jaxckpt._checkpoint._transform import checkpoint
+from jaxckpt._checkpoint.names import name
+from jaxckpt._checkpoint.transform import checkpoint
 
 __all__ = ["checkpoint", "name"]

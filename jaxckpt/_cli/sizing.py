@@ -10,10 +10,10 @@ import jaxckpt
 from jaxckpt._base.sizes import format_size
 from jaxckpt._cli.largest import largest
 from jaxckpt._cli.problems import Problem, problem_of
-from jaxckpt._planner.budget import Budget, parse_budget
-from jaxckpt._planner.placement import bytes_per_device
-from jaxckpt._planner.plans import prepare
-from jaxckpt._planner.target import check_device
+from jaxckpt._planner.api.plans import prepare
+from jaxckpt._planner.devices.placement import bytes_per_device
+from jaxckpt._planner.devices.target import check_device
+from jaxckpt._planner.driver.budget import Budget, parse_budget
 
 
 class _Step:

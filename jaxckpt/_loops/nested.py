@@ -15,7 +15,7 @@ from jax import numpy as jnp
 from jax.extend.core import Jaxpr
 
 from jaxckpt._checkpoint import checkpoint
-from jaxckpt._checkpoint._effects import has_effects
+from jaxckpt._checkpoint.effects import has_effects
 from jaxckpt._loops.levels import Checkpoints, Levels, choose_levels
 
 Carry = TypeVar("Carry")

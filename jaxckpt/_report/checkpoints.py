@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxckpt._base.compat import barriers_hold, definition, inner_jaxprs
 from jaxckpt._base.costs import equation_flops, flops
 from jaxckpt._base.sources import Line, source_line, user_line
-from jaxckpt._checkpoint._jaxprs import (
+from jaxckpt._checkpoint.jaxprs import (
     BODIES,
     Flat,
     as_function,
@@ -22,9 +22,9 @@ from jaxckpt._checkpoint._jaxprs import (
     part_of,
     rewritten,
 )
-from jaxckpt._planner.frontiers import gradient_step
-from jaxckpt._planner.program import Program
-from jaxckpt._planner.target import Target
+from jaxckpt._planner.api.frontiers import gradient_step
+from jaxckpt._planner.devices.target import Target
+from jaxckpt._planner.frontend.program import Program
 from jaxckpt._report.reports import Checkpoint
 
 # Each costs a compile, so only those with the most FLOPs in them are measured.

@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxckpt._base.sizes import nbytes
-from jaxckpt._planner.plans import Plan, prepare
-from jaxckpt._planner.program import check_argnums
-from jaxckpt._planner.rewrite.step import plain_step
+from jaxckpt._planner.analysis.timeline import timeline
+from jaxckpt._planner.api.plans import Plan, prepare
+from jaxckpt._planner.emit.step import plain_step
+from jaxckpt._planner.frontend.program import check_argnums
+from jaxckpt._planner.frontend.written import AsWritten, Named, in_order
 from jaxckpt._report.advice import advice, warnings
 from jaxckpt._report.checkpoints import measure_checkpoints
 from jaxckpt._report.reports import Report
 from jaxckpt._report.survey import Survey
-from jaxckpt._report.timeline import timeline
-from jaxckpt._report.written import AsWritten, Named, in_order
 
 
 def report(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxckpt._base.plots import plot_timelines
 from jaxckpt._base.sizes import format_size
 from jaxckpt._base.tables import Printable, Table
-from jaxckpt._planner.model.graph import Value
+from jaxckpt._planner.ir.graph import Value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

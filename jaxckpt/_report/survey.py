@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxckpt._base.sources import module_path, source_line
-from jaxckpt._planner.model import ops
-from jaxckpt._planner.model.estimate import Buffer, usage
-from jaxckpt._planner.model.graph import LOOP_FORWARD, Graph, Node, Value
-from jaxckpt._planner.model.linearity import dependents, relations
-from jaxckpt._planner.model.schedule import (
+from jaxckpt._planner.costs.estimate import Buffer, usage
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node, Value
+from jaxckpt._planner.ir.linearity import dependents, relations
+from jaxckpt._planner.ir.schedule import (
     Chunk,
     Schedule,
     Span,

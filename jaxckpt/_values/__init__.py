@@ -5,12 +5,12 @@ are left as they are: a `Snapshot` records what each reachable object holds, and
 exchanged in place.
 """
 
-from jaxckpt._values._capture import Capture, capture, trace_flat
-from jaxckpt._values._code import innermost
-from jaxckpt._values._copy import map_leaves
-from jaxckpt._values._exchange import substitute
-from jaxckpt._values._replay import Replay
-from jaxckpt._values._snapshot import Snapshot
+from jaxckpt._values.capture import Capture, capture, trace_flat
+from jaxckpt._values.code import innermost
+from jaxckpt._values.copy import map_leaves
+from jaxckpt._values.exchange import substitute
+from jaxckpt._values.replay import Replay
+from jaxckpt._values.snapshot import Snapshot
 
 __all__ = [
     "Capture",

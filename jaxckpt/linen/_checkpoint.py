@@ -11,9 +11,9 @@ from typing import Any, TypeVar, overload
 from flax import linen as nn
 from flax.core import Scope
 
-from jaxckpt._checkpoint._call import NOT_GIVEN, Options, call_checkpointed
-from jaxckpt._checkpoint._classes import with_checkpointed_methods
-from jaxckpt._checkpoint._policy import PolicyLike
+from jaxckpt._checkpoint.call import NOT_GIVEN, Options, call_checkpointed
+from jaxckpt._checkpoint.classes import with_checkpointed_methods
+from jaxckpt._checkpoint.policy import PolicyLike
 
 T = TypeVar("T")
 

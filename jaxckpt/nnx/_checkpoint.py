@@ -10,10 +10,10 @@ from typing import Any, TypeVar, overload
 
 from flax import nnx
 
-from jaxckpt._checkpoint._call import NOT_GIVEN, Options
-from jaxckpt._checkpoint._classes import with_checkpointed_methods
-from jaxckpt._checkpoint._policy import PolicyLike
-from jaxckpt._checkpoint._transform import wrap
+from jaxckpt._checkpoint.call import NOT_GIVEN, Options
+from jaxckpt._checkpoint.classes import with_checkpointed_methods
+from jaxckpt._checkpoint.policy import PolicyLike
+from jaxckpt._checkpoint.transform import wrap
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 import jax
 
 from jaxckpt._base.memory import working_memory
-from jaxckpt._planner.topologies import CHIPS, unattached
+from jaxckpt._planner.devices.topologies import CHIPS, unattached
 
 
 def compiled_step(loss, shapes, device, **options):

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxckpt._planner.topologies import keep_tpu_offline
+from jaxckpt._planner.devices.topologies import keep_tpu_offline
 
 jax.config.update("jax_platforms", "cpu")
 keep_tpu_offline()

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import checkify, io_callback
 
 from jaxckpt import checkpoint
-from jaxckpt._checkpoint._call import MAX_NESTING
+from jaxckpt._checkpoint.call import MAX_NESTING
 from tests.checkpoint.compare import assert_same, identity
 
 X = jnp.array([0.5, -1.0, 2.0])

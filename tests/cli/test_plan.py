@@ -8,7 +8,7 @@ import pytest
 import jaxckpt
 from jaxckpt._cli import losses, plan
 from jaxckpt._cli.largest import largest
-from jaxckpt._planner import target
+from jaxckpt._planner.devices import target
 from jaxckpt.models import FCN, BartConfig, DenseNet
 from tests.cli.running import run
 from tests.planner.checks import compiled_step, memory

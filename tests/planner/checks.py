@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from jaxckpt._planner.model.schedule import Chunk, Sweep
-from jaxckpt._planner.plans import prepare
-from jaxckpt._planner.rewrite.step import PlannedStep
+from jaxckpt._planner.api.plans import prepare
+from jaxckpt._planner.emit.step import PlannedStep
+from jaxckpt._planner.ir.schedule import Chunk, Sweep
 from jaxckpt._planner.solve.chunking import Settings
 from jaxckpt._planner.solve.ladder import ladder
 

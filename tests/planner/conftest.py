@@ -1,6 +1,6 @@
 import pytest
 
-from jaxckpt._planner.target import Target
+from jaxckpt._planner.devices.target import Target
 
 
 @pytest.fixture

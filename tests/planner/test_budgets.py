@@ -6,8 +6,8 @@ import pytest
 import jaxckpt
 from bench import zoo
 from jaxckpt._base.costs import flops
-from jaxckpt._planner.model.schedule import Chunk
-from jaxckpt._planner.plans import prepare
+from jaxckpt._planner.api.plans import prepare
+from jaxckpt._planner.ir.schedule import Chunk
 from jaxckpt._planner.solve.chunking import Settings
 from jaxckpt._planner.solve.sections import SolvedSection
 from tests.planner.checks import (

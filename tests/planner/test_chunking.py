@@ -7,7 +7,7 @@ from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
-from jaxckpt._planner.model.schedule import Chunk
+from jaxckpt._planner.ir.schedule import Chunk
 from jaxckpt._planner.solve.chunking import Settings
 from jaxckpt._planner.solve.microbatches import separable
 from tests.planner.checks import (

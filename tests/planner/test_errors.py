@@ -8,7 +8,7 @@ import pytest
 from jax import numpy as jnp
 
 import jaxckpt
-from jaxckpt._planner.budget import parse_budget
+from jaxckpt._planner.driver.budget import parse_budget
 from tests.planner.checks import compiled_step, memory, normal
 
 

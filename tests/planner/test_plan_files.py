@@ -11,7 +11,8 @@ import pytest
 from jax import numpy as jnp
 
 import jaxckpt
-from jaxckpt._planner import cache, planning
+from jaxckpt._planner.driver import planning
+from jaxckpt._planner.store import cache
 from tests.planner.checks import assert_close, compiled_step, memory, normal
 
 SAMPLE = Path(__file__).with_name("format_1.json")

@@ -9,7 +9,7 @@ from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
-from jaxckpt._planner.model.schedule import reads
+from jaxckpt._planner.ir.schedule import reads
 from tests.planner.checks import (
     assert_close,
     compiled_step,

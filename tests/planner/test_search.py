@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from jaxckpt._planner.search import Outcome, Search
+from jaxckpt._planner.driver.search import Outcome, Search
 from jaxckpt._planner.solve.sections import Rung
 
 

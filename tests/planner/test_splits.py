@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 from jax import numpy as jnp
 
-from jaxckpt._planner.model.splits import SUM, resized_params, splits
-from jaxckpt._planner.plans import prepare
+from jaxckpt._planner.api.plans import prepare
+from jaxckpt._planner.ir.splits import SUM, resized_params, splits
 from jaxckpt._planner.solve.chunking import Settings
 from jaxckpt._planner.solve.microbatches import separable
 from tests.planner.checks import normal, quickly

@@ -12,7 +12,7 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import jaxckpt
-from jaxckpt._planner import target
+from jaxckpt._planner.devices import target
 from tests.cli.running import TINY, assert_same_weights, losses, train, trained_alone
 from tests.planner.checks import assert_close, compiled_step, memory
 from tests.sharding import layouts

@@ -8,7 +8,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt._base import memory
-from jaxckpt._planner import target, topologies
+from jaxckpt._planner.devices import target, topologies
 from tests.sharding.layouts import loss, sharded
 
 GiB = 1 << 30

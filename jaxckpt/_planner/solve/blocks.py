@@ -7,8 +7,8 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from jaxckpt._planner.model import ops
-from jaxckpt._planner.model.graph import Graph, Section
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph, Section
 
 _MOST_DERIVED = 24  # Nodes repeated to get one derived value.
 _LONGEST_GAP = 96  # Nodes with no matmul among them, between two places that may be cut.

@@ -5,10 +5,10 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt._planner.model import ops
-from jaxckpt._planner.model.estimate import usage
-from jaxckpt._planner.model.graph import Graph
-from jaxckpt._planner.model.schedule import Chunk, Step, Steps, reads, sliced
+from jaxckpt._planner.costs.estimate import usage
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.schedule import Chunk, Step, Steps, reads, sliced
 from jaxckpt._planner.solve.regions import Region, between, prove
 
 _MOST_REGIONS = 4

@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Iterable
 
-from jaxckpt._planner.model import ops
-from jaxckpt._planner.model.graph import Graph
-from jaxckpt._planner.model.schedule import Fence, Step, Steps, nodes_of, writes
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.schedule import Fence, Step, Steps, nodes_of, writes
 from jaxckpt._planner.solve.blocks import Block
 
 # A weight is hidden too if it is broadcast to this many times its size.

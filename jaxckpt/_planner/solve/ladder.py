@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from jaxckpt._planner.model.estimate import accumulators
-from jaxckpt._planner.model.graph import Graph
+from jaxckpt._planner.costs.estimate import accumulators
+from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.solve.chain import pareto
 from jaxckpt._planner.solve.chunking import Settings
 from jaxckpt._planner.solve.microbatches import microbatch_rungs, one_pass, separable

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from jaxckpt._planner.model.estimate import usage
-from jaxckpt._planner.model.graph import Graph, Section
-from jaxckpt._planner.model.linearity import can_run_early
-from jaxckpt._planner.model.schedule import Chunk, Schedule, sliced
+from jaxckpt._planner.costs.estimate import usage
+from jaxckpt._planner.ir.graph import Graph, Section
+from jaxckpt._planner.ir.linearity import can_run_early
+from jaxckpt._planner.ir.schedule import Chunk, Schedule, sliced
 from jaxckpt._planner.solve.chunking import Settings, slice_size
 from jaxckpt._planner.solve.regions import Region, between, prove
 from jaxckpt._planner.solve.sections import Rung, SolvedSection

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt._planner.model import ops
-from jaxckpt._planner.model.estimate import TRAFFIC_WEIGHT, Usage, sweep_work, tape_size, usage
-from jaxckpt._planner.model.graph import LOOP_FORWARD, Graph, Node
-from jaxckpt._planner.model.linearity import can_run_early
-from jaxckpt._planner.model.schedule import (
+from jaxckpt._planner.costs.estimate import TRAFFIC_WEIGHT, Usage, sweep_work, tape_size, usage
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
+from jaxckpt._planner.ir.linearity import can_run_early
+from jaxckpt._planner.ir.schedule import (
     Span,
     Step,
     Steps,

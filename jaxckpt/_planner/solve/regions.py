@@ -10,11 +10,11 @@ import dataclasses
 import math
 from collections.abc import Collection, Sequence
 
-from jaxckpt._planner.model import ops
-from jaxckpt._planner.model.graph import Graph, Node
-from jaxckpt._planner.model.linearity import dependents, is_linear, relations
-from jaxckpt._planner.model.schedule import Chunk, nodes_of
-from jaxckpt._planner.model.splits import SUM, Split, splits
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.linearity import dependents, is_linear, relations
+from jaxckpt._planner.ir.schedule import Chunk, nodes_of
+from jaxckpt._planner.ir.splits import SUM, Split, splits
 
 
 @dataclasses.dataclass(frozen=True)

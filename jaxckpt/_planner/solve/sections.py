@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from jaxckpt._planner.model.graph import Graph, Section
-from jaxckpt._planner.model.schedule import Schedule, Steps, renamed
+from jaxckpt._planner.ir.graph import Graph, Section
+from jaxckpt._planner.ir.schedule import Schedule, Steps, renamed
 from jaxckpt._planner.solve import chain
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
 from jaxckpt._planner.solve.chunking import Settings

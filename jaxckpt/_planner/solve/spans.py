@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt._planner.model.schedule import Span, Steps
+from jaxckpt._planner.ir.schedule import Span, Steps
 
 _MIXES = 8
 _MOST_NODES = 2400  # Each level of nesting doubles the copies of the body that are compiled.

@@ -9,8 +9,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from jaxckpt._planner.model.graph import Graph
-from jaxckpt._planner.model.schedule import Chunk, Schedule, Span, Step, Sweep, reads, writes
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.schedule import Chunk, Schedule, Span, Step, Sweep, reads, writes
 from jaxckpt._planner.solve.chunking import Settings, slice_size
 from jaxckpt._planner.solve.microbatches import microbatch_rungs, widest_region
 from jaxckpt._planner.solve.regions import Region

@@ -1,0 +1,140 @@
+"""Giving a call's outputs their derivatives, at every order. Everything here is flat arrays.
+
+The forward function has already run, on inputs cut off from differentiation. What remains is an
+identity on its outputs, whose operands are, in order:
+
+1. the outputs. They have tangents of their own only through what the function closes over;
+2. the saved intermediates;
+3. the inputs, and whatever else the rules read.
+
+The backward rule is ordinary JAX code, so a second derivative differentiates it, and needs the
+derivatives of what it reads. A saved output has the rule's. A saved intermediate has autodiff's.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from jaxckpt._custom_vjp.primitives import Arrays, attach, linear, partial_jvp
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """The derivatives of one call.
+
+    Attributes:
+        name: The layer's, for errors.
+        outputs: How many outputs there are.
+        made: How many intermediates there are.
+        inputs: The operands that the rules differentiate.
+        saved: The operands that the rules read.
+        backward: From the saved operands, the outputs' gradients and the operands that need
+            gradients, to those gradients.
+        forward: From the saved operands, some operands' tangents and those operands, to the
+            outputs' tangents. None if there is no such rule.
+        remake: From all operands to the intermediates, by running the function again.
+    """
+
+    name: str
+    outputs: int
+    made: int
+    inputs: range
+    saved: Sequence[int]
+    backward: Callable[[Arrays, Arrays, Sequence[int]], list[Any]]
+    forward: Callable[[Arrays, Arrays, Sequence[int]], list[Any]] | None
+    remake: Callable[[Arrays], Arrays]
+
+    def apply(self, operands: Arrays) -> list[Any]:
+        """The outputs, with this rule attached."""
+        first = functools.partial(self._attach, count=self.outputs)
+        if self.forward is not None:
+            return first(operands)
+        call = jax.custom_vjp(first)
+        call.defvjp(self._save, self._pull, symbolic_zeros=True)
+        try:
+            return call(list(operands))
+        except TypeError as error:
+            if "can't apply forward-mode" not in str(error):
+                raise
+            raise self._no_forward_mode("") from None
+
+    def _attach(self, operands: Arrays, count: int) -> list[Any]:
+        jvp = functools.partial(self._jvp, count=count)
+        return attach(operands, count, ruled=self.outputs, jvp=jvp)
+
+    def _values(self, operands: Arrays) -> list[Any]:
+        """The operands, each with its derivative."""
+        count = self.outputs + self.made
+        return [*self._attach(operands, count), *operands[count:]]
+
+    def _save(self, primals: Arrays) -> Any:
+        values = self._values([p.value for p in primals])
+        needs = _Needs(tuple(p.perturbed for p in primals))
+        return values[: self.outputs], ([values[i] for i in self.saved], needs)
+
+    def _pull(self, residuals: Any, grads: Arrays) -> tuple[list[Any]]:
+        saved, needs = residuals
+        grads = [zeros(g.aval) if isinstance(g, SymbolicZero) else g for g in grads]
+        found = {i: g for i, g in enumerate(grads) if needs.flags[i]}
+        if wanted := [i for i in self.inputs if needs.flags[i]]:
+            found.update(zip(wanted, self.backward(saved, grads, wanted), strict=True))
+        return ([found.get(i) for i in range(len(needs.flags))],)
+
+    def _jvp(self, operands: Arrays, tangents: Arrays, count: int) -> tuple[list[Any], list[Any]]:
+        values, found = self._values(operands), list(tangents[:count])
+        wanted = [i for i in self.inputs if tangents[i] is not None]
+        if not wanted:
+            return values[:count], found
+        avals = [jax.typeof(x).to_tangent_aval() for x in values[: self.outputs]]
+        more = linear(
+            [values[i] for i in self.saved],
+            [tangents[i] for i in wanted],
+            avals,
+            push=functools.partial(self._push, wanted=wanted, avals=avals),
+            pull=lambda saved, grads: self.backward(saved, grads, wanted),
+        )
+        if count > self.outputs:
+            moving = [t if i in self.inputs else None for i, t in enumerate(tangents)]
+            more = [*more, *partial_jvp(self.remake, operands, moving)[1]]
+        return values[:count], [b if a is None else a + b for a, b in zip(found, more, strict=True)]
+
+    def _push(self, saved: Arrays, tangents: Arrays, wanted: Sequence[int], avals: Arrays) -> Any:
+        if self.forward is not None:
+            return self.forward(saved, tangents, wanted)
+        # Forward mode over reverse mode, as in a Hessian: the backward rule is all there is.
+        try:
+            transposed = jax.linear_transpose(
+                lambda grads: self.backward(saved, grads, wanted), [*map(zeros, avals)]
+            )
+            return transposed(list(tangents))[0]
+        except (AssertionError, NotImplementedError, ValueError) as error:
+            raise self._no_forward_mode(", and its backward rule can't be transposed") from error
+
+    def _no_forward_mode(self, detail: str) -> TypeError:
+        return TypeError(
+            f"The custom_vjp {self.name} has no forward-mode (jvp) rule{detail}. "
+            f"Add one with @{self.name}.jvp, or use reverse mode, such as jax.jacrev."
+        )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Needs:
+    flags: tuple[bool, ...]
+
+
+def zeros(aval: Any) -> jax.Array:
+    """Zeros of a type, with its sharding and the mesh axes that it varies over."""
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return vary(jnp.zeros(aval.shape, aval.dtype, out_sharding=sharding), aval)
+
+
+def vary(x: jax.Array, aval: Any) -> jax.Array:
+    """Under `shard_map`, marks `x` as varying over every mesh axis that `aval` does."""
+    missing = aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x

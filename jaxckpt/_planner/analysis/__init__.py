@@ -1,0 +1,1 @@
+"""Explaining a schedule in the user's terms."""

@@ -1,0 +1,46 @@
+"""Memory over the course of a schedule. It is an estimate."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from jaxckpt._planner.costs.estimate import tape_size, usage
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph
+from jaxckpt._planner.ir.schedule import Chunk, Schedule, Step, Sweep, sliced
+
+# Moving a byte takes about as long as this many FLOPs. It only spaces out the steps.
+_FLOPS_PER_BYTE = 10
+# More slices than a plot can tell apart are drawn as one level line, at their peak.
+_MOST_SLICES = 16
+
+
+def timeline(graph: Graph, schedule: Schedule) -> tuple[tuple[float, int], ...]:
+    """The (share of the work done, bytes in use) at the start and end of each step."""
+    steps = (*schedule.forward, *schedule.backward)
+    points, done = [(0, 0)], 0
+    for work, start, end in _stretches(graph, steps, _MOST_SLICES, graph.step.late):
+        points += [(done, max(start, 0)), (done + work, max(end, 0))]
+        done += work
+    return tuple((x / max(done, 1), y) for x, y in dict.fromkeys(points))
+
+
+def _stretches(
+    graph: Graph, steps: Sequence[Step], slices: int, keep: Iterable[int] = ()
+) -> Iterator[tuple[int, int, int]]:
+    """Each step's work, and the bytes in use at its start and at its end."""
+    for step, size in zip(steps, usage(graph, steps, keep=keep).timeline, strict=False):
+        used = usage(graph, [step])
+        work = used.flops + _FLOPS_PER_BYTE * used.traffic
+        if isinstance(step, Chunk) and step.count <= slices:
+            one = sliced(graph, step, step.size)
+            around = size - usage(one, step.steps).peak
+            inner = list(_stretches(one, step.steps, slices // step.count))
+            yield from ((w, around + start, around + end) for w, start, end in inner * step.count)
+        elif isinstance(step, Sweep):
+            # A loop stacks up its tape on the way there, and uses it up on the way back.
+            low = size - tape_size(graph, step.node, step.spans)
+            yield (
+                (work, low, size)
+                if graph.nodes[step.node].op == LOOP_FORWARD
+                else (work, size, low)
+            )
+        elif work:  # Otherwise it is fused into a later step.
+            yield work, size, size

@@ -1,0 +1,155 @@
+"""`frontier`: the trade between memory and recomputation."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
+
+import jax
+import numpy as np
+
+from jaxckpt._base.costs import flops
+from jaxckpt._base.plots import plot_frontier
+from jaxckpt._base.sizes import format_size
+from jaxckpt._base.tables import Printable, Table
+from jaxckpt._planner.api.plans import Plan, as_plan, prepare
+from jaxckpt._planner.devices.target import Target
+from jaxckpt._planner.emit.step import plain_step
+from jaxckpt._planner.frontend.program import check_argnums
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_STOCK = ("nothing_saveable", "dots_saveable", "dots_with_no_batch_dims_saveable")
+
+
+class Alternative(NamedTuple):
+    """Another way to save memory, with the compiler's figure and the share of FLOPs it adds."""
+
+    label: str
+    memory: int
+    extra_flops: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Frontier(Printable, Sequence[Plan]):
+    """A sequence of plans by rising memory, from the least possible to the plain step.
+
+    Attributes:
+        plans: The plans.
+        alternatives: The (label, memory, extra_flops) of what they are compared with.
+    """
+
+    plans: tuple[Plan, ...]
+    alternatives: tuple[Alternative, ...] = ()
+
+    @overload
+    def __getitem__(self, index: int) -> Plan: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Plan]: ...
+    def __getitem__(self, index: int | slice) -> Plan | Sequence[Plan]:
+        return self.plans[index]
+
+    def __len__(self) -> int:
+        return len(self.plans)
+
+    def plot(self, *, ax: "Axes | None" = None) -> "Axes":
+        """Draws extra FLOPs against memory, with the alternatives marked. Needs the `plot` extra.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default, those of a new figure.
+        """
+        others = {label: (memory, extra) for label, memory, extra in self.alternatives}
+        return plot_frontier([(plan.memory, plan.extra_flops) for plan in self], others, ax=ax)
+
+    def _tables(self) -> list[Table]:
+        def figures(point: Plan | Alternative) -> tuple[str, float, str]:
+            share = point.memory / max(self[-1].baseline_memory, 1)
+            return format_size(point.memory), share, f"{point.extra_flops:.1%}"
+
+        kinds, header = ("number", "share", "number", "text"), ("memory", "of plain", "extra FLOPs")
+        rows = [
+            (*(("",) * 4 if j else (str(i), *figures(plan))), action)
+            for i, plan in enumerate(self)
+            for j, action in enumerate(plan.actions or ("",))
+        ]
+        return [
+            Table(
+                f"Frontier for {self[0].device} (working memory, as the compiler reports it)",
+                ("number", *kinds),
+                rows,
+                ("plan", *header, "what it does"),
+            ),
+            Table(
+                "For comparison",
+                kinds,
+                [(*figures(other), other.label) for other in self.alternatives],
+                (*header, ""),
+            ),
+        ]
+
+
+def frontier(
+    loss: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    device: Any = None,
+    points: int = 8,
+    compare: Mapping[str, Callable[..., Any]] | None = None,
+) -> Frontier:
+    """The best plans across the whole range of budgets. Each is compiled, which takes a while.
+
+    Args:
+        loss: As in `jaxckpt.plan`, like `args`, `kwargs`, `argnums`, `has_aux` and `device`.
+        points: How many budgets to try, spaced evenly on a log scale.
+        compare: Other versions of the loss to measure, by label, such as one with a checkpoint on
+            each block. By default, `jax.checkpoint` around the whole loss, with each stock policy.
+    """
+    if not isinstance(points, int) or points < 2:
+        raise ValueError(f"points={points!r} must be an integer of 2 or more.")
+    if compare is not None and not (
+        isinstance(compare, Mapping) and all(map(callable, compare.values()))
+    ):
+        raise TypeError(f"compare={compare!r} must be a dict from labels to loss functions.")
+    positions = check_argnums(argnums)
+    planning, target = prepare(loss, args, kwargs, positions, has_aux, device)
+    search = planning.search(target)
+    with search.progress():
+        outcomes = [search.least()]
+        limits = np.geomspace(outcomes[0].memory + 1, search.baseline.memory + 1, points)[1:-1]
+        for outcome in (*(search.within(int(limit)) for limit in limits), search.baseline):
+            if outcome is not None and outcome.memory > outcomes[-1].memory:
+                outcomes.append(outcome)
+    records = (planning.describe(target, outcome, outcome.memory) for outcome in outcomes)
+    plans = tuple(as_plan(record, positions, has_aux) for record in records)
+
+    def measured(label: str, step: Callable[..., Any], on: Target) -> Alternative:
+        memory, jaxpr = on.compile(step)
+        plain = planning.program.flops
+        return Alternative(label, memory, max(flops(jaxpr) - plain, 0) / max(plain, 1))
+
+    others = []
+    # A stock checkpoint would repeat a loss's effects, or refuse them.
+    if compare is None and not planning.program.has_pinned_work:
+        for policy in _STOCK:
+            saved = getattr(jax.checkpoint_policies, policy)
+            whole = jax.checkpoint(planning.program.loss, policy=saved)
+            step = gradient_step(whole, planning.program.parameters)
+            others.append(measured(f"whole loss, {policy}", step, target))
+    for label, other in (compare or {}).items():
+        theirs, on = prepare(other, args, kwargs, positions, has_aux, device)
+        step = plain_step(theirs.program.step, theirs.program.outputs)
+        others.append(measured(str(label), step, on))
+    return Frontier(plans, tuple(others))
+
+
+def gradient_step(loss: Callable[..., Sequence[Any]], parameters: int) -> Callable[..., Any]:
+    """The plain step of a loss of flat inputs, of which the first `parameters` are varied."""
+
+    def split(varied: Sequence[Any], fixed: Sequence[Any]) -> tuple[Any, Any]:
+        value, *rest = loss(*varied, *fixed)
+        return value, rest
+
+    both = jax.value_and_grad(split, has_aux=True)
+    return lambda *inputs: both(inputs[:parameters], inputs[parameters:])

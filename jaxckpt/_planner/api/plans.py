@@ -1,0 +1,191 @@
+"""`plan` and `Plan`."""
+
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxckpt._base.sizes import format_size
+from jaxckpt._base.tables import Printable, Table
+from jaxckpt._planner.devices.target import Target, check_device, target_of
+from jaxckpt._planner.driver.budget import parse_budget
+from jaxckpt._planner.driver.planning import Planning, planning_of
+from jaxckpt._planner.emit.step import as_loss
+from jaxckpt._planner.frontend.program import check_argnums, trace
+from jaxckpt._planner.store.identity import toolchain
+from jaxckpt._planner.store.record import Record
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(Printable, Record):
+    """A way to compute one loss's gradient within a budget. `jaxckpt.plan` makes it.
+
+    Attributes:
+        budget: The budget, in bytes.
+        memory: The compiler's figure for the planned step's working memory, per device.
+        baseline_memory: The same for the plain step.
+        extra_flops: The share of matmul and convolution FLOPs that is added; 0.12 is 12% more.
+        device: The kind of device that the figures are for.
+        actions: What the plan does, in words.
+        argnums: The arguments that it differentiates.
+        has_aux: Whether the loss returns a pair.
+    """
+
+    _loaded: bool = dataclasses.field(default=False, compare=False)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a saved plan. Under another JAX version or device, `apply` verifies it again.
+
+        Raises:
+            ValueError: The file is damaged, is not a plan, or has a newer format.
+        """
+        return dataclasses.replace(super().load(path), _loaded=True)
+
+    def apply(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns `loss` with the planned backward pass, for `jax.value_and_grad` or `jax.grad`.
+
+        Calling it raises a `ValueError` if the function or the shapes are not the plan's.
+        """
+
+        @functools.wraps(loss)
+        def planned(*args: Any, **kwargs: Any) -> Any:
+            call = trace(loss, args, kwargs, self.argnums, self.has_aux)
+            try:
+                program, planning = call.program, planning_of(call.program)
+                schedule = self._for(planning, call.inputs)._schedule
+                function = program.loss
+                if schedule is not None:
+                    step = planning.step(schedule)
+                    function = as_loss(step, program.step, program.loss, program.parameters)
+                outputs = function(*call.inputs)
+            except BaseException:
+                call.capture.discard()
+                raise
+            aux = call.capture.finish(outputs)
+            return (outputs[0], aux) if self.has_aux else outputs[0]
+
+        return planned
+
+    def _for(self, planning: Planning, inputs: Sequence[Any]) -> Record:
+        """This plan, or its equivalent if the program or the compiler is not quite the same."""
+        exact = planning.check(self)
+        if exact and not self._loaded:
+            return self
+        target = target_of(inputs, None, arguments=len(inputs))
+        if exact and (self.device, self._toolchain) == (target.name, toolchain()):
+            return self
+        return planning.verified(self, target.placed_like(self._placement))
+
+    def _tables(self) -> list[Table]:
+        ratio = self.baseline_memory / max(self.memory, 1)
+        rows = [
+            ("budget", format_size(self.budget)),
+            ("plain step", format_size(self.baseline_memory)),
+            ("planned step", f"{format_size(self.memory)} ({ratio:.1f}x less)"),
+            ("extra FLOPs", f"{self.extra_flops:.1%}"),
+            *(("" if i else "the plan", action) for i, action in enumerate(self.actions)),
+        ]
+        title = f"Plan for {self.device} (working memory, as the compiler reports it)"
+        return [Table(title, ("text", "text"), rows)]
+
+
+def as_plan(record: Record, argnums: int | tuple[int, ...], has_aux: bool) -> Plan:
+    fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(Record)}
+    return Plan(**fields | {"argnums": argnums, "has_aux": has_aux})
+
+
+def prepare(
+    loss: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    argnums: int | tuple[int, ...],
+    has_aux: bool,
+    device: Any,
+) -> tuple[Planning, Target]:
+    """Traces a loss as a jitted step would, and leaves its arguments as they were."""
+    arrays, device = (jax.Array, jax.ShapeDtypeStruct), check_device(device)
+    loss, args, kwargs = _of_nnx_parameters(loss, args, kwargs or {}, argnums)
+    try:
+        call = trace(loss, args, kwargs, argnums, has_aux, arrays=(*arrays, np.ndarray))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        # The loss needs the contents of a NumPy argument, such as a mask that sets a shape.
+        call = trace(loss, args, kwargs, argnums, has_aux, arrays=arrays)
+    call.capture.discard()
+    return planning_of(call.program), target_of(call.inputs, device, arguments=call.explicit)
+
+
+def _of_nnx_parameters(
+    loss: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    argnums: int | tuple[int, ...],
+) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
+    """The same call, with the state of NNX modules set apart from their parameters."""
+    nnx: Any = sys.modules.get("flax.nnx")
+    chosen = argnums if isinstance(argnums, tuple) else (argnums,)
+    parts = {
+        i: nnx.split(arg, nnx.Param, ...)
+        for i, arg in enumerate(args)
+        if nnx and isinstance(arg, nnx.Module) and (i in chosen or i - len(args) in chosen)
+    }
+    others = {i: rest for i, (_, _, rest) in parts.items() if jax.tree.leaves(rest)}
+    if not others:
+        return loss, args, kwargs
+
+    def merged(*args: Any, _states: dict[int, Any], **kwargs: Any) -> Any:
+        modules = {i: nnx.merge(parts[i][0], args[i], _states[i], copy=True) for i in _states}
+        return loss(*(modules.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+    opened = [parts[i][1] if i in others else arg for i, arg in enumerate(args)]
+    return merged, opened, {**kwargs, "_states": others}
+
+
+def plan(
+    loss: Callable[..., Any],
+    *args: Any,
+    budget: int | float | str,
+    kwargs: Mapping[str, Any] | None = None,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    device: Any = None,
+) -> Plan:
+    """Finds the way to keep a budget with the fewest extra FLOPs, and has the compiler verify it.
+
+    Nothing is computed, so `args` may be `jax.ShapeDtypeStruct`s.
+
+    Args:
+        loss: Any JAX function that returns a scalar.
+        *args: Its arguments.
+        budget: The working memory of `jax.jit(jax.value_and_grad(loss))` per device, besides its
+            arguments and results: bytes, a size such as `"2GiB"`, a share of the plain step's such
+            as `"25%"`, `"min"` for the least possible, or `"auto"` for what the device has free.
+        kwargs: Its keyword arguments.
+        argnums: As in `jax.grad`.
+        has_aux: As in `jax.grad`.
+        device: A JAX device to compile for, or the name of one that is not attached, such as
+            `"h100"` or `"tpu-v5e"`. By default, the one that the arguments are on.
+
+    Raises:
+        BudgetError: No plan keeps the budget.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxckpt
+        >>> def loss(weights, x):
+        ...     for w in weights:
+        ...         x = jnp.tanh(x @ w)
+        ...     return x.mean()
+        >>> weights, x = [jnp.eye(64)] * 6, jnp.ones((1024, 64))
+        >>> plan = jaxckpt.plan(loss, weights, x, budget="50%")
+        >>> plan.memory <= plan.baseline_memory / 2, plan.extra_flops
+        (True, 0.0)
+        >>> step = jax.jit(jax.value_and_grad(plan.apply(loss)))
+    """
+    parsed, positions = parse_budget(budget), check_argnums(argnums)
+    planning, target = prepare(loss, args, kwargs, positions, has_aux, device)
+    return as_plan(planning.record(target, parsed), positions, has_aux)

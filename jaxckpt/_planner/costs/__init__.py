@@ -1,0 +1,1 @@
+"""The bytes and seconds of a schedule. Nothing here knows JAX."""

@@ -1,0 +1,225 @@
+"""The devices that a step is compiled for, and what they have free."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray, Tracer
+from jax.experimental import multihost_utils
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from jaxckpt._base.memory import available_host_memory, refused_memory, working_memory
+from jaxckpt._planner.devices import placement as where
+from jaxckpt._planner.devices.topologies import CHIPS, chip_name, unattached
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    """Where a program runs.
+
+    Attributes:
+        hardware: Its devices.
+        chip: Their name in `CHIPS`, if they are not attached.
+        types: The type and sharding of each input.
+        constants: The inputs that are compiled into the program, by position.
+        absent: The bytes per device of the inputs that are not on the devices yet.
+        manual: The mesh of the `shard_map` whose body the program is in, if any.
+    """
+
+    hardware: tuple[Any, ...]
+    chip: str | None
+    types: tuple[Any, ...]
+    constants: dict[int, Any]
+    absent: int
+    manual: AbstractMesh | None
+
+    @property
+    def name(self) -> str:
+        return self.chip or self.hardware[0].device_kind
+
+    @property
+    def devices(self) -> int:
+        """How many devices share each of the program's arrays."""
+        own = [self.manual.shape[axis] for axis in self.manual.manual_axes] if self.manual else []
+        return len(self.hardware) // math.prod(own)
+
+    def placement(self) -> where.Placement:
+        return () if self.manual else where.placement_of(self.types)
+
+    def placed_like(self, placement: where.Placement) -> "Target":
+        """This target with another's shardings, if tracers hide its own."""
+        if not placement or self.manual or any(any(spec) for *_, spec in self.placement()):
+            return self
+        hardware = where.attached(math.prod(dict(placement[0][1]).values()), self.hardware[0])
+        types = where.placed(self.types, placement, hardware)
+        return dataclasses.replace(self, types=types, hardware=tuple(hardware))
+
+    def describe(self) -> str:
+        """All that bears on the compiler's figure, besides the program."""
+        constants = sorted(str(self.types[i].shape) for i in self.constants)
+        manual = self.manual and (self.manual.shape_tuple, self.types)
+        return f"{self.name} {manual or self.placement()} {constants}"
+
+    def free_memory(self, reserved: int, parameters: int = 0) -> int:
+        """The bytes that each device has for working memory.
+
+        Args:
+            reserved: The bytes of the step's results, on all devices together.
+            parameters: This many of the first inputs have a gradient among the results.
+        """
+        for like in self.types[:parameters] if self.manual is None else ():
+            reserved -= like.size * like.dtype.itemsize - where.bytes_per_device(like)
+        if self.chip:
+            free = CHIPS[self.chip].usable_memory
+        else:
+            local = [d for d in self.hardware if d.process_index == jax.process_index()]
+            if all(stats := [device.memory_stats() for device in local]):
+                free = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
+            else:
+                free = available_host_memory() // len(self.hardware)
+            if len(local) < len(self.hardware):
+                free = _least_of_all_processes(free)
+        free = max(free - reserved - self.absent, 0)
+        # Rounding down by up to 3% makes the next run ask for the same plan, which is cached.
+        noise = max(free.bit_length() - 6, 0)
+        return free >> noise << noise
+
+    def compile(self, step: Callable[..., Any]) -> tuple[int, Any]:
+        """The working memory of a function of the inputs, and its jaxpr."""
+
+        def with_constants(*arguments: Any) -> Any:
+            supply = iter(arguments)
+            count = len(self.types)
+            return step(
+                *(self.constants[i] if i in self.constants else next(supply) for i in range(count))
+            )
+
+        function, mesh = with_constants, jax.sharding.get_abstract_mesh()
+        arguments = [t for i, t in enumerate(self.types) if i not in self.constants]
+        if self.manual:
+            function, arguments, mesh = where.across(function, arguments)
+
+        def build() -> tuple[int, Any]:
+            with jax.sharding.use_abstract_mesh(mesh):
+                traced, lowered = self._lower(function, arguments)
+            return self._memory(lowered, arguments), traced.jaxpr.jaxpr
+
+        return build() if mesh.empty else where.at_top_level(build)
+
+    def _lower(self, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
+        # The arguments may have no devices, so one more, which is not read, brings them.
+        everywhere = NamedSharding(Mesh(np.array(self.hardware), ("all",)), jax.P())
+        anchor = jax.ShapeDtypeStruct((), np.int32, sharding=everywhere)
+        anchored = jax.jit(lambda _, *arguments: function(*arguments), keep_unused=True)
+        try:
+            traced = anchored.trace(anchor, *arguments)
+            return traced, traced.lower()
+        except ValueError as error:
+            if "incompatible devices" not in str(error):
+                raise
+            if self.chip:
+                raise ValueError(
+                    f"The loss names attached devices, so it can't be compiled for {self.chip}. "
+                    "Give its sharding constraints and shard_maps mesh.abstract_mesh, not mesh."
+                ) from error
+        traced = jax.jit(function).trace(*arguments)
+        return traced, traced.lower()
+
+    def _memory(self, lowered: jax.stages.Lowered, arguments: Sequence[Any]) -> int:
+        """Compiles a step for its working memory, even if that is more than the device has."""
+        platform = self.hardware[0].platform
+        # Buffers are assigned before LLVM runs, and this executable never will.
+        quick: dict[str, Any] = {"xla_backend_optimization_level": 0} if platform == "cpu" else {}
+        options = CHIPS[self.chip].compiler_options if self.chip else quick
+        try:
+            return working_memory(lowered.compile(options), platform)
+        except jax.errors.JaxRuntimeError as error:
+            total = refused_memory(str(error))
+            if total is None:
+                raise
+        # A gradient is sharded like its parameter.
+        alike = {like.shape: like.sharding for like in reversed(arguments)}
+        results = (
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=alike.get(x.shape))
+            for x in jax.tree.leaves(lowered.out_info)
+        )
+        return max(total - sum(map(where.bytes_per_device, (*arguments, *results))), 0)
+
+
+def _least_of_all_processes(size: int) -> int:
+    """Every process must arrive at the same plan, and so needs the same budget."""
+    sizes = where.at_top_level(lambda: multihost_utils.process_allgather(np.int32(size >> 20)))
+    return int(sizes.min()) << 20
+
+
+def check_device(device: Any) -> Any:
+    """A user's `device`: None, a JAX device, or a name in `CHIPS`, whose compiler is loaded."""
+    if isinstance(device, str):
+        name = chip_name(device)
+        unattached(name)
+        return name
+    if device is not None and not isinstance(device, jax.Device):
+        raise TypeError(
+            f"device={device!r} must be a JAX device, such as jax.devices()[0], or one of: "
+            f"{', '.join(CHIPS)}."
+        )
+    return device
+
+
+def target_of(inputs: Sequence[Any], device: Any, *, arguments: int) -> Target:
+    """Finds the target.
+
+    Args:
+        inputs: Arrays, tracers or `ShapeDtypeStruct`s.
+        device: The user's choice, or None for where the inputs are.
+        arguments: The concrete inputs from this position on are closed over by a jitted step.
+    """
+    device = check_device(device)
+    chip = device if isinstance(device, str) else None
+    shardings = [where.sharding_of(x) for x in inputs]
+    ambient = jax.sharding.get_abstract_mesh()
+    count = max(ambient.size, 1, *(s.num_devices for s in shardings if s is not None))
+    hardware = unattached(chip, count) if chip else _attached(shardings, device, count)
+    manual = ambient if ambient.manual_axes else None
+
+    def type_of(x: Any, sharding: Any) -> Any:
+        aval = jax.typeof(x)
+        if manual or not isinstance(aval, ShapedArray):
+            return aval
+        if device is not None:
+            spread = isinstance(sharding, NamedSharding) and sharding.num_devices == count
+            sharding = NamedSharding(sharding.mesh.abstract_mesh, sharding.spec) if spread else None
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+        )
+
+    types = tuple(map(type_of, inputs, shardings))
+    constants = {
+        i: x
+        for i, x in enumerate(inputs)
+        if i >= arguments
+        and isinstance(types[i], jax.ShapeDtypeStruct | ShapedArray)
+        and not isinstance(x, Tracer | jax.ShapeDtypeStruct)
+        and shardings[i] is None
+    }
+    absent = sum(
+        where.bytes_per_device(like)
+        for x, like in zip(inputs, types, strict=True)
+        if chip or not isinstance(x, jax.Array)
+    )
+    return Target(tuple(hardware), chip, types, constants, absent, manual)
+
+
+def _attached(shardings: Sequence[Any], device: Any, count: int) -> list[Any]:
+    """The `count` devices that the inputs are on, unless `device` is of another platform."""
+    found = max(map(where.devices_of, shardings), key=len, default=[])
+    chosen = device or next(iter(found), None) or jax.config.jax_default_device
+    if chosen is None or isinstance(chosen, str):
+        chosen = jax.local_devices(backend=chosen)[0]
+    if count == 1:
+        return [chosen]
+    same = len(found) == count and found[0].platform == chosen.platform
+    return found if same else where.attached(count, chosen)

@@ -1,0 +1,107 @@
+"""Telling XLA when an array may exist: it would merge repeated work, and start other work early."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax import numpy as jnp
+from jax.core import AbstractValue, ShapedArray
+
+from jaxckpt._base.compat import barriers_hold
+from jaxckpt._planner.ir.graph import Graph
+
+Env = dict[int, Any]
+
+
+def hide(values: Sequence[Any], after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Returns both lists. XLA takes `values` for new ones, which exist only once `after` does."""
+    sides = [list(values), list(after)]
+    # Under shard_map, tying a shared value to one that varies by device would make it vary too.
+    for axes in dict.fromkeys(map(_varying, values)):
+        chosen = [[i for i, x in enumerate(side) if _varying(x) == axes] for side in sides]
+        tied = _tie(*([side[i] for i in each] for side, each in zip(sides, chosen, strict=True)))
+        for side, each, new in zip(sides, chosen, tied, strict=True):
+            for i, x in zip(each, new, strict=True):
+                side[i] = x
+    return sides[0], sides[1]
+
+
+def _varying(x: Any) -> frozenset[Any]:
+    """The axes of a `shard_map` along which an array, or a type, differs between devices."""
+    aval = x if isinstance(x, AbstractValue) else jax.typeof(x)
+    return aval.manual_axis_type.varying if isinstance(aval, ShapedArray) else frozenset()
+
+
+def varied(x: Any, axes: frozenset[Any]) -> Any:
+    """`x`, typed as differing along `axes` of a `shard_map`, as a loop's carry must be."""
+    missing = axes - _varying(x)
+    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def _tie(values: Sequence[Any], after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    if barriers_hold():
+        return lax.optimization_barrier((values, after))
+    # Without a barrier only a true data dependency will do: a test that is true either way.
+    numbers = [x for x in (*values, *after) if x.size and jnp.issubdtype(x.dtype, jnp.floating)]
+    probe = sum(map(_corner, numbers), jnp.float32(0))
+    true = lax.cond(jnp.isnan(probe), lambda: True, lambda: lax.optimization_barrier(True))
+    return [lax.select(true, x, jnp.zeros_like(x)) for x in values], after
+
+
+def _corner(x: Any) -> Any:
+    """A number that depends on `x`. An axis that its type shards can be summed, but not indexed."""
+    spec = (*jax.typeof(x).sharding.spec, *[None] * x.ndim)[: x.ndim]
+    return x[tuple(slice(None) if names else 0 for names in spec)].astype(jnp.float32).sum()
+
+
+def isolated(function: Callable[..., Any], *operands: Any) -> Any:
+    """Calls a function whose result is like its last operand, in a computation of its own."""
+    return lax.cond(lax.optimization_barrier(True), function, lambda *xs: xs[-1], *operands)
+
+
+def blanks(
+    graph: Graph, values: Iterable[int], env: Env, reads: Iterable[int], *, wide: Iterable[int] = ()
+) -> Env:
+    """Zeros for a loop to fill, which take no memory before it starts and are its own.
+
+    Args:
+        graph: The graph.
+        values: The values to stand for.
+        env: The values so far.
+        reads: Those that the loop reads.
+        wide: Those of `values` that are held in single precision.
+    """
+    values, wide = list(values), set(wide)
+    if not values:
+        return {}
+    arrays = [v for v in reads if graph.values[v].itemsize and v not in graph.literals]
+    computed = [v for v in arrays if v not in graph.inputs and graph.values[v].shape]
+    after = [env[v] for v in computed or arrays]
+    kinds = dict.fromkeys(_varying(graph.avals[v]) for v in values)
+    hidden, _ = hide([varied(jnp.float32(0), axes) for axes in kinds], after)
+    zeros, found = dict(zip(kinds, hidden, strict=True)), {}
+    for v in values:
+        aval, value = graph.avals[v], graph.values[v]
+        dtype = jnp.float32 if v in wide else aval.dtype
+        if jnp.issubdtype(dtype, jax.dtypes.extended):
+            zero = varied(jnp.zeros((), dtype), _varying(aval))
+        else:
+            zero = zeros[_varying(aval)].astype(dtype)
+        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+        found[v] = lax.broadcast_in_dim(zero, value.shape, (), out_sharding=sharding)
+    return found
+
+
+def update(buffer: Any, piece: Any, offset: Any, axis: int) -> Any:
+    ours, theirs = jax.typeof(buffer).sharding, jax.typeof(piece).sharding
+    if ours.mesh.empty and theirs.mesh.explicit_axes:
+        # Outside `jax.set_mesh`, the type of what a scan stacks can lack its mesh.
+        buffer = jax.sharding.reshard(buffer, theirs)
+    return lax.dynamic_update_slice_in_dim(
+        buffer, piece, offset, axis, allow_negative_indices=False
+    )
+
+
+def take(buffer: Any, offset: Any, size: int, axis: int) -> Any:
+    return lax.dynamic_slice_in_dim(buffer, offset, size, axis, allow_negative_indices=False)

@@ -1,0 +1,64 @@
+"""A chunk as a scan over slices."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import lax
+from jax import numpy as jnp
+
+from jaxckpt._planner.emit import buffers
+from jaxckpt._planner.emit.buffers import Env
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.schedule import Chunk, reads, sliced, widened
+
+
+def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..., None]) -> Env:
+    """Adds a chunk's outputs to `env`, but returns the sums for which `start` has a first term."""
+    axes, inputs, sums = dict(chunk.axes), reads(graph, chunk.steps), chunk.sums
+    start = {v: x for v, x in start.items() if v in sums}
+
+    def fold(x: Any, v: int) -> Any:
+        """Gives the lanes an axis of their own, before the one that is sliced."""
+        if chunk.lanes == 1 or v not in axes:
+            return x
+        extent = x.shape[axes[v]] // chunk.lanes
+        return x.reshape(*x.shape[: axes[v]], chunk.lanes, extent, *x.shape[axes[v] + 1 :])
+
+    def unit(v: int) -> int:
+        return graph.values[v].shape[axes[v]] // chunk.lanes // chunk.units
+
+    folded = {v: fold(env[v], v) for v in inputs}
+    shift = int(chunk.lanes > 1)
+
+    def one_slice(outputs: Env, first: Any, size: int) -> Env:
+        part, local = sliced(graph, chunk, size), folded | {~v: outputs[v] for v in sums}
+        for v in inputs:
+            if v in axes:
+                piece = buffers.take(folded[v], first * unit(v), size * unit(v), axes[v] + shift)
+                local[v] = piece.reshape(part.values[v].shape)
+        run(part, chunk.steps, local, chunk.assembled, terms=chunk.terms)
+        new = {v: local[~v] for v in sums}
+        for v in chunk.assembled:
+            new[v] = local[v]  # With no axis, every slice computes the same.
+            if v in axes:
+                new[v] = buffers.update(
+                    outputs[v], fold(local[v], v), first * unit(v), axes[v] + shift
+                )
+        return new
+
+    def turn(carry: Any, _: None) -> tuple[Any, None]:
+        first, outputs = carry
+        return (first + chunk.size, one_slice(outputs, first, chunk.size)), None
+
+    empty = buffers.blanks(
+        graph, (v for v in chunk.outputs if v not in start), env, inputs, wide=widened(graph, chunk)
+    )
+    outputs = {v: fold(x, v) for v, x in empty.items()} | start
+    count, rest = divmod(chunk.units, chunk.size)
+    (first, outputs), _ = lax.scan(turn, (jnp.int32(0), outputs), length=count)
+    if rest:
+        outputs = one_slice(outputs, first, rest)
+    for v in empty:
+        x = outputs.pop(v).reshape(graph.values[v].shape)
+        env[v] = x.astype(graph.avals[v].dtype) if v in sums else x
+    return outputs

@@ -1,0 +1,201 @@
+"""From the jaxpr of a gradient step to a graph, with each scan and its transpose as one loop."""
+
+import collections
+import dataclasses
+from typing import Any
+
+from jax.extend.core import Jaxpr
+from jax.ref import AbstractRef
+
+from jaxckpt._base.compat import scan_arity
+from jaxckpt._planner.frontend.inline import Inliner, Scope
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import (
+    LOOP_BACKWARD,
+    LOOP_FORWARD,
+    Carry,
+    Loop,
+    Node,
+    Ports,
+    Section,
+)
+
+
+class Flattener(Inliner):
+    """Builds the `graph` of a jaxpr from (*inputs, seed) to (*early results, *gradients)."""
+
+    def __init__(self, step: Jaxpr, early: int) -> None:
+        super().__init__()
+        env: dict[Any, int] = {}
+        seeded = (
+            i for i, eqn in enumerate(step.eqns) if any(v is step.invars[-1] for v in eqn.invars)
+        )
+        turn, scope = next(seeded, len(step.eqns)), Scope()
+        self._run(scope, step.eqns[:turn], env)
+        forward = len(scope.nodes)
+        self._run(scope, step.eqns[turn:], env)
+        results = [self._read(env, var) for var in step.outvars]
+        section = self._section(scope, forward, results[:early], results[early:])
+        *inputs, seed = (self._read(env, var) for var in step.invars)
+        self.graph = dataclasses.replace(
+            self._graph,
+            step=section,
+            inputs=tuple(inputs),
+            seed=seed,
+            external=self._external(section),
+        )
+
+    def _external(self, step: Section) -> frozenset[int]:
+        """The results, and the values that turn into them in place."""
+        nodes, values = self._graph.nodes, self._graph.values
+        readers = collections.Counter(v for n in step.backward for v in set(nodes[n].ins))
+        made = {v for n in step.backward for v in nodes[n].outs}
+        found = list(step.late)
+        for v in found:
+            maker = self._makers.get(v)
+            if maker and (maker.op in ops.ELEMENTWISE | ops.VIEWS or maker.op == "scatter-add"):
+                size = values[v].elements * values[v].itemsize
+                alike = [u for u in maker.ins if values[u].elements * values[u].itemsize == size]
+                alike = [u for u in alike if u in made and readers[u] == 1]
+                # XLA scatters straight into the other operand of a sum.
+                scattered = [u for u in alike if self._makers[u].op == "scatter-add"]
+                found += scattered + [u for u in alike if u not in scattered][:1]
+        return frozenset((*step.early, *found))
+
+    def _section(self, scope: Scope, turn: int, early: list[int], late: list[int]) -> Section:
+        """Drops the dead nodes of a scope whose first `turn` nodes are forward, and joins scans."""
+        graph, first = self._graph, set(scope.nodes[:turn])
+        live = graph.needed(scope.nodes, (*early, *late))
+        readers: dict[int, set[int]] = {v: {-1} for v in (*early, *late)}
+        for n in live:
+            for v in graph.nodes[n].ins:
+                readers.setdefault(v, set()).add(n)
+        for n in live:
+            if n in first and graph.nodes[n].op == "scan":
+                later = sorted({m for v in graph.nodes[n].outs for m in readers.get(v, ())} - first)
+                if pair := [m for m in later if m >= 0 and self._transposes(m, n)]:
+                    self._join(n, pair[0], readers)
+        live = graph.needed(live, (*early, *late))
+        halves = ([n for n in live if (n in first) == half] for half in (True, False))
+        return Section(*map(tuple, (*halves, early, late)))
+
+    def _transposes(self, backward: int, forward: int) -> bool:
+        """Whether one scan runs back over what another has stacked."""
+        b, f = self._graph.nodes[backward], self._graph.nodes[forward]
+        return (
+            b.op == "scan"
+            and b.params["length"] == f.params["length"] > 1
+            and b.params["reverse"] != f.params["reverse"]
+            and not set(b.ins[sum(scan_arity(b.eqn)) :]).isdisjoint(f.outs[scan_arity(f.eqn)[1] :])
+            and not any(isinstance(self.avals[v], AbstractRef) for v in (*f.ins, *b.ins))
+        )
+
+    def _join(self, forward: int, backward: int, readers: dict[int, set[int]]) -> None:
+        """Replaces a scan and its transpose with the two directions of a loop."""
+        nodes, scope = self._graph.nodes, Scope()
+        f, b = nodes[forward], nodes[backward]
+        there = self._open(scope, f, {})
+        turn, fixed = len(scope.nodes), set(b.ins[: sum(scan_arity(b.eqn))])
+        private = {
+            whole: one
+            for whole, one in there.ys
+            if readers.get(whole, set()) <= {backward} and whole not in fixed
+        }
+        back = self._open(scope, b, {**dict(there.xs), **private})
+        there = there._replace(ys=tuple(y for y in there.ys if y[0] not in private))
+        # The backward direction may run forward steps again, and so needs their inputs too.
+        own = (x for x in back.xs if x[0] not in private)
+        back = back._replace(
+            xs=tuple(dict.fromkeys((*there.xs, *own))),
+            ys=tuple(self._cast_early(scope, b, *y, readers) for y in back.ys),
+        )
+        early, late = (
+            [*(c.leave for c in p.carries), *(y for _, y in p.ys)] for p in (there, back)
+        )
+        body = self._section(scope, turn, early, late)
+        tape = self._value(None)
+        loop = Loop(f.params["length"], f.params["reverse"], body, there, back, tape)
+
+        inner = {v for n in scope.nodes for v in nodes[n].outs}
+        inner.update(
+            v for p in (there, back) for v in (*(c.enter for c in p.carries), *(x for _, x in p.xs))
+        )
+        for n, op, ports, half, results in (
+            (forward, LOOP_FORWARD, there, body.forward, early),
+            (backward, LOOP_BACKWARD, back, (*body.forward, *body.backward), (*early, *late)),
+        ):
+            consts = [
+                v for v in (*(v for m in half for v in nodes[m].ins), *results) if v not in inner
+            ]
+            ins = [*consts, *(c.initial for c in ports.carries), *(whole for whole, _ in ports.xs)]
+            outs = [*(c.final for c in ports.carries), *(whole for whole, _ in ports.ys)]
+            (outs if n == forward else ins).append(tape)
+            nodes[n] = dataclasses.replace(
+                nodes[n],
+                op=op,
+                ins=tuple(dict.fromkeys(ins)),
+                outs=tuple(outs),
+                params={},
+                settings="",
+                loop=loop,
+            )
+
+    def _open(self, scope: Scope, scan: Node, slices: dict[int, int]) -> Ports:
+        """Flattens a scan's body into `scope`. `slices` has the stacked values already opened."""
+        body, (consts, carries) = scan.params["jaxpr"], scan_arity(scan.eqn)
+        avals = body.in_avals
+        ins = [self._sunk(scope, v) for v in scan.ins[:consts]]
+        ins += [self._value(aval) for aval in avals[consts : consts + carries]]
+        xs: dict[int, int] = {}
+        for whole, aval in zip(
+            scan.ins[consts + carries :], avals[consts + carries :], strict=True
+        ):
+            # Stacked weights are cast a layer at a time, so that no whole copy of them exists.
+            cast = self._makers.get(whole)
+            sinks = cast and self._is_movable_cast(cast) and cast.ins[0] not in self._makers
+            source = cast.ins[0] if cast and sinks else whole
+            if source not in slices:
+                slices[source] = self._value(self._retyped(aval, source) if sinks else aval)
+            xs[source] = slices[source]
+            ins.append(self._cast(scope, cast, xs[source]) if cast and sinks else xs[source])
+        outs = self._call(scope, body, ins, scan.origin)
+        ends = (side[:carries] for side in (scan.ins[consts:], ins[consts:], outs, scan.outs))
+        return Ports(
+            tuple(Carry(*each) for each in zip(*ends, strict=True)),
+            tuple(xs.items()),
+            tuple(zip(scan.outs[carries:], outs[carries:], strict=True)),
+        )
+
+    def _is_movable_cast(self, node: Node) -> bool:
+        if node.op != "convert_element_type" or not node.outs:
+            return False
+        before, after = (self.avals[v].sharding for v in (*node.ins, *node.outs))
+        return before == after
+
+    def _retyped(self, aval: Any, like: int) -> Any:
+        return aval.update(dtype=self.avals[like].dtype, weak_type=self.avals[like].weak_type)
+
+    def _cast(self, scope: Scope, cast: Node, one: int) -> int:
+        """Applies the cast of a stacked value to one step's."""
+        aval = self._retyped(self.avals[one], cast.outs[0])
+        node = dataclasses.replace(cast, ins=(one,), params={**cast.params, "sharding": None})
+        return self._add(scope, node, [aval])[0]
+
+    def _cast_early(
+        self, scope: Scope, scan: Node, whole: int, one: int, readers: dict[int, set[int]]
+    ) -> tuple[int, int]:
+        """A stacked gradient and one step's. If all that reads it is a cast, the loop does that."""
+        nodes, (n, *others) = self._graph.nodes, readers.get(whole, [-1])
+        if others or n < 0 or not self._is_movable_cast(cast := nodes[n]):
+            return whole, one
+        nodes[n] = dataclasses.replace(cast, ins=(), outs=())
+        self._makers[cast.outs[0]] = scan
+        return cast.outs[0], self._cast(scope, cast, one)
+
+    def _sunk(self, scope: Scope, v: int) -> int:
+        """A copy inside a loop of a broadcast that JAX has hoisted, and so would store."""
+        maker = self._makers.get(v)
+        if maker is None or maker.op != "broadcast_in_dim":
+            return v
+        copy = dataclasses.replace(maker, ins=tuple(self._sunk(scope, u) for u in maker.ins))
+        return self._add(scope, copy, [self.avals[v]])[0]

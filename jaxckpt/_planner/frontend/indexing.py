@@ -1,0 +1,69 @@
+"""Recognizing `x[arange(n), labels]`, whose rows are independent though its gather hides that."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from jaxckpt._planner.ir.graph import Node, Value
+from jaxckpt._planner.ir.splits import splits
+
+
+def batched_form(
+    eqn: JaxprEqn, ins: Sequence[int], makers: Mapping[int, Node], values: Sequence[Value]
+) -> tuple[Callable[..., list[Any]], list[int]] | None:
+    """The same gather or scatter with each `arange` index as a batch axis, and its operands."""
+    name, params = eqn.primitive.name, eqn.params
+    joined = makers.get(ins[1]) if name in ("gather", "scatter-add") else None
+    if joined is None or joined.op != "concatenate":
+        return None
+    numbers = params["dimension_numbers"]
+    window, collapsed, addressed, table_batch, _ = numbers
+    table, indices = values[ins[0]], values[ins[1]]
+    by_column = (
+        len(joined.ins) == len(addressed) and joined.params["dimension"] == len(indices.shape) - 1
+    )
+    if table_batch or table.sharded or indices.sharded or not by_column:
+        return None
+    batch: dict[int, int] = {}
+    for t, column in list(zip(addressed, joined.ins, strict=True))[:-1]:
+        axis = _counting_axis(column, makers, values)
+        fresh = axis is not None and axis < len(indices.shape) - 1 and axis not in batch.values()
+        if axis is not None and fresh and t in collapsed and table.shape[t] == indices.shape[axis]:
+            batch[t] = axis
+    if not batch:
+        return None
+    columns = [v for t, v in zip(addressed, joined.ins, strict=True) if t not in batch]
+    kept = (tuple(t for t in axes if t not in batch) for axes in (collapsed, addressed))
+    numbers = type(numbers)(window, *kept, *zip(*sorted(batch.items()), strict=True))
+    changed = {"dimension_numbers": numbers, "indices_are_sorted": False, "unique_indices": False}
+
+    def function(table: Any, *rest: Any) -> list[Any]:
+        index = lax.concatenate(rest[: len(columns)], len(indices.shape) - 1)
+        return [eqn.primitive.bind(table, index, *rest[len(columns) :], **{**params, **changed})]
+
+    return function, [ins[0], *columns, *ins[2:]]
+
+
+def _counting_axis(v: int, makers: Mapping[int, Node], values: Sequence[Value]) -> int | None:
+    """The axis along which a value is 0, 1, 2, ... whatever its other coordinates, if any."""
+    node = makers.get(v)
+    if node is None or values[v].dtype not in ("int32", "int64"):
+        return None
+    if node.op == "iota":
+        return node.params["dimension"]
+    if node.op == "select_n":
+        # NumPy's wrapping of negative indices, of which there are none.
+        test = makers.get(node.ins[0])
+        wraps = test and test.op == "lt" and test.ins[0] == node.ins[1] and values[test.ins[1]].zero
+        return _counting_axis(node.ins[1], makers, values) if wraps else None
+    if node.op in ("broadcast_in_dim", "convert_element_type", "reshape"):
+        axis = _counting_axis(node.ins[0], makers, values)
+        for (source,), (result,) in splits(node, values) if axis is not None else ():
+            if (
+                source == axis
+                and values[v].shape[result or 0] == values[node.ins[0]].shape[source or 0]
+            ):
+                return result
+    return None

@@ -1,0 +1,195 @@
+"""From jaxpr equations to nodes.
+
+Calls are inlined and repeated work is merged, as XLA would do. That also undoes the user's own
+checkpoints, which leaves the planner free to place better ones.
+"""
+
+import dataclasses
+import re
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.costs import equation_flops
+from jaxckpt._planner.frontend.expansions import expansion
+from jaxckpt._planner.frontend.indexing import batched_form
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import (
+    Graph,
+    Node,
+    Section,
+    Value,
+)
+
+_CALLS = {
+    **dict.fromkeys(("jit", "remat2"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "core_call", "eval_jaxpr"), "call_jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
+_IDENTITIES = ("copy", "name", "optimization_barrier", "stop_gradient")
+
+
+@dataclasses.dataclass
+class Scope:
+    """The nodes of the step, or of one loop body, so far."""
+
+    nodes: list[int] = dataclasses.field(default_factory=list)
+    known: dict[Hashable, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+
+class Inliner:
+    """Numbers the values and nodes of a graph.
+
+    Attributes:
+        avals: The JAX type of each value.
+    """
+
+    def __init__(self) -> None:
+        self.avals: list[Any] = []
+        self._makers: dict[int, Node] = {}
+        self._scalars: dict[Hashable, int] = {}
+        self._literals: dict[int, Any] = {}
+        self._graph = Graph(
+            [], [], Section((), (), (), ()), (), 0, self.avals, self._literals, frozenset()
+        )
+
+    def _value(self, aval: Any, *, zero: bool = False) -> int:
+        dtype = getattr(aval, "dtype", None)
+        spec = getattr(getattr(aval, "sharding", None), "spec", ())
+        sharded = tuple(d for d, names in enumerate(spec) if names)
+        itemsize = dtype.itemsize if dtype is not None and isinstance(aval, ShapedArray) else 0
+        shape = tuple(getattr(aval, "shape", ()))
+        self._graph.values.append(Value(shape, str(dtype), itemsize, zero, sharded))
+        self.avals.append(aval)
+        return len(self.avals) - 1
+
+    def _constant(self, contents: Any, aval: Any) -> int:
+        scalar = not aval.shape and not isinstance(contents, jax.Array)
+        key = (aval, np.asarray(contents).tobytes()) if scalar else id(contents)
+        if key not in self._scalars:
+            self._scalars[key] = self._value(aval, zero=scalar and bool(contents == 0))
+            self._literals[self._scalars[key]] = contents
+        return self._scalars[key]
+
+    def _read(self, env: dict[Any, int], atom: Any) -> int:
+        if isinstance(atom, Literal):
+            return self._constant(atom.val, atom.aval)
+        if atom not in env:
+            # Inputs are numbered as they are first read, so their order does not matter.
+            env[atom] = self._value(atom.aval)
+        return env[atom]
+
+    def _run(
+        self, scope: Scope, eqns: Sequence[JaxprEqn], env: dict[Any, int], origin: Any = None
+    ) -> None:
+        for eqn in eqns:
+            ins = [self._read(env, atom) for atom in eqn.invars]
+            outs = self._equation(scope, eqn, ins, origin)
+            env.update(zip(eqn.outvars, outs, strict=True))
+
+    def _call(self, scope: Scope, callee: Any, ins: Sequence[int], origin: Any) -> list[int]:
+        jaxpr = getattr(callee, "jaxpr", callee)
+        env = dict(zip(jaxpr.invars, ins, strict=True))
+        for var, const in zip(jaxpr.constvars, getattr(callee, "consts", ()), strict=True):
+            env[var] = self._constant(const, var.aval)
+        self._run(scope, jaxpr.eqns, env, origin)
+        return [self._read(env, atom) for atom in jaxpr.outvars]
+
+    def _equation(self, scope: Scope, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
+        name, params = eqn.primitive.name, eqn.params
+        where = (eqn.source_info, origin)
+        if name in _IDENTITIES:
+            return ins
+        if name in _CALLS and not _constrains(eqn):
+            return self._call(scope, params[_CALLS[name]], ins, where)
+        if name == "cond" and ins[0] in self._literals and params.get("branches_platforms") is None:
+            branch = np.clip(int(self._literals[ins[0]]), 0, len(params["branches"]) - 1)
+            return self._call(scope, params["branches"][branch], ins[1:], where)
+        if (
+            name == "convert_element_type"
+            and ins[0] in self._literals
+            and self.avals[ins[0]].dtype == bool
+            and not self.avals[ins[0]].shape
+        ):
+            aval: Any = eqn.outvars[0].aval
+            return [self._constant(np.asarray(self._literals[ins[0]], aval.dtype), aval)]
+        rewritten = batched_form(eqn, ins, self._makers, self._graph.values)
+        function, operands = rewritten or (expansion(eqn), ins)
+        if function:
+            with eqn.ctx.manager:
+                expanded = jax.make_jaxpr(function)(*(self.avals[v] for v in operands))
+            return self._call(scope, expanded, operands, where)
+        if name == "transpose" and (maker := self._makers.get(ins[0])) and maker.op == name:
+            combined = [maker.params["permutation"][d] for d in params["permutation"]]
+            if combined == sorted(combined):
+                return maker.ins
+        if name == "concatenate":
+            # A growing stack of features is then a view of its pieces, not of a chain of copies.
+            ins = [piece for v in ins for piece in self._pieces(v, params["dimension"])]
+        node = Node(
+            name,
+            tuple(ins),
+            (),
+            params,
+            _text(params),
+            equation_flops(eqn),
+            is_pinned(eqn),
+            None,
+            eqn,
+            where,
+        )
+        return self._add(scope, node, [var.aval for var in eqn.outvars])
+
+    def _pieces(self, v: int, axis: int) -> Sequence[int]:
+        maker = self._makers.get(v)
+        joined = maker and maker.op == "concatenate" and maker.params["dimension"] == axis
+        return maker.ins if maker and joined else (v,)
+
+    def _add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
+        mergeable = not node.pinned and (node.op in ops.KNOWN or node.op.startswith("random_"))
+        key = (
+            (node.op, node.ins, node.settings, tuple(avals), node.eqn.ctx)
+            if mergeable
+            else object()
+        )
+        if key not in scope.known:
+            copies = node.op in ops.VIEWS or node.op == "convert_element_type"
+            zero = copies and self._graph.values[node.ins[0]].zero
+            scope.known[key] = outs = tuple(self._value(aval, zero=zero) for aval in avals)
+            scope.nodes.append(len(self._graph.nodes))
+            self._graph.nodes.append(dataclasses.replace(node, outs=outs))
+            self._makers.update(dict.fromkeys(outs, self._graph.nodes[-1]))
+        return scope.known[key]
+
+
+def _constrains(eqn: JaxprEqn) -> bool:
+    """Whether a jit sets shardings or layouts, which inlining would lose."""
+    keys = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
+    given = (x for key in keys for x in eqn.params.get(key, ()))
+    return any(x is not None and type(x).__name__ != "UnspecifiedValue" for x in given)
+
+
+def is_pinned(eqn: JaxprEqn) -> bool:
+    """Whether an equation has an effect or calls the host, and so must run exactly once."""
+    name = eqn.primitive.name
+    # Collectives carry an effect that only records their axis name.
+    effects = [e for e in eqn.effects if type(e).__name__ != "NamedAxisEffect"]
+    if effects or "callback" in name or name == "rng_uniform":
+        return True
+    return any(is_pinned(inner) for jaxpr in inner_jaxprs(eqn) for inner in jaxpr.eqns)
+
+
+def _text(params: Any) -> str:
+    """The parameters that are not programs or functions, without addresses or a mesh's devices."""
+    simple = {
+        key: value
+        for key, value in sorted(params.items())
+        if not isinstance(getattr(value, "jaxpr", value), Jaxpr)
+        and key not in ("branches", "callback")
+    }
+    return re.sub(r"0x[0-9a-f]{6,}|np\.int64|, device_kind=[^)]*", "", repr(simple))

@@ -1,0 +1,239 @@
+"""Tracing a loss, on any Python arguments, into the jaxpr of its gradient step."""
+
+import dataclasses
+import functools
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+from jax.core import eval_jaxpr
+from jax.extend.core import Jaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxckpt._base.costs import flops
+from jaxckpt._planner.frontend.flatten import Flattener
+from jaxckpt._planner.frontend.inline import is_pinned
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._values import Capture, capture
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A loss as pure functions of flat inputs, of which the first `parameters` are differentiated.
+
+    Attributes:
+        loss: From the inputs to the outputs: the loss, then every other array that it gives out.
+        step: From the inputs and the loss's cotangent to the outputs and the gradients.
+        flops: The FLOPs of the plain step.
+    """
+
+    loss: Callable[..., list[Any]]
+    step: Jaxpr
+    parameters: int
+    flops: int
+
+    @property
+    def outputs(self) -> int:
+        return len(self.step.outvars) - self.parameters
+
+    @property
+    def has_pinned_work(self) -> bool:
+        return any(map(is_pinned, self.step.eqns))
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return Flattener(self.step, self.outputs).graph
+
+
+class Call(NamedTuple):
+    """A traced call. One of `capture`'s `finish` and `discard` must follow.
+
+    Attributes:
+        inputs: The program's inputs.
+        explicit: How many of them come from the arguments' leaves, not from closures.
+        gradient_tree: The structure of the differentiated arguments.
+    """
+
+    program: Program
+    inputs: list[Any]
+    explicit: int
+    gradient_tree: Any
+    capture: Capture
+
+
+def check_argnums(argnums: Any) -> int | tuple[int, ...]:
+    try:
+        if isinstance(argnums, Sequence):
+            return tuple(map(operator.index, argnums))
+        return operator.index(argnums)
+    except TypeError:
+        raise TypeError(f"argnums={argnums!r} must be an integer or a sequence of them.") from None
+
+
+def trace(
+    loss: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    argnums: int | tuple[int, ...],
+    has_aux: bool,
+    *,
+    arrays: tuple[type, ...] = (),
+) -> Call:
+    """Runs `loss` once, abstractly. Arguments that are not differentiated are passed as they are.
+
+    Args:
+        loss: The loss.
+        args: Its arguments.
+        kwargs: Its keyword arguments.
+        argnums: Those of `args` to differentiate.
+        has_aux: Whether it returns (loss, anything).
+        arrays: The types of leaves to trace in the other arguments too, as `jax.jit` would.
+    """
+    if not callable(loss):
+        raise TypeError(f"loss must be a function, not a {type(loss).__name__}.")
+    chosen = _positions(argnums, len(args))
+    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    opened: dict[int | str, Any] = {i: _parameters(args[i], i) for i in chosen}
+    parameters = sum(len(leaves) for leaves, _ in opened.values())
+    traced = [leaf for leaves, _ in opened.values() for leaf in leaves]
+    for key, value in given.items():
+        if arrays and key not in opened and (flat := _holding(value, arrays)):
+            opened[key] = flat
+            traced += [leaf for leaf in flat[0] if isinstance(leaf, arrays)]
+
+    def call(*tracers: Any) -> tuple[list[Any], Any]:
+        supply, passed, sent = iter(tracers), dict(given), {}
+        for key, (leaves, tree) in opened.items():
+            sent[key] = [
+                next(supply) if key in chosen or isinstance(x, arrays) else x for x in leaves
+            ]
+            passed[key] = tree.unflatten(sent[key])
+        result = loss(
+            *(passed[i] for i in range(len(args))), **{key: passed[key] for key in kwargs}
+        )
+        for i in chosen:
+            _check_unchanged(passed[i], sent[i], i)
+        value, aux = _split_result(result, has_aux)
+        return [value], aux
+
+    call.__name__ = getattr(loss, "__name__", "loss")
+    captured = capture(call, traced, watch={"loss": loss, "args": args, "kwargs": kwargs})
+    try:
+        program, closed_over = _differentiate(captured.jaxpr, parameters)
+    except BaseException:
+        captured.discard()
+        raise
+    tree = jax.tree.structure(
+        tuple(args[i] for i in chosen) if isinstance(argnums, tuple) else args[chosen[0]]
+    )
+    return Call(program, [*traced, *closed_over], len(traced), tree, captured)
+
+
+def _positions(argnums: int | tuple[int, ...], count: int) -> list[int]:
+    numbers = argnums if isinstance(argnums, tuple) else (argnums,)
+    if not all(-count <= i < count for i in numbers):
+        raise TypeError(
+            f"argnums={argnums} needs more positional arguments than the {count} given. "
+            "Pass the parameters by position."
+        )
+    positions = [i % count for i in numbers]
+    if not positions or len(set(positions)) < len(positions):
+        raise ValueError(f"argnums={argnums} must name at least one argument, and none twice.")
+    return positions
+
+
+def _parameters(value: Any, position: int) -> tuple[list[Any], Any]:
+    pairs, tree = jax.tree.flatten_with_path(value)
+    for path, leaf in pairs:
+        dtype = getattr(leaf, "dtype", type(leaf))
+        numeric = hasattr(leaf, "dtype") or isinstance(leaf, float | complex)
+        if not numeric or not jnp.issubdtype(dtype, jnp.inexact):
+            kind = getattr(dtype, "__name__", dtype)
+            fix = "Make it a float array, or pass it in an argument that argnums doesn't name."
+            if callable(leaf):
+                kind = "a function"
+                fix = "Differentiate only the arrays, as from eqx.partition for an Equinox model."
+            where = f"args[{position}]{jax.tree_util.keystr(path)}"
+            raise TypeError(f"{where} is {kind}, which has no gradient. {fix}")
+    return [leaf for _, leaf in pairs], tree
+
+
+def _holding(value: Any, arrays: tuple[type, ...]) -> tuple[list[Any], Any] | None:
+    """The leaves and structure of `value`, if it is a pytree with such arrays in it."""
+    try:
+        leaves, tree = jax.tree.flatten(value)
+    except (TypeError, ValueError, RecursionError, SystemError):
+        return None  # Keys that can't be sorted, or a cycle.
+    return (leaves, tree) if any(isinstance(leaf, arrays) for leaf in leaves) else None
+
+
+def _check_unchanged(value: Any, leaves: list[Any], position: int) -> None:
+    """A differentiated argument is a copy, so an NNX module in it would lose its updates."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return
+    stateful = (nnx.Module, nnx.Variable)
+    parts = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, stateful))
+    now = jax.tree.leaves([part for part in parts if isinstance(part, stateful)])
+    if not {id(leaf) for leaf in leaves}.issuperset(map(id, now)):
+        raise TypeError(
+            f"The loss updates NNX state in args[{position}], which is differentiated as a pytree, "
+            "so the update would be lost. Use jaxckpt.nnx.value_and_grad."
+        )
+
+
+def _split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    pair = isinstance(result, tuple | list) and len(result) == 2
+    if has_aux and not pair:
+        raise TypeError(
+            f"With has_aux=True the loss must return a pair (loss, aux), not {_describe(result)}."
+        )
+    value, aux = result if has_aux else (result, None)
+    number = isinstance(value, jax.Array | np.ndarray | np.generic | float)
+    if not number or np.ndim(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        fix = (
+            "Set has_aux=True." if pair and not has_aux else "Reduce it, for example with .mean()."
+        )
+        raise TypeError(
+            f"The loss must return a real floating-point scalar, not {_describe(value)}. {fix}"
+        )
+    return jnp.asarray(value), aux
+
+
+def _describe(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype}{list(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _differentiate(forward: Any, parameters: int) -> tuple[Program, list[Any]]:
+    """The program of a loss, and the values that it and its derivative rules close over."""
+    jaxpr, explicit = forward.jaxpr, len(forward.in_avals)
+    avals = [var.aval for var in (*jaxpr.invars, *jaxpr.constvars)]
+    used = len(avals)
+
+    def loss(*inputs: Any) -> list[Any]:
+        return eval_jaxpr(jaxpr, inputs[explicit:used], *inputs[:explicit])
+
+    def step(*inputs: Any) -> list[Any]:
+        def scalar(*varied: Any) -> tuple[Any, list[Any]]:
+            value, *rest = loss(*varied, *inputs[parameters:-1])
+            return value, rest
+
+        value, pull_back, rest = jax.vjp(scalar, *inputs[:parameters], has_aux=True)
+        return [value, *rest, *pull_back(inputs[-1])]
+
+    seed = forward.out_avals[0]
+    joint = closed = jax.make_jaxpr(step)(*avals, seed)
+    if closed.consts:
+
+        def opened(*inputs: Any) -> list[Any]:
+            return eval_jaxpr(closed.jaxpr, inputs[used:-1], *inputs[:used], inputs[-1])
+
+        joint = jax.make_jaxpr(opened)(*avals, *(v.aval for v in closed.jaxpr.constvars), seed)
+    lean, _ = dce_jaxpr(joint.jaxpr, [True] * len(joint.out_avals), instantiate=True)
+    return Program(loss, lean, parameters, flops(joint.jaxpr)), [*forward.consts, *closed.consts]

@@ -1,0 +1,70 @@
+"""The graph of a step as the user wrote it, with the names and checkpoints that planning drops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from jaxckpt._base.compat import barriers_hold
+from jaxckpt._checkpoint.names import name_given_by
+from jaxckpt._planner.frontend.flatten import Flattener
+from jaxckpt._planner.ir.graph import Graph, Node, Ports
+from jaxckpt._planner.ir.schedule import Schedule, Span, Steps, Sweep
+
+
+class Named(Flattener):
+    """Builds the planner's own graph, and notes the `names` that the user gave to its values."""
+
+    def __init__(self, step: Jaxpr, early: int) -> None:
+        self.names: dict[int, str] = {}
+        super().__init__(step, early)
+
+    def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
+        name = name_given_by(eqn)
+        if name is not None and not name.startswith("jaxckpt:"):
+            self.names.setdefault(ins[0], name)
+        return super()._equation(scope, eqn, ins, origin)
+
+
+class AsWritten(Named):
+    """Merges repeated work only where XLA can: not across a barrier, a conditional or a loop."""
+
+    def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
+        op = eqn.primitive.name
+        if op == "reduce_precision":
+            return ins  # A checkpoint wraps what it keeps in this, and XLA makes no copy for it.
+        barrier = op == "optimization_barrier" or eqn.params.get("prevent_cse")
+        if op == "cond" or (barrier and barriers_hold()):
+            scope.known.clear()
+            # What passes through must be in memory, as for any operation that can't be fused.
+            self._add(scope, Node("barrier", tuple(ins), (), pinned=True), [])
+        return super()._equation(scope, eqn, ins, origin)
+
+    def _is_movable_cast(self, node: Node) -> bool:
+        return False
+
+    def _open(self, scope: Any, scan: Node, slices: dict[int, int]) -> Ports:
+        scope.known.clear()
+        ports = super()._open(scope, scan, slices)
+        # Older JAX stacks a value once with its name and once without.
+        ys: dict[int, int] = {}
+        for whole, one in ports.ys:
+            if one in ys.values() and one in self.names and one in self._makers:
+                copy = Node("duplicate", (one,), (), eqn=scan.eqn, origin=self._makers[one].origin)
+                (one,) = self._add(scope, copy, [self.avals[one]])
+            ys[whole] = one
+        return ports._replace(ys=tuple(ys.items()))
+
+
+def in_order(graph: Graph) -> Schedule:
+    """The schedule that runs each node once."""
+
+    def steps(nodes: Sequence[int]) -> Steps:
+        return tuple(
+            Sweep(n, (Span(loop.length, steps(loop.body.forward), steps(loop.body.backward)),))
+            if (loop := graph.nodes[n].loop)
+            else n
+            for n in nodes
+        )
+
+    return Schedule(steps(graph.step.forward), steps(graph.step.backward))

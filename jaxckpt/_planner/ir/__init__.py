@@ -1,0 +1,1 @@
+"""The intermediate representation: graphs, schedules, and what each primitive allows."""

@@ -1,0 +1,1 @@
+"""Plans in files and caches, and telling which program a plan is for."""

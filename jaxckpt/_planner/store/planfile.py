@@ -1,0 +1,65 @@
+"""The saved form of a plan: versioned JSON with a checksum."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxckpt._base.files import replacing
+from jaxckpt._planner.ir.schedule import Chunk, Fence, Schedule, Span, Sweep
+
+_KIND, FORMAT = "jaxckpt plan", 1
+_STEPS = {"fence": Fence, "chunk": Chunk, "span": Span, "sweep": Sweep}
+_NAMES = {cls: name for name, cls in _STEPS.items()}
+
+
+def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
+    """Writes a plan's fields, whole or not at all."""
+    content = {"kind": _KIND, "format": FORMAT, **{k: _encode(v) for k, v in fields.items()}}
+    content["checksum"] = _checksum(content)
+    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
+    with replacing(path) as scratch:
+        scratch.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The fields of a saved plan."""
+    again = "Make the plan again with jaxckpt.plan, and save it."
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no plan at {path}. Write one with Plan.save.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged, or is not a plan: {error}. {again}") from None
+    if not isinstance(content, dict) or content.get("kind") != _KIND:
+        raise ValueError(f"{path} is not a jaxckpt plan. Name a file written by Plan.save.")
+    version = content.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise ValueError(
+            f"{path} has plan format {version}, which is newer than this jaxckpt's {FORMAT}. "
+            "Upgrade jaxckpt, or make the plan again."
+        )
+    if content.pop("checksum", None) != _checksum(content):
+        raise ValueError(f"{path} is damaged or was edited: its checksum is wrong. {again}")
+    fields = {k: _decode(v) for k, v in content.items() if k not in ("kind", "format")}
+    return fields | {"schedule": fields["schedule"] and Schedule(*fields["schedule"])}
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _encode(value: Any) -> Any:
+    if type(value) in _NAMES:
+        fields = {f.name: _encode(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {_NAMES[type(value)]: fields}
+    return [_encode(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, dict):
+        ((name, fields),) = value.items()
+        return _STEPS[name](**{key: _decode(item) for key, item in fields.items()})
+    return tuple(map(_decode, value)) if isinstance(value, list) else value
