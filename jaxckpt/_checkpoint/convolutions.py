@@ -2,16 +2,15 @@
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.convolutions import convolve_with_fast_gradients
+from jaxckpt._base.jaxprs import contains
 from jaxckpt._checkpoint.jaxprs import Flat, as_function, chained, operands, part_of, rewritten
 
 _CONVOLUTION = "conv_general_dilated"
 
 
 def has_convolution(eqn: JaxprEqn) -> bool:
-    inner = (e for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns)
-    return eqn.primitive.name == _CONVOLUTION or any(map(has_convolution, inner))
+    return contains(eqn, lambda inner: inner.primitive.name == _CONVOLUTION)
 
 
 def with_fast_convolutions(jaxpr: Jaxpr) -> Flat:

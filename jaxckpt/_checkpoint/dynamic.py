@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Primitive, set_current_trace
+from jax.extend.core import Primitive, jaxprs_in_params, set_current_trace
 from jax.interpreters import ad, batching
 
+from jaxckpt._base.jaxprs import has_effects, is_unrepeatable
 from jaxckpt._checkpoint.eager import EagerTrace
-from jaxckpt._checkpoint.effects import is_effect
 from jaxckpt._checkpoint.jaxprs import Flat
 from jaxckpt._values import Replay, Snapshot
 
@@ -64,9 +64,18 @@ class _Watchful(EagerTrace):
         self.impure = impure
 
     def process_primitive(self, primitive: Primitive, args: Any, params: Any, /) -> Any:
-        if is_effect(primitive, params):
+        if _is_effect(primitive, params):
             raise self.impure("uses a host callback or a ref")
         return super().process_primitive(primitive, args, params)
+
+
+def _is_effect(primitive: Primitive, params: Any) -> bool:
+    """`has_effects` for an operation about to run. Reading a ref counts, as it may change."""
+    return (
+        is_unrepeatable(primitive.name)
+        or primitive.name in ("debug_print", "get", "swap", "addupdate")
+        or any(has_effects(e) for inner in jaxprs_in_params(dict(params)) for e in inner.eqns)
+    )
 
 
 def _run(*args: Any, fun: Flat, impure: Callable[[str], Exception]) -> Sequence[Any]:

@@ -29,10 +29,10 @@ from jax.extend.core import (
 
 from jaxckpt._base.compat import barriers_hold, inner_jaxprs
 from jaxckpt._base.jaxpr_key import jaxpr_key
+from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.remat import remat
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._checkpoint.convolutions import has_convolution, with_fast_convolutions
-from jaxckpt._checkpoint.effects import has_effects
 from jaxckpt._checkpoint.jaxprs import (
     BODIES,
     Flat,
@@ -162,7 +162,7 @@ def _is_heavy_scan(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "scan" or eqn.params["length"] < 2:
         return False
     (body,) = inner_jaxprs(eqn)
-    if any(map(_holds_checkpoint, body.eqns)):
+    if any(contains(inner, is_checkpoint) for inner in body.eqns):
         return False
     results = {var for var in body.outvars if isinstance(var, Var)}
     return _bytes_made(body) >= 2 * sum(nbytes(var.aval) for var in results)
@@ -171,11 +171,6 @@ def _is_heavy_scan(eqn: JaxprEqn) -> bool:
 def _holds_heavy_scan(eqn: JaxprEqn) -> bool:
     bodies = inner_jaxprs(eqn) if eqn.primitive.name in BODIES else []
     return _is_heavy_scan(eqn) or any(_holds_heavy_scan(e) for body in bodies for e in body.eqns)
-
-
-def _holds_checkpoint(eqn: JaxprEqn) -> bool:
-    inside = (e for inner in inner_jaxprs(eqn) for e in inner.eqns)
-    return is_checkpoint(eqn) or any(map(_holds_checkpoint, inside))
 
 
 def _bytes_made(jaxpr: Jaxpr) -> int:

@@ -14,8 +14,8 @@ from jax import lax
 from jax import numpy as jnp
 from jax.extend.core import Jaxpr
 
+from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._checkpoint import checkpoint
-from jaxckpt._checkpoint.effects import has_effects
 from jaxckpt._loops.levels import Checkpoints, Levels, choose_levels
 
 Carry = TypeVar("Carry")

@@ -1,0 +1,31 @@
+"""Questions about an equation and all the programs that it calls."""
+
+from collections.abc import Callable
+
+from jax.extend.core import JaxprEqn
+
+from jaxckpt._base.compat import inner_jaxprs
+
+
+def contains(eqn: JaxprEqn, predicate: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether `predicate` holds for an equation, or for one at any depth inside it."""
+    return predicate(eqn) or any(
+        contains(inner, predicate) for jaxpr in inner_jaxprs(eqn) for inner in jaxpr.eqns
+    )
+
+
+def has_effects(eqn: JaxprEqn) -> bool:
+    """Whether an equation must run exactly once: it has an effect, or may answer differently."""
+    return contains(eqn, _is_effect)
+
+
+def is_unrepeatable(primitive: str) -> bool:
+    """Whether a primitive may answer differently each time, though JAX declares no effect."""
+    return "callback" in primitive or primitive == "rng_uniform"
+
+
+def _is_effect(eqn: JaxprEqn) -> bool:
+    # Collectives carry an effect that only records their axis name.
+    return is_unrepeatable(eqn.primitive.name) or any(
+        type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects
+    )
