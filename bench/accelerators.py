@@ -55,7 +55,7 @@ def measure(workload, device):
     leaves, tree = jax.tree.flatten(shapes)
     by_hand = jax.value_and_grad(workload.wrapped(jax.checkpoint))
     target = target_of(leaves, device, arguments=len(leaves))
-    per_block, jaxpr = target.compile(lambda *xs: by_hand(*tree.unflatten(xs)))
+    per_block, jaxpr, *_ = target.compile(lambda *xs: by_hand(*tree.unflatten(xs)))
     plain = flops(jax.make_jaxpr(jax.value_and_grad(workload.loss))(*shapes).jaxpr)
     plan = jaxckpt.plan(workload.loss, *shapes, budget=per_block, device=device)
     parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes[0]))

@@ -1,10 +1,20 @@
-"""Writing a file whole or not at all."""
+"""Where caches are kept, and writing a file whole or not at all."""
 
 import contextlib
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path | None:
+    """The folder for caches, or None if `JAXCKPT_CACHE_DIR` is empty, which turns them off."""
+    chosen = os.environ.get("JAXCKPT_CACHE_DIR")
+    if chosen is not None:
+        return Path(chosen).expanduser() if chosen else None
+    return platformdirs.user_cache_path("jaxckpt")
 
 
 @contextlib.contextmanager

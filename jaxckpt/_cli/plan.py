@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from jaxckpt._cli.options import add_sharding, count, whole
-from jaxckpt._planner.devices.topologies import CHIPS
+from jaxckpt._planner.devices.cards import CHIPS
 
 TEXT_MODELS = ("distilgpt2", "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "bart-base")
 IMAGE_MODELS = ("densenet121", "fcn")

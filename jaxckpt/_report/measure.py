@@ -62,7 +62,7 @@ def report(
     else:
         flat = AsWritten(program.step, program.outputs)
         schedule = in_order(flat.graph)
-        memory, _ = target.compile(plain_step(program.step, program.outputs))
+        memory = target.compile(plain_step(program.step, program.outputs)).memory
         checkpoints, extra = measure_checkpoints(program, target)
         label = "checkpointed step" if checkpoints else "plain step"
     survey = Survey(flat.graph, schedule, flat.names)

@@ -1,7 +1,8 @@
 import jax
 
 from jaxckpt._base.memory import working_memory
-from jaxckpt._planner.devices.topologies import CHIPS, unattached
+from jaxckpt._planner.devices.cards import CHIPS
+from jaxckpt._planner.devices.topologies import unattached
 
 
 def compiled_step(loss, shapes, device, **options):

@@ -5,7 +5,7 @@ import pytest
 from jax import numpy as jnp
 
 from jaxckpt._cli import losses
-from jaxckpt._planner.devices.topologies import CHIPS
+from jaxckpt._planner.devices.cards import CHIPS
 from jaxckpt.models import FCN, BartConfig, DenseNet, GPT2Config
 from tests.accelerators.compiling import compiled_step
 from tests.layers.cases import CASES

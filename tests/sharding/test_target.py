@@ -8,7 +8,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt._base import memory
-from jaxckpt._planner.devices import target, topologies
+from jaxckpt._planner.devices import cards, target, topologies
 from tests.sharding.layouts import loss, sharded
 
 GiB = 1 << 30
@@ -23,7 +23,7 @@ def test_an_unknown_name_lists_the_known_ones():
         jaxckpt.plan(square, 1.0, budget="auto", device="h1000")
     with pytest.raises(TypeError, match=r"device=0 must be a JAX device.*tpu-v5e"):
         jaxckpt.plan(square, 1.0, budget="auto", device=0)
-    assert topologies.chip_name(" TPU_v5e") == "tpu-v5e"
+    assert cards.chip_name(" TPU_v5e") == "tpu-v5e"
 
 
 def test_the_tpu_is_kept_offline_and_a_missing_extra_is_named(monkeypatch):
@@ -31,7 +31,7 @@ def test_the_tpu_is_kept_offline_and_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(topologies, "os", types.SimpleNamespace(environ=environment))
     monkeypatch.setitem(sys.modules, "libtpu", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[tpu\]"'):
-        topologies.CHIPS["tpu-v5e"].devices("tpu-v5e", 1)
+        topologies.unattached("tpu-v5e", 1)
     assert environment == {
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",
@@ -47,12 +47,12 @@ def test_a_missing_gpu_extra_is_named(monkeypatch):
     monkeypatch.setattr(topologies.topologies, "get_topology_desc", absent)
     monkeypatch.setitem(sys.modules, "jax_plugins.xla_cuda12", None)
     with pytest.raises(ImportError, match=r'device="h100" needs.*pip install "\.\[gpu\]"'):
-        topologies.CHIPS["h100"].devices("h100", 1)
+        topologies.unattached("h100", 1)
 
 
 def test_a_gpus_usable_memory_follows_jaxs_setting(monkeypatch):
     monkeypatch.setitem(os.environ, "XLA_CLIENT_MEM_FRACTION", "0.5")
-    assert topologies.CHIPS["h100"].usable_memory == 79 * GiB // 2
+    assert cards.CHIPS["h100"].usable_memory == 79 * GiB // 2
 
 
 @pytest.mark.parametrize(("platform", "expected"), [("tpu", 700), ("gpu", 0)])

@@ -125,7 +125,7 @@ def frontier(
     plans = tuple(as_plan(record, positions, has_aux) for record in records)
 
     def measured(label: str, step: Callable[..., Any], on: Target) -> Alternative:
-        memory, jaxpr = on.compile(step)
+        memory, jaxpr, *_ = on.compile(step)
         plain = planning.program.flops
         return Alternative(label, memory, max(flops(jaxpr) - plain, 0) / max(plain, 1))
 

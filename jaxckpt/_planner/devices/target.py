@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,14 @@ from jax.core import ShapedArray, Tracer
 from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jaxckpt._base.memory import available_host_memory, refused_memory, working_memory
+from jaxckpt._base.memory import available_host_memory
+from jaxckpt._base.quirks import Quirks, quirks_of
+from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.devices import placement as where
-from jaxckpt._planner.devices.topologies import CHIPS, chip_name, unattached
+from jaxckpt._planner.devices.calibration import calibrated
+from jaxckpt._planner.devices.cards import CHIPS, chip_name, kind_of, speeds_of
+from jaxckpt._planner.devices.topologies import unattached
+from jaxckpt._planner.devices.trials import Compiled, trial, trial_options
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +44,38 @@ class Target:
     @property
     def name(self) -> str:
         return self.chip or self.hardware[0].device_kind
+
+    @property
+    def kind(self) -> str:
+        """The same for a card whether it is attached or named: "h100", "tpu-v5e", "cpu"."""
+        return kind_of(self.name)
+
+    @property
+    def platform(self) -> str:
+        """One of "cpu", "gpu" and "tpu"."""
+        return self.hardware[0].platform
+
+    @property
+    def quirks(self) -> Quirks:
+        return quirks_of(self.platform)
+
+    @property
+    def speeds(self) -> Speeds:
+        """The fixed speeds of this kind of device, by which plans are chosen."""
+        return speeds_of(self.kind, self.hardware[0])
+
+    def calibrated_speeds(self) -> Speeds:
+        """The measured speeds of an attached device, for reports. They differ between hosts."""
+        local = [] if self.chip else self._local()
+        return calibrated(local[0], self.speeds) if local else self.speeds
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """The options of a compile that is only measured."""
+        return trial_options(self.platform, self.chip)
+
+    def _local(self) -> list[Any]:
+        return [d for d in self.hardware if d.process_index == jax.process_index()]
 
     @property
     def devices(self) -> int:
@@ -75,11 +112,8 @@ class Target:
         if self.chip:
             free = CHIPS[self.chip].usable_memory
         else:
-            local = [d for d in self.hardware if d.process_index == jax.process_index()]
-            if all(stats := [device.memory_stats() for device in local]):
-                free = min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
-            else:
-                free = available_host_memory() // len(self.hardware)
+            local = self._local()
+            free = min(_free(device, len(self.hardware)) for device in local)
             if len(local) < len(self.hardware):
                 free = _least_of_all_processes(free)
         free = max(free - reserved - self.absent, 0)
@@ -87,8 +121,13 @@ class Target:
         noise = max(free.bit_length() - 6, 0)
         return free >> noise << noise
 
-    def compile(self, step: Callable[..., Any]) -> tuple[int, Any]:
-        """The working memory of a function of the inputs, and its jaxpr."""
+    def compile(self, step: Callable[..., Any], *, donate: Collection[int] = ()) -> Compiled:
+        """Compiles a function of the inputs, and measures it.
+
+        Args:
+            step: The function.
+            donate: The positions of the inputs whose buffers it may reuse.
+        """
 
         def with_constants(*arguments: Any) -> Any:
             supply = iter(arguments)
@@ -98,22 +137,45 @@ class Target:
             )
 
         function, mesh = with_constants, jax.sharding.get_abstract_mesh()
-        arguments = [t for i, t in enumerate(self.types) if i not in self.constants]
+        passed = [i for i in range(len(self.types)) if i not in self.constants]
+        arguments = [self.types[i] for i in passed]
+        donated = [place for place, i in enumerate(passed) if i in donate]
         if self.manual:
             function, arguments, mesh = where.across(function, arguments)
 
-        def build() -> tuple[int, Any]:
+        def build() -> Compiled:
             with jax.sharding.use_abstract_mesh(mesh):
-                traced, lowered = self._lower(function, arguments)
-            return self._memory(lowered, arguments), traced.jaxpr.jaxpr
+                traced, lowered = self._lower(function, arguments, donated)
+            return self.measure(lowered, traced.jaxpr.jaxpr, arguments)
 
         return build() if mesh.empty else where.at_top_level(build)
 
-    def _lower(self, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Any]:
+    def measure(self, lowered: jax.stages.Lowered, jaxpr: Any, types: Sequence[Any]) -> Compiled:
+        """Compiles and measures what was lowered for this target from arguments of `types`."""
+        # The result outlives this target, and must not keep its constants alive.
+        bare = dataclasses.replace(self, types=(), constants={})
+        return trial(
+            lowered,
+            jaxpr,
+            types,
+            platform=self.platform,
+            options=self.compiler_options,
+            speeds=self.speeds,
+            calibrate=bare.calibrated_speeds,
+            devices=self.devices,
+        )
+
+    def _lower(
+        self, function: Callable[..., Any], arguments: Sequence[Any], donated: Sequence[int]
+    ) -> tuple[Any, Any]:
         # The arguments may have no devices, so one more, which is not read, brings them.
         everywhere = NamedSharding(Mesh(np.array(self.hardware), ("all",)), jax.P())
         anchor = jax.ShapeDtypeStruct((), np.int32, sharding=everywhere)
-        anchored = jax.jit(lambda _, *arguments: function(*arguments), keep_unused=True)
+        anchored = jax.jit(
+            lambda _, *arguments: function(*arguments),
+            keep_unused=True,
+            donate_argnums=[1 + place for place in donated],
+        )
         try:
             traced = anchored.trace(anchor, *arguments)
             return traced, traced.lower()
@@ -125,28 +187,30 @@ class Target:
                     f"The loss names attached devices, so it can't be compiled for {self.chip}. "
                     "Give its sharding constraints and shard_maps mesh.abstract_mesh, not mesh."
                 ) from error
-        traced = jax.jit(function).trace(*arguments)
+        traced = jax.jit(function, donate_argnums=donated).trace(*arguments)
         return traced, traced.lower()
 
-    def _memory(self, lowered: jax.stages.Lowered, arguments: Sequence[Any]) -> int:
-        """Compiles a step for its working memory, even if that is more than the device has."""
-        platform = self.hardware[0].platform
-        # Buffers are assigned before LLVM runs, and this executable never will.
-        quick: dict[str, Any] = {"xla_backend_optimization_level": 0} if platform == "cpu" else {}
-        options = CHIPS[self.chip].compiler_options if self.chip else quick
-        try:
-            return working_memory(lowered.compile(options), platform)
-        except jax.errors.JaxRuntimeError as error:
-            total = refused_memory(str(error))
-            if total is None:
-                raise
-        # A gradient is sharded like its parameter.
-        alike = {like.shape: like.sharding for like in reversed(arguments)}
-        results = (
-            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=alike.get(x.shape))
-            for x in jax.tree.leaves(lowered.out_info)
+
+def _free(device: Any, sharers: int) -> int:
+    """The bytes that an attached device has free. CPU devices share the host's."""
+    stats = device.memory_stats() or {}
+    if stats.get("bytes_limit"):
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    if device.platform == "cpu":
+        return available_host_memory() // sharers
+    # The "platform" and "vmm" allocators keep no statistics, and "cuda_async" may have no limit.
+    card = CHIPS.get(kind_of(device.device_kind))
+    if card is None:
+        raise ValueError(
+            f'"auto" needs the free memory of {device.device_kind}, which its allocator does not '
+            'report. Give a size, such as "20GiB", or unset XLA_PYTHON_CLIENT_ALLOCATOR.'
         )
-        return max(total - sum(map(where.bytes_per_device, (*arguments, *results))), 0)
+    held = (
+        where.bytes_per_device(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding))
+        for x in jax.live_arrays(device.platform)
+        if device in x.sharding.device_set and x.sharding.memory_kind in (None, "device")
+    )
+    return card.usable_memory - (stats.get("bytes_in_use") or sum(held))
 
 
 def _least_of_all_processes(size: int) -> int:

@@ -68,7 +68,7 @@ class Search:
     @functools.cached_property
     def baseline(self) -> Outcome:
         self._say("compiling the plain step")
-        memory, _ = self.target.compile(plain_step(self.program.step, self.program.outputs))
+        memory = self.target.compile(plain_step(self.program.step, self.program.outputs)).memory
         return Outcome(None, memory, 0.0)
 
     @functools.cached_property
@@ -79,7 +79,7 @@ class Search:
     def measure(self, schedule: Schedule) -> Outcome:
         """Compiles a schedule."""
         self._say(f"compiling plan {len(self._outcomes) + 1}")
-        memory, jaxpr = self.target.compile(PlannedStep(self.program.graph, schedule).whole)
+        memory, jaxpr, *_ = self.target.compile(PlannedStep(self.program.graph, schedule).whole)
         # A schedule can drop dead work, or the user's own recomputation; that counts as no extra.
         extra = max(flops(jaxpr) - self.program.flops, 0) / max(self.program.flops, 1)
         return Outcome(schedule, memory, extra)

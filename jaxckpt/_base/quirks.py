@@ -1,0 +1,67 @@
+"""How XLA's compilers differ, by platform and version."""
+
+import dataclasses
+import functools
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Quirks:
+    """What a program for one platform must allow for.
+
+    Attributes:
+        barriers_hold: XLA respects `optimization_barrier`. Older CPU compilers drop it too early.
+        hoists_pooling_indices: A max-pool's gradient is expanded with index arrays, which are held
+            all step long unless it is in a computation of its own.
+        hoists_broadcasts: The broadcast of a small argument may be stored from the very start.
+        slow_convolutions_in_loops: Inside a loop or a branch, only one layout has a fast kernel.
+        miscompiles_scatter_sums: A sharded scatter-add, such as an embedding's gradient, comes out
+            wrong if a loop adds it up and XLA moves its all-reduce out of that loop.
+            See https://github.com/openxla/xla/issues/49143.
+        temporaries_omit_buffers: Some buffers are in the compiler's peak, but not in its
+            temporaries.
+        separate_host_memory: Moving an array to the host frees the device's memory.
+        rematerializes: The compiler recomputes values by itself when a program is too large.
+        shards_autotuning: The hosts of a job share the tuning of kernels, and each waits for the
+            others to compile the same program.
+        assigns_buffers_before_llvm: Unoptimized machine code gives the same memory, sooner.
+        pool_grows: The allocator can take more than its first 75% of the card, by default.
+    """
+
+    barriers_hold: bool
+    hoists_pooling_indices: bool
+    hoists_broadcasts: bool
+    slow_convolutions_in_loops: bool
+    miscompiles_scatter_sums: bool
+    temporaries_omit_buffers: bool
+    separate_host_memory: bool
+    rematerializes: bool
+    shards_autotuning: bool
+    assigns_buffers_before_llvm: bool
+    pool_grows: bool
+
+
+def quirks_of(platform: str | None = None) -> Quirks:
+    """The quirks of a device's `platform`, or of the default backend, in this version of JAX."""
+    return _quirks(platform or jax.default_backend(), jax.__version_info__[:3])
+
+
+@functools.cache
+def _quirks(platform: str, version: tuple[int, ...]) -> Quirks:
+    cpu, tpu = platform == "cpu", platform == "tpu"
+    gpu = platform in ("gpu", "cuda", "rocm")
+    return Quirks(
+        barriers_hold=not cpu or version >= (0, 12, 1),
+        hoists_pooling_indices=not tpu,
+        hoists_broadcasts=cpu,
+        slow_convolutions_in_loops=cpu,
+        # Seen with libtpu 0.0.48. No release is known to be free of it.
+        miscompiles_scatter_sums=tpu,
+        temporaries_omit_buffers=tpu,
+        separate_host_memory=not cpu,
+        rematerializes=gpu or tpu,
+        shards_autotuning=gpu,
+        assigns_buffers_before_llvm=cpu,
+        pool_grows=gpu and version >= (0, 12, 1),
+    )

@@ -1,0 +1,254 @@
+"""How long one kernel takes on each kind of device.
+
+Each method is a roofline: the kernel's start, plus its arithmetic or its memory traffic, whichever
+takes longer. Near the corner neither hides the other fully, so the two are joined by a p-norm.
+
+Plans are chosen with the fixed figures in `REFERENCE`, so that every host reaches the same plan.
+Those of the H100, A100 and L40S are fitted to measured kernels by `python -m bench.speeds`. The
+other cards' are their published peaks, at the share that the nearest fitted card reaches.
+"""
+
+import dataclasses
+import functools
+import re
+
+# How often a ring sends each device's share of the array, in units of (devices - 1) / devices.
+_PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Speeds:
+    """What one kind of device sustains, in FLOPs, bytes or elements a second, and in seconds.
+
+    Attributes:
+        half: FLOP/s of large matmuls in bfloat16 or float16.
+        single: The same in float32, at JAX's default precision.
+        double: The same in float64.
+        eighth: The same in 8 bits or fewer.
+        bandwidth: Bytes a second, read plus written, of main memory.
+        costly: Elements a second of exp, tanh and the like.
+        launch: The start of a kernel.
+        trip: One iteration of a loop, besides its kernels.
+        tile: A matmul's rows and columns are padded to a multiple of this.
+        ramp: Filling and draining the pipeline costs this many more terms of each sum.
+        idle: The last wave of tiles leaves cores idle, as if there were this many more results.
+        overlap: The p of the norm. At 1, arithmetic and traffic add up.
+        library: The start of a matmul, convolution or attention kernel, beyond `launch`.
+        attention_share: Fused attention's share of the matmul rate.
+        convolution_share: Convolutions' share of it.
+        cache: A kernel that moves no more bytes than this finds them in the cache.
+        cache_bandwidth: Bytes a second from there.
+        link: Bytes a second that a device sends to its peers.
+        hop: The latency of each step of a ring.
+        host_link: Bytes a second between device and host, in each direction.
+        paging: Seconds for each byte that a call allocates, if the system maps it anew each time.
+        clock: Cycles a second, where the compiler counts cycles.
+    """
+
+    half: float
+    single: float
+    double: float
+    eighth: float
+    bandwidth: float
+    costly: float
+    launch: float = 3e-6
+    trip: float = 3e-6
+    tile: int = 64
+    ramp: float = 0.0
+    idle: float = 0.0
+    overlap: float = 3.0
+    library: float = 0.0
+    attention_share: float = 0.62
+    convolution_share: float = 0.6
+    cache: int = 0
+    cache_bandwidth: float = 1.0
+    link: float = 20e9
+    hop: float = 0.75e-6
+    host_link: float = 25e9
+    paging: float = 0.0
+    clock: float = 1e9
+
+    def rate(self, dtype: str) -> float:
+        """FLOP/s of large matmuls."""
+        bits = _bits(dtype)
+        if dtype.startswith("complex"):
+            return (self.single if bits == 64 else self.double) / 4
+        if bits > 16:
+            return self.single if bits == 32 else self.double
+        return self.half if bits == 16 else self.eighth
+
+    def matmul(
+        self, batch: int, m: int, n: int, k: int, dtype: str, traffic: float | None = None
+    ) -> float:
+        """`batch` products of [m, k] by [k, n], reading the operands and writing the result.
+
+        `traffic` replaces their bytes, for a kernel that has other work fused into it.
+        """
+        if traffic is None:
+            traffic = batch * (m * k + k * n + m * n) * _bits(dtype) / 8
+        tile = self.tile
+        results = batch * (m + -m % tile) * (n + -n % tile) + self.idle
+        return self._roofline(2 * results * (k + self.ramp) / self.rate(dtype), traffic)
+
+    def convolution(self, flops: float, traffic: float, dtype: str) -> float:
+        """A convolution, or one of its gradients."""
+        return self._roofline(flops / (self.convolution_share * self.rate(dtype)), traffic)
+
+    def attention(self, flops: float, traffic: float, dtype: str) -> float:
+        """Fused attention. `flops` are those really done: about half of all, if it is causal."""
+        return self._roofline(flops / (self.attention_share * self.rate(dtype)), traffic)
+
+    def fusion(self, traffic: float, costly: float = 0) -> float:
+        """An elementwise or reducing kernel, which evaluates `costly` transcendental elements."""
+        moving, working = self._moving(traffic), costly / self.costly
+        return self.launch + (moving + working if self.overlap == 1 else max(moving, working))
+
+    def collective(self, kind: str, size: float, devices: int) -> float:
+        """A collective among `devices`. See `bytes_sent` for `kind` and `size`."""
+        if devices < 2:
+            return 0.0
+        steps = _PASSES.get(kind.replace("_", "-"), 0) * (devices - 1) or 1
+        return 1.5 * self.launch + steps * self.hop + bytes_sent(kind, size, devices) / self.link
+
+    def transfer(self, size: float) -> float:
+        """A copy to the host, or from it."""
+        return self.launch + size / self.host_link
+
+    def _moving(self, traffic: float) -> float:
+        if not self.cache or not traffic:
+            return traffic / self.bandwidth
+        # A step at the cache's size would make plans hinge on a figure that differs by machine.
+        hits = min(1.0, self.cache / traffic)
+        return traffic * (hits / self.cache_bandwidth + (1 - hits) / self.bandwidth)
+
+    def _roofline(self, working: float, traffic: float) -> float:
+        p = self.overlap
+        return self.launch + self.library + (working**p + self._moving(traffic) ** p) ** (1 / p)
+
+
+def bytes_sent(kind: str, size: float, devices: int) -> float:
+    """The bytes that each device sends in a collective.
+
+    Args:
+        kind: "all-reduce", "all-gather", "reduce-scatter" or "all-to-all". Any other kind, such as
+            "collective-permute", sends its array once.
+        size: The bytes of the operand or the result on one device, whichever is larger.
+        devices: How many take part.
+
+    Examples:
+        >>> bytes_sent("all-reduce", 800, 8)
+        1400.0
+    """
+    passes = _PASSES.get(kind.replace("_", "-"))
+    return size if passes is None else passes * size * (devices - 1) / devices
+
+
+@functools.cache
+def _bits(dtype: str) -> int:
+    found = re.search(r"\d+", dtype)
+    return int(found[0]) if found else 8
+
+
+_H100 = Speeds(
+    half=810e12,
+    single=405e12,
+    double=55e12,
+    eighth=1300e12,
+    bandwidth=2.85e12,
+    costly=2e12,
+    ramp=136,
+    idle=238e3,
+    overlap=3.3,
+    link=360e9,
+    host_link=50e9,
+)
+_A100 = Speeds(
+    half=252e12,
+    single=126e12,
+    double=17e12,
+    eighth=252e12,
+    bandwidth=1.8e12,
+    costly=1.2e12,
+    library=1.7e-6,
+    ramp=90,
+    idle=36e3,
+    overlap=1.5,
+    attention_share=0.72,
+    link=230e9,
+)
+_L40S = Speeds(
+    half=205e12,
+    single=102e12,
+    double=1.2e12,
+    eighth=330e12,
+    bandwidth=0.72e12,
+    costly=2.8e12,
+    idle=35e3,
+    overlap=2.7,
+    attention_share=0.72,
+)
+
+
+def _like(card: Speeds, half: float, bandwidth: float, **others: float) -> Speeds:
+    """A card of the same build as another, whose arithmetic all scales alike."""
+    rates = ("half", "single", "double", "eighth", "costly")
+    scaled = {name: getattr(card, name) * half / card.half for name in rates}
+    return dataclasses.replace(card, **(scaled | {"bandwidth": bandwidth} | others))
+
+
+def _tpu(half: float, bandwidth: float, link: float, clock: float, tile: int = 128) -> Speeds:
+    # At the default precision, float32 operands are rounded to bfloat16.
+    return Speeds(
+        half=0.9 * half,
+        single=0.9 * half,
+        double=half / 100,
+        eighth=0.9 * half,
+        bandwidth=0.8 * bandwidth,
+        costly=1e12,
+        launch=1e-6,
+        trip=1e-6,
+        tile=tile,
+        ramp=tile / 2,
+        link=link,
+        host_link=16e9,
+        clock=clock,
+    )
+
+
+REFERENCE: dict[str, Speeds] = {
+    # Two cores of a server. Only the ratios bear on a plan.
+    "cpu": Speeds(
+        half=120e9,
+        single=130e9,
+        double=40e9,
+        eighth=120e9,
+        bandwidth=14e9,
+        costly=2e9,
+        launch=0.5e-6,
+        trip=0.5e-6,
+        tile=8,
+        ramp=16,
+        overlap=1,
+        library=15e-6,
+        cache=1 << 20,
+        cache_bandwidth=30e9,
+        link=5e9,
+        hop=10e-6,
+        host_link=5e9,
+        paging=0.5e-9,
+    ),
+    "a10g": _like(_A100, 63e12, 0.5e12, double=0.9e12, link=20e9),
+    "a100": _A100,
+    "a100-40gb": dataclasses.replace(_A100, bandwidth=1.37e12),
+    "b200": _like(_H100, 1600e12, 6.5e12, double=35e12, costly=2.3e12, link=700e9),
+    "h100": _H100,
+    "h200": dataclasses.replace(_H100, bandwidth=4.2e12),
+    "l4": _like(_L40S, 68e12, 0.25e12),
+    "l40s": _L40S,
+    "rtx-4090": _like(_L40S, 160e12, 0.88e12),
+    "rtx-5090": _like(_L40S, 205e12, 1.55e12, link=40e9, host_link=50e9),
+    "tpu-v4": _tpu(275e12, 1.2e12, 270e9, 1.05e9),
+    "tpu-v5e": _tpu(197e12, 0.82e12, 90e9, 1.5e9),
+    "tpu-v5p": _tpu(459e12, 2.77e12, 540e9, 1.75e9),
+    "tpu-v6e": _tpu(918e12, 1.64e12, 180e9, 1.75e9, tile=256),
+}

@@ -1,0 +1,224 @@
+"""The work of each kernel of a compiled program: its bytes, products and transcendentals.
+
+A fusion reads only what its result needs. So demand is followed from its root back to its
+parameters, as a share of each value: a slice asks for its own size, and an update in place asks for
+none of the array that it updates.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+from jaxckpt._planner.costs.speeds import Speeds
+from jaxckpt._planner.devices.hlo import Array, Computation, Instruction, Module
+
+_COSTLY = frozenset({
+    "acos", "acosh", "asin", "asinh", "atan2", "atanh", "cbrt", "cosh", "cosine", "erf",
+    "exponential", "exponential-minus-one", "log", "log-plus-one", "logistic", "power", "sine",
+    "sinh", "tan", "tanh",
+})  # fmt: skip
+_SLICES = frozenset(["slice", "dynamic-slice", "gather"])
+_UPDATES = frozenset(["dynamic-update-slice", "scatter"])
+_DOTS = frozenset(["dot", "scaled-dot", "ragged-dot"])
+
+
+class Product(NamedTuple):
+    """A call of the method of `Speeds` that `kind` names, with all but its traffic."""
+
+    kind: str
+    sizes: tuple[int, ...]
+    dtype: str
+
+
+class Kernel(NamedTuple):
+    """One kernel. `cycles` is the compiler's own estimate, if it makes one."""
+
+    traffic: float
+    costly: float = 0
+    products: tuple[Product, ...] = ()
+    to_host: float = 0
+    to_device: float = 0
+    cycles: int = 0
+
+    def seconds(self, speeds: Speeds) -> float:
+        """Its time, unless it is a copy to or from the host."""
+        if self.cycles:
+            return self.cycles / speeds.clock
+        if not self.products:
+            return speeds.fusion(self.traffic, self.costly)
+        share = self.traffic / len(self.products)
+        return self.costly / speeds.costly + sum(
+            getattr(speeds, kind)(*sizes, traffic=share, dtype=dtype)
+            for kind, sizes, dtype in self.products
+        )
+
+
+def kernel_of(module: Module, within: Computation, instruction: Instruction) -> Kernel:
+    """The work of an instruction that is neither control flow nor a collective."""
+    operands = within.operands(instruction)
+    if instruction.op == "fusion":
+        demand = _Demand(module, module[instruction.callee("calls")])
+    else:
+        demand = _Demand(module, _alone(instruction, operands))
+    reads = [
+        (demand.reads.get(i, 0.0) * array.size, array.on_host)
+        for i, operand in enumerate(operands)
+        for array in operand.arrays
+    ]
+    fetched = sum(size for size, on_host in reads if on_host)
+    traffic = demand.written + sum(size for size, _ in reads)
+    if instruction.op == "sort":
+        # A sorting network passes over its operands many times.
+        length = instruction.arrays[0].shape[instruction.numbers(r"dimensions=\{(\d+)")[0]]
+        traffic *= max(math.log2(length or 1), 1)
+    parked = any(array.on_host for array in instruction.arrays)
+    return Kernel(
+        traffic,
+        demand.costly,
+        tuple(demand.products),
+        to_host=demand.written if parked else 0,
+        to_device=0 if parked else fetched,
+        cycles=int(instruction.find(r'"estimated_cycles":"(\d+)"') or 0),
+    )
+
+
+def _alone(instruction: Instruction, operands: list[Instruction]) -> Computation:
+    """An instruction as the body of a fusion."""
+    parameters = {
+        str(i): Instruction(str(i), "parameter", operand.arrays, [], str(i), "")
+        for i, operand in enumerate(operands)
+    }
+    root = instruction._replace(operands=list(parameters))
+    return Computation(parameters | {root.name: root}, root)
+
+
+class _Demand:
+    """What a fusion's body does. `reads` has the share of each parameter that it needs."""
+
+    def __init__(self, module: Module, body: Computation) -> None:
+        self.reads: dict[int, float] = {}
+        self.written = 0.0
+        self.costly = 0.0
+        self.products: list[Product] = []
+        self._module, self._body = module, body
+        self._shares: dict[str, float] = {}
+        self._write(body.root)
+        for instruction in reversed(body.instructions.values()):
+            if share := min(self._shares.get(instruction.name, 0.0), 1.0):
+                self._follow(instruction, share)
+
+    def _need(self, name: str, share: float) -> None:
+        self._shares[name] = self._shares.get(name, 0.0) + share
+
+    def _write(self, result: Instruction) -> None:
+        operands = self._body.operands(result)
+        if result.op in ("tuple", "bitcast"):
+            for operand in operands:
+                self._write(operand)
+        elif result.op in _UPDATES and len(result.arrays) == 1:
+            update = operands[1 if result.op == "dynamic-update-slice" else 2].size
+            self.written += 2 * update if result.op == "scatter" else update
+            for name in result.operands[1:]:
+                self._need(name, 1.0)
+            if self._source(operands[0]).op != "parameter":
+                self._write(operands[0])
+        else:
+            self.written += result.size - _workspace(result)
+            self._need(result.name, 1.0)
+
+    def _source(self, value: Instruction) -> Instruction:
+        while value.op == "bitcast":
+            value = self._body.instructions[value.operands[0]]
+        return value
+
+    def _follow(self, instruction: Instruction, share: float) -> None:
+        op, names = instruction.op, instruction.operands
+        if op == "parameter":
+            self.reads[int(instruction.inside)] = share
+            return
+        if op == "fusion":
+            inner = _Demand(self._module, self._module[instruction.callee("calls")])
+            self.costly += share * inner.costly
+            self.products += inner.products
+            for i, read in inner.reads.items():
+                self._need(names[i], share * read)
+            return
+        if op in _SLICES:
+            whole = self._body.instructions[names[0]].arrays[0].elements
+            self._need(names[0], share * instruction.arrays[0].elements / max(whole, 1))
+            names = names[1:]
+        elif op in _COSTLY:
+            self.costly += share * instruction.arrays[0].elements
+        elif op in _DOTS or op in ("convolution", "custom-call"):
+            operands = [x.arrays[0] for x in self._body.operands(instruction) if x.arrays]
+            self.products += _products(instruction, operands)
+        for name in names:
+            self._need(name, share)
+
+
+def _target(instruction: Instruction) -> str:
+    return instruction.find(r'custom_call_target="([^"]*)"') if instruction.op[0] == "c" else ""
+
+
+def _workspace(instruction: Instruction) -> int:
+    """The scratch memory that a library call has as its last result."""
+    library = len(instruction.arrays) > 1 and _target(instruction).startswith("__cu")
+    last = instruction.arrays[-1] if library else None
+    return last.size if last and last.dtype.endswith("int8") and len(last.shape) == 1 else 0
+
+
+def _products(instruction: Instruction, operands: list[Array]) -> list[Product]:
+    target = _target(instruction)
+    if instruction.op in _DOTS or "lhs_contracting_dimensions" in instruction.attributes:
+        if "fmha" in target:
+            return [_attention(instruction, operands, backward="Backward" in target)]
+        return [_matmul(instruction, *operands[:2])]
+    if "dim_labels=" in instruction.attributes:
+        image, kernel, result = *operands[:2], instruction.arrays[0]
+        if "BackwardInput" in target:
+            image, result = result, image
+        elif "BackwardFilter" in target:
+            kernel, result = result, kernel
+        return [_convolution(instruction, kernel, result, image.dtype)]
+    # Pallas kernels may declare their cost.
+    flops = int(instruction.find(r'"flops": ?"?(\d+)') or 0)
+    return [Product("attention", (flops,), operands[0].dtype)] if flops and operands else []
+
+
+def _matmul(instruction: Instruction, left: Array, right: Array) -> Product:
+    def extent(role: str) -> int:
+        axes = instruction.numbers(rf'lhs_{role}_dim(?:s=\{{|ensions":\[)([^\]}}]*)')
+        return math.prod(left.shape[axis] for axis in axes)
+
+    batch, k = extent("batch"), extent("contracting")
+    m, n = (side.elements // max(batch * k, 1) for side in (left, right))
+    if instruction.op == "ragged-dot":
+        # Each row meets the weights of only one group.
+        groups = instruction.numbers(r"rhs_group_dims=\{([^}]*)")
+        n //= math.prod(right.shape[axis] for axis in groups)
+    dtype = max(left, right, key=lambda side: side.size / max(side.elements, 1)).dtype
+    return Product("matmul", (batch, m, n, k), dtype)
+
+
+def _convolution(instruction: Instruction, kernel: Array, result: Array, dtype: str) -> Product:
+    labels = instruction.find(r"dim_labels=\w+_(\w+)->")
+    features = kernel.shape[labels.index("o")]
+    # Dilating the input inserts zeros, which no backend multiplies.
+    zeros = math.prod(instruction.numbers(r"lhs_dilate=([\dx]+)"))
+    flops = 2 * result.elements * kernel.elements // max(features * zeros, 1)
+    return Product("convolution", (flops,), dtype)
+
+
+def _attention(instruction: Instruction, operands: list[Array], *, backward: bool) -> Product:
+    *heads, queries, keys = instruction.numbers(
+        r'"intermediate_tensor_shape":\{.*?"dimensions":\[([^\]]*)'
+    )
+    pairs = queries * keys
+    if re.search(r'"mask_type":"\w*CAUSAL', instruction.attributes):
+        window = int(instruction.find(r'"sliding_window_length":"?(\d+)') or 0)
+        reach = min(window or keys, keys, queries)
+        pairs = reach * queries - reach * reach // 2
+    # The backward pass makes the scores again, and then four gradients.
+    matmuls = 5 if backward else 2
+    flops = 2 * matmuls * math.prod(heads) * pairs * operands[0].shape[-1]
+    return Product("attention", (flops,), operands[0].dtype)

@@ -1,0 +1,218 @@
+"""The time of a compiled program, from its kernels in the order that the compiler gave them.
+
+A device has four lanes that can work at once: its cores, the link to its peers, and each direction
+of the link to the host. An asynchronous operation occupies its lane from its start, and the cores
+wait for it only where the program does. A loop's body is timed once, and counted for each trip.
+"""
+
+import collections
+import math
+import re
+from typing import NamedTuple
+
+import jax
+
+from jaxckpt._planner.costs.speeds import Speeds, bytes_sent
+from jaxckpt._planner.devices.hlo import Computation, Instruction, Module
+from jaxckpt._planner.devices.kernels import Kernel, kernel_of
+
+_FREE = frozenset({
+    "add-dependency", "after-all", "async-update", "bitcast", "constant", "get-tuple-element",
+    "opt-barrier", "parameter", "partition-id", "replica-id", "tuple",
+})  # fmt: skip
+_FREE_CALLS = re.compile(r'custom_call_target="(AllocateBuffer|ConcatBitcast|Pin|Unpin|Assume)')
+_COLLECTIVES = frozenset({
+    "all-gather", "all-reduce", "all-to-all", "collective-broadcast", "collective-permute",
+    "ragged-all-to-all", "reduce-scatter",
+})  # fmt: skip
+
+
+class Timing(NamedTuple):
+    """The seconds of a program on one device, and the bytes that it sends.
+
+    Attributes:
+        seconds: With only the overlap that the compiled schedule has.
+        compute: Of its kernels and loops.
+        collectives: Of its collectives.
+        to_host: Of its copies to the host.
+        to_device: Of its copies from the host.
+        sent: The bytes that the device sends in collectives.
+    """
+
+    seconds: float = 0.0
+    compute: float = 0.0
+    collectives: float = 0.0
+    to_host: float = 0.0
+    to_device: float = 0.0
+    sent: float = 0.0
+
+    @property
+    def overlapped(self) -> float:
+        """The seconds if all lanes always worked at once."""
+        return max(self.compute, self.collectives, self.to_host, self.to_device)
+
+    @property
+    def serial(self) -> float:
+        """The seconds if nothing overlapped."""
+        return self.compute + self.collectives + self.to_host + self.to_device
+
+
+class Collective(NamedTuple):
+    kind: str
+    size: int
+    devices: int
+
+
+class Call(NamedTuple):
+    """The dearest of `bodies`: once, or as a loop of so many `trips`."""
+
+    bodies: tuple["Body", ...]
+    trips: int | None = None
+
+
+class Event(NamedTuple):
+    """Work that the cores wait for; or with a `token`, its start, or without work, its end."""
+
+    work: Kernel | Collective | Call | None
+    token: str | None = None
+
+
+Body = tuple[Event, ...]
+
+
+class Workload(NamedTuple):
+    """What a compiled program does, and the bytes that each call allocates."""
+
+    body: Body
+    allocated: int
+
+    def timing(self, speeds: Speeds) -> Timing:
+        """Its time at some speeds."""
+        found, paging = _time(self.body, speeds), self.allocated * speeds.paging
+        return found._replace(seconds=found.seconds + paging, compute=found.compute + paging)
+
+
+def price(compiled: jax.stages.Compiled, speeds: Speeds) -> Timing:
+    """The modelled time of a compiled program. A loop of unknown length counts as one trip."""
+    return workload_of(compiled).timing(speeds)
+
+
+def workload_of(compiled: jax.stages.Compiled) -> Workload:
+    """Reads a compiled program, so that it can be timed at several speeds."""
+    stats = compiled.memory_analysis()
+    allocated = stats.temp_size_in_bytes if stats else 0
+    return Workload(read(compiled.as_text() or ""), allocated)
+
+
+def read(text: str) -> Body:
+    """The events of a program in XLA's text format."""
+    module = Module(text)
+    if not module.entry:
+        raise RuntimeError(
+            "This backend's compiler doesn't show its programs, so their time can't be modelled. "
+            "Plan on a CPU, GPU or TPU device."
+        )
+    return _body(module, module.entry)
+
+
+def _body(module: Module, name: str) -> Body:
+    within, events = module[name], []
+    for instruction in within.instructions.values():
+        op = instruction.op
+        if op in _FREE or (op == "custom-call" and _FREE_CALLS.search(instruction.attributes)):
+            continue
+        if op.endswith("-done"):
+            events.append(Event(None, instruction.operands[0]))
+        elif op.endswith("-start"):
+            started = _synchronous(within, instruction)
+            events.append(Event(_work(module, within, started), instruction.name))
+        else:
+            events.append(Event(_work(module, within, instruction)))
+    return tuple(events)
+
+
+def _synchronous(within: Computation, start: Instruction) -> Instruction:
+    """The operation that an instruction starts, with its own results as its type."""
+    op, arrays = start.op.removesuffix("-start"), start.arrays
+    if op == "copy":
+        arrays = arrays[:1]
+    elif op != "all-reduce":
+        # The type lists the operands, the results, and scalars for the runtime's own use.
+        arrays = arrays[sum(len(operand.arrays) for operand in within.operands(start)) :]
+        arrays = tuple(array for array in arrays if array.shape) or arrays[:1]
+    return start._replace(op="call" if op == "async" else op, arrays=arrays)
+
+
+def _work(module: Module, within: Computation, line: Instruction) -> Kernel | Collective | Call:
+    if line.op == "while":
+        body = _body(module, line.callee("body")) + _body(module, line.callee("condition"))
+        return Call((body,), _trips(module, line))
+    if line.op == "conditional":
+        listed = line.find(r"branch_computations=\{([^}]*)")
+        names = re.findall(r"%([\w.\-]+)", listed) or [
+            line.callee(f"{branch}_computation") for branch in ("true", "false")
+        ]
+        return Call(tuple(_body(module, name) for name in names))
+    if line.op == "call":
+        return Call((_body(module, line.callee("(?:to_apply|calls)")),))
+    if line.op in _COLLECTIVES:
+        size = max(line.size, sum(operand.size for operand in within.operands(line)))
+        return Collective(line.op, size, _group_size(line) or module.devices)
+    return kernel_of(module, within, line)
+
+
+def _trips(module: Module, loop: Instruction) -> int:
+    if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
+        return int(known)
+    # The TPU compiler leaves the count out. A scan's counter starts at 0, and is compared with it.
+    condition = module[loop.callee("condition")]
+    bounds = [x.inside for x in condition.operands(condition.root) if x.op == "constant"]
+    return int(bounds[0]) if len(bounds) == 1 and bounds[0].isdigit() else 1
+
+
+def _group_size(collective: Instruction) -> int:
+    """How many devices take part, or 0 for all. XLA has three ways to write it."""
+    if listed := collective.numbers(r"replica_groups=\{\{([\d,]+)\}"):
+        return len(listed)
+    if size := collective.find(r"replica_groups=\[\d+,(\d+)\]"):
+        return int(size)
+    sizes = dict(re.findall(r"'([^']+)'=(\d+)", collective.find(r"replica_groups=mesh\[([^\]]*)")))
+    axes = re.findall(r"'([^']+)'(?::\(\d+\)(\d+))?", collective.find(r"=mesh\[[^{]*\{([^}]*)"))
+    return math.prod(int(part or sizes[axis]) for axis, part in axes) if axes else 0
+
+
+def _time(body: Body, speeds: Speeds) -> Timing:
+    now, totals = 0.0, [0.0] * len(Timing._fields)
+    free: dict[int, float] = collections.defaultdict(float)
+    ends: dict[str | None, float] = {}
+    for work, token in body:
+        if work is None:
+            now = max(now, ends.get(token, 0.0))
+            continue
+        cost = _cost(work, speeds)
+        totals = [a + b for a, b in zip(totals, cost, strict=True)]
+        lane = max(range(1, 5), key=cost.__getitem__)
+        free[lane] = ends[token] = max(now, free[lane]) + cost.seconds
+        if token is None:
+            now = free[lane]
+    return Timing(max([now, *free.values()]), *totals[1:])
+
+
+def _cost(work: Kernel | Collective | Call, speeds: Speeds) -> Timing:
+    if isinstance(work, Call):
+        once = max(_time(body, speeds) for body in work.bodies)
+        if work.trips is None:
+            return once
+        once = once._replace(seconds=once.seconds + speeds.trip, compute=once.compute + speeds.trip)
+        return Timing(*(work.trips * part for part in once))
+    if isinstance(work, Collective):
+        seconds = speeds.collective(*work)
+        return Timing(seconds, collectives=seconds, sent=bytes_sent(*work))
+    if work.to_host:
+        seconds = speeds.transfer(work.to_host)
+        return Timing(seconds, to_host=seconds)
+    if work.to_device:
+        seconds = speeds.transfer(work.to_device)
+        return Timing(seconds, to_device=seconds)
+    seconds = work.seconds(speeds)
+    return Timing(seconds, compute=seconds)
