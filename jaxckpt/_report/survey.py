@@ -11,10 +11,10 @@ from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node, Value
 from jaxckpt._planner.ir.linearity import dependents, relations
 from jaxckpt._planner.ir.schedule import (
     Chunk,
+    ScanPass,
     Schedule,
-    Span,
+    Segment,
     Step,
-    Sweep,
     ends,
     sliced,
     stacked,
@@ -41,22 +41,22 @@ class Survey:
     def __init__(self, graph: Graph, schedule: Schedule, names: Mapping[int, str]) -> None:
         self._graph = graph
         links = list(relations(graph, (*graph.step.forward, *graph.step.backward)))
-        self._gradients = dependents(links, [graph.seed])
-        self._makers = {v: node for node in (*links, *graph.nodes) for v in node.outs}
-        steps, turn = (*schedule.forward, *schedule.backward), len(schedule.forward)
+        self._gradients = dependents(links, [graph.cotangent])
+        self._producers = {v: node for node in (*links, *graph.nodes) for v in node.outs}
+        steps, boundary = (*schedule.forward, *schedule.backward), len(schedule.forward)
         lists = [
-            list(self._at_peak(graph, steps, turn, graph.step.late)),
-            list(self._kept(graph, steps, turn, graph.step.late)),
+            list(self._at_peak(graph, steps, boundary, graph.step.gradients)),
+            list(self._kept(graph, steps, boundary, graph.step.gradients)),
             list(self._made_again((*self._run_early(schedule.forward), *schedule.backward), 1)),
         ]
         stored = {piece.value for pieces in lists for piece in pieces}
         self._names = {self._stand_in(v, stored): name for v, name in names.items()} | {**names}
         self.peak, self.kept, self.recomputed = map(self._grouped, lists)
 
-    def _is_forward(self, sweep: Sweep) -> bool:
-        return self._graph.nodes[sweep.node].op == LOOP_FORWARD
+    def _is_forward(self, scan_pass: ScanPass) -> bool:
+        return self._graph.nodes[scan_pass.node].op == LOOP_FORWARD
 
-    def _turn(self, steps: Sequence[Step]) -> int:
+    def _boundary(self, steps: Sequence[Step]) -> int:
         """Where the backward pass starts in a slice, such as a micro-batch, that runs both."""
         for i, step in enumerate(steps):
             if not self._gradients.isdisjoint(ends(self._graph, step)[1]):
@@ -67,64 +67,68 @@ class Survey:
         """The steps of the backward pass that are inside slices of the forward pass."""
         for step in forward:
             if isinstance(step, Chunk):
-                yield from step.steps[self._turn(step.steps) :]
+                yield from step.steps[self._boundary(step.steps) :]
 
     def _kept(
-        self, graph: Graph, steps: Sequence[Step], turn: int, keep: Iterable[int] = ()
+        self, graph: Graph, steps: Sequence[Step], boundary: int, keep: Iterable[int] = ()
     ) -> Iterator[_Piece]:
         """What is held when the last of the forward pass ends, be that in one slice of many."""
         buffers = usage(graph, steps, keep=keep).buffers
-        yield from self._pieces(graph, steps, (b for b in buffers if b.born < turn <= b.dies), turn)
-        for step in reversed(steps[:turn]):
-            if isinstance(step, Chunk) and (inner := self._turn(step.steps)) <= len(step.steps):
+        yield from self._pieces(
+            graph, steps, (b for b in buffers if b.born < boundary <= b.dies), boundary
+        )
+        for step in reversed(steps[:boundary]):
+            if isinstance(step, Chunk) and (inner := self._boundary(step.steps)) <= len(step.steps):
                 yield from self._kept(sliced(graph, step, step.size), step.steps, inner)
                 break
 
     def _at_peak(
-        self, graph: Graph, steps: Sequence[Step], turn: int, keep: Iterable[int] = ()
+        self, graph: Graph, steps: Sequence[Step], boundary: int, keep: Iterable[int] = ()
     ) -> Iterator[_Piece]:
-        """What is held at the peak of `steps`, of which the first `turn` are the forward pass."""
+        """What is held at the peak of `steps`, which are the forward pass up to `boundary`."""
         used = usage(graph, steps, keep=keep)
         time = used.timeline.index(used.peak)
         live = [buffer for buffer in used.buffers if buffer.born <= time <= buffer.dies]
-        yield from self._pieces(graph, steps, live, turn)
+        yield from self._pieces(graph, steps, live, boundary)
         step = steps[time] if time < len(steps) else None
         inner: Sequence[Step] = ()
         if isinstance(step, Chunk):
             graph, inner = sliced(graph, step, step.size), step.steps
-        elif isinstance(step, Sweep):
-            span, forward = step.spans[-1], self._is_forward(step)
-            while span.inner and not forward:
-                yield from self._tape(graph, step.node, span.inner, 1, "recomputed")
-                span = span.inner[-1]
-            inner = span.forward if forward else span.backward or ()
+        elif isinstance(step, ScanPass):
+            segment, forward = step.segments[-1], self._is_forward(step)
+            while segment.inner and not forward:
+                yield from self._residuals(graph, step.node, segment.inner, 1, "recomputed")
+                segment = segment.inner[-1]
+            inner = segment.forward if forward else segment.backward or ()
         if inner:
-            yield from self._at_peak(graph, inner, self._turn(inner) if time < turn else 0)
+            yield from self._at_peak(graph, inner, self._boundary(inner) if time < boundary else 0)
 
     def _pieces(
-        self, graph: Graph, steps: Sequence[Step], buffers: Iterable[Buffer], turn: int
+        self, graph: Graph, steps: Sequence[Step], buffers: Iterable[Buffer], boundary: int
     ) -> Iterator[_Piece]:
         for buffer in buffers:
-            v, maker = buffer.value, steps[buffer.born]
-            role = "kept" if buffer.dies >= turn else "temporary"
-            role = "recomputed" if buffer.born >= turn else role
-            if isinstance(maker, Sweep) and not graph.sizes[v]:
-                yield from self._tape(graph, maker.node, maker.spans, 1, role)
+            v, producer = buffer.value, steps[buffer.born]
+            role = "kept" if buffer.dies >= boundary else "temporary"
+            role = "recomputed" if buffer.born >= boundary else role
+            if isinstance(producer, ScanPass) and not graph.sizes[v]:
+                yield from self._residuals(graph, producer.node, producer.segments, 1, role)
             else:
                 yield _Piece(v, graph.values[v], 1, "gradient" if self._is_gradient(v) else role)
 
     def _is_gradient(self, v: int) -> bool:
         return v in self._gradients or self._graph.values[v].zero
 
-    def _tape(
-        self, graph: Graph, node: int, spans: Sequence[Span], times: int, role: str
+    def _residuals(
+        self, graph: Graph, node: int, segments: Sequence[Segment], times: int, role: str
     ) -> Iterator[_Piece]:
-        for span in spans:
-            for v in stacked(graph, node, span):
-                yield _Piece(v, graph.values[v], times * span.count, role)
-            for step in span.forward:
-                if isinstance(step, Sweep):
-                    yield from self._tape(graph, step.node, step.spans, times * span.count, role)
+        for segment in segments:
+            for v in stacked(graph, node, segment):
+                yield _Piece(v, graph.values[v], times * segment.count, role)
+            for step in segment.forward:
+                if isinstance(step, ScanPass):
+                    yield from self._residuals(
+                        graph, step.node, step.segments, times * segment.count, role
+                    )
 
     def _made_again(self, steps: Sequence[Step], times: int) -> Iterator[_Piece]:
         """What `steps` of the backward pass store that does not depend on the loss's cotangent."""
@@ -133,46 +137,50 @@ class Survey:
             if isinstance(step, Chunk):
                 made.difference_update(step.outputs)
                 yield from self._made_again(step.steps, times)
-            elif isinstance(step, Sweep):
-                yield from self._made_in_loop(step.spans, times, self._is_forward(step))
+            elif isinstance(step, ScanPass):
+                yield from self._made_in_loop(step.segments, times, self._is_forward(step))
         for v in sorted(made):
             if not self._is_gradient(v):
                 yield _Piece(v, self._graph.values[v], times, "recomputed")
 
-    def _made_in_loop(self, spans: Sequence[Span], times: int, forward: bool) -> Iterator[_Piece]:
-        for span in spans:
+    def _made_in_loop(
+        self, segments: Sequence[Segment], times: int, forward: bool
+    ) -> Iterator[_Piece]:
+        for segment in segments:
             if forward:
-                yield from self._made_again(span.forward, times * span.count * span.stride)
-            elif span.inner:
-                for way in (True, False):
-                    yield from self._made_in_loop(span.inner, times * span.count, way)
+                yield from self._made_again(segment.forward, times * segment.count * segment.stride)
+            elif segment.inner:
+                for ahead in (True, False):
+                    yield from self._made_in_loop(segment.inner, times * segment.count, ahead)
             else:
-                yield from self._made_again(span.backward or (), times * span.count)
+                yield from self._made_again(segment.backward or (), times * segment.count)
 
     def _stand_in(self, v: int, stored: set[int]) -> int:
         """The array that is stored in place of `v`, if XLA computes `v` from it on the fly."""
         values = self._graph.values
-        while v not in stored and (maker := self._makers.get(v)) and maker.op in ops.FUSIBLE:
-            alike = [u for u in maker.ins if values[u].elements == values[v].elements]
-            made = [u for u in alike if u in self._makers and not self._is_broadcast(u)]
+        while (
+            v not in stored and (producer := self._producers.get(v)) and producer.op in ops.FUSIBLE
+        ):
+            alike = [u for u in producer.ins if values[u].elements == values[v].elements]
+            made = [u for u in alike if u in self._producers and not self._is_broadcast(u)]
             if not made:
                 break
             v = max(made)
         return v
 
     def _is_broadcast(self, v: int) -> bool:
-        return self._makers[v].op == "broadcast_in_dim"
+        return self._producers[v].op == "broadcast_in_dim"
 
-    def _maker(self, v: int) -> Node:
+    def _producer(self, v: int) -> Node:
         """The node that made `v` or, for a loop's carry or slice, what that was taken from."""
-        maker, seen = self._makers[v], {v}
-        while maker.origin is None:
-            sources = [u for u in maker.ins if u in self._makers and u not in seen]
+        producer, seen = self._producers[v], {v}
+        while producer.origin is None:
+            sources = [u for u in producer.ins if u in self._producers and u not in seen]
             if not sources:
                 break
             seen.add(sources[-1])
-            maker = self._makers[sources[-1]]
-        return maker
+            producer = self._producers[sources[-1]]
+        return producer
 
     def _grouped(self, pieces: Iterable[_Piece]) -> tuple[Arrays, ...]:
         counts: collections.Counter[tuple[int, Value, str]] = collections.Counter()
@@ -180,7 +188,7 @@ class Survey:
             counts[piece.value, piece.type, piece.role] += piece.copies
         groups = []
         for (v, kind, role), count in counts.items():
-            origin = self._maker(v).origin
+            origin = self._producer(v).origin
             line = source_line(origin)
             groups.append(
                 Arrays(

@@ -5,9 +5,9 @@ import numpy as np
 
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.emit.step import PlannedStep
-from jaxckpt._planner.ir.schedule import Chunk, Sweep
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass
 from jaxckpt._planner.solve.chunking import Settings
-from jaxckpt._planner.solve.ladder import ladder
+from jaxckpt._planner.solve.front import pareto_front
 
 
 def quickly(function, *args):
@@ -39,10 +39,10 @@ def assert_close(actual, expected, tolerance=1e-4):
         assert np.abs(a - e).max(initial=0) <= tolerance * np.abs(e).max(initial=0) + 1e-9, path
 
 
-def forced_ladder(loss, *args):
-    """The graph of a loss, and its rungs with no value too small to slice."""
+def forced_front(loss, *args):
+    """The graph of a loss, and its candidates with no value too small to slice."""
     graph = prepare(loss, args, None, 0, False, None)[0].program.graph
-    return graph, ladder(graph, Settings(smallest=0), tolerance=0)
+    return graph, pareto_front(graph, Settings(smallest=0), tolerance=0)
 
 
 def run_schedule(graph, schedule, *args):
@@ -53,12 +53,12 @@ def run_schedule(graph, schedule, *args):
 
 
 def loops_in(steps):
-    """Each chunk and sweep in `steps`, at any depth."""
+    """Each chunk and scan_pass in `steps`, at any depth."""
     for step in steps:
         if isinstance(step, Chunk):
             yield step
             yield from loops_in(step.steps)
-        elif isinstance(step, Sweep):
+        elif isinstance(step, ScanPass):
             yield step
-            for span in step.spans:
-                yield from loops_in((*span.forward, *(span.backward or ())))
+            for segment in step.segments:
+                yield from loops_in((*segment.forward, *(segment.backward or ())))

@@ -8,12 +8,12 @@ from bench import zoo
 from jaxckpt._base.costs import flops
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.ir.schedule import Chunk
+from jaxckpt._planner.solve.bodies import SolvedBody
 from jaxckpt._planner.solve.chunking import Settings
-from jaxckpt._planner.solve.sections import SolvedSection
 from tests.planner.checks import (
     assert_close,
     compiled_step,
-    forced_ladder,
+    forced_front,
     memory,
     normal,
     run_schedule,
@@ -89,7 +89,7 @@ def test_repeated_blocks_are_solved_once():
     def distinct(layers):
         model = zoo.decoder(batch=1, **DECODER | {"layers": layers})
         graph = prepare(model.loss, model.shapes, None, 0, False, None)[0].program.graph
-        return SolvedSection(graph, graph.step, Settings(), seeded=False).distinct_blocks
+        return SolvedBody(graph, graph.step, Settings(), seeded=False).distinct_blocks
 
     assert distinct(4) == distinct(12) <= 8
 
@@ -104,12 +104,12 @@ def test_micro_batches_in_half_precision_hold_no_copy_of_scanned_weights(stored)
         return (x.astype("float32") ** 2).mean()
 
     args = (normal(0, 16, 64, 512) / 50).astype(stored), normal(1, 8, 16, 64)
-    graph, rungs = forced_ladder(loss, *args)
+    graph, candidates = forced_front(loss, *args)
     in_eight = next(
-        rung
-        for rung in rungs
-        if any(isinstance(s, Chunk) and s.count == 8 for s in rung.build().forward)
+        candidate
+        for candidate in candidates
+        if any(isinstance(s, Chunk) and s.count == 8 for s in candidate.build().forward)
     )
-    assert rungs[-1].memory < args[0].size
+    assert candidates[-1].memory < args[0].size
     found = run_schedule(graph, in_eight.build(), *args)
     assert_close(found, compiled_step(loss, *args)(*args), 2e-2)

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from jaxckpt._planner.solve import mincut
-from jaxckpt._planner.solve.chain import Option, Redo, Solution, Stage, Tape
+from jaxckpt._planner.solve.chain import Option, Recompute, Save, Solution, Stage
 
 
 def random_chain(rng, length):
@@ -33,12 +33,12 @@ def every_plan(stages, start, stop):
         yield []
         return
     for option in range(len(stages[start].options)):
-        yield from ([Tape(start, option), *rest] for rest in every_plan(stages, start + 1, stop))
+        yield from ([Save(start, option), *rest] for rest in every_plan(stages, start + 1, stop))
     for end in range(start + 1, stop):
         for again, rest in itertools.product(
             every_plan(stages, start, end), every_plan(stages, end, stop)
         ):
-            yield [Redo(start, end, again), *rest]
+            yield [Recompute(start, end, again), *rest]
 
 
 def play(stages, moves, stop, below=0):
@@ -46,7 +46,7 @@ def play(stages, moves, stop, below=0):
     waiting, peak, cost, held = stages[stop - 1].cotangents, 0, 0, []
     for move in moves:
         base = below + sum(held)
-        if isinstance(move, Tape):
+        if isinstance(move, Save):
             option = stages[move.stage].options[move.option]
             peak = max(peak, base + waiting + option.forward)
             cost += option.last_cost if move.stage + 1 == stop < len(stages) else option.cost
@@ -62,7 +62,7 @@ def play(stages, moves, stop, below=0):
             held.append(sum(size for size, _ in live))
     for move in reversed(moves):
         held.pop()
-        if isinstance(move, Tape):
+        if isinstance(move, Save):
             peak = max(peak, below + sum(held) + stages[move.stage].options[move.option].backward)
         else:
             again = play(stages, move.moves, move.stop, below + sum(held))
@@ -107,9 +107,9 @@ def test_the_cuts_are_the_corners_of_the_hull_of_all_choices(seed):
     needed = set(rng.sample(range(count), rng.randint(1, count)))
     everything = []
     for flags in itertools.product([False, True], repeat=count):
-        redone = set(itertools.compress(range(count), flags))
-        kept = needed.union(*(tasks[i].ins for i in redone)) - redone
-        everything.append((sum(sizes[v] for v in kept), sum(tasks[i].cost for i in redone)))
+        recomputed = set(itertools.compress(range(count), flags))
+        kept = needed.union(*(tasks[i].ins for i in recomputed)) - recomputed
+        everything.append((sum(sizes[v] for v in kept), sum(tasks[i].cost for i in recomputed)))
 
     found = mincut.choices(tasks, sizes, needed, most=100)
     assert all((choice.size, choice.cost) in everything for choice in found)

@@ -13,7 +13,7 @@ from jaxckpt._planner.solve.microbatches import separable
 from tests.planner.checks import (
     assert_close,
     compiled_step,
-    forced_ladder,
+    forced_front,
     loops_in,
     memory,
     normal,
@@ -125,12 +125,12 @@ def test_sliced_steps_give_the_whole_steps_result(head):
 
     weights = [normal(0, 3, 4), normal(1, 4, 48)]
     args = weights, 4 * normal(2, ROWS, 3), jnp.arange(ROWS) * 3 // 2, jax.random.key(0)
-    graph, rungs = forced_ladder(loss, *args)
+    graph, candidates = forced_front(loss, *args)
     region = separable(graph, Settings())
     assert (region is not None and region.chunk.units == ROWS) == (head in INDEPENDENT)
 
     expected = compiled_step(loss, *args)(*args)
-    schedules = [rung.build() for rung in rungs]
+    schedules = [candidate.build() for candidate in candidates]
     sliced = [s for s in schedules if any(loops_in((*s.forward, *s.backward)))]
     assert sliced or head in COUPLED
     for schedule in (sliced or schedules)[:: max(len(sliced) - 1, 1)]:
@@ -180,8 +180,8 @@ def test_attention_with_dropout_is_sliced_at_batch_one_with_a_short_last_slice()
         return jnp.square((odds * jax.random.bernoulli(key, 0.8, odds.shape)) @ v @ w).mean()
 
     args = normal(0, 4, 12), 8 * normal(1, 61, 4), jax.random.key(1)
-    graph, rungs = forced_ladder(loss, *args)
-    schedules = (rung.build() for rung in reversed(rungs))
+    graph, candidates = forced_front(loss, *args)
+    schedules = (candidate.build() for candidate in reversed(candidates))
     schedule = next(
         s for s in schedules if any(c.units == 61 and 61 % c.size for c in loops_in(s.backward))
     )
@@ -193,7 +193,7 @@ def test_half_precision_terms_are_added_in_single():
         return (x @ w).astype(jnp.float32).sum()
 
     args = jnp.ones((2, 8), jnp.bfloat16), jnp.full((64, 2), 1 + 2**-7, jnp.bfloat16)
-    graph, rungs = forced_ladder(loss, *args)
-    schedule = rungs[-1].build()
+    graph, candidates = forced_front(loss, *args)
+    schedule = candidates[-1].build()
     assert max(step.count for step in schedule.forward if isinstance(step, Chunk)) >= 32
     assert (run_schedule(graph, schedule, *args)[1] == 64.5).all()

@@ -13,7 +13,7 @@ from jaxckpt._planner.ir.schedule import reads
 from tests.planner.checks import (
     assert_close,
     compiled_step,
-    forced_ladder,
+    forced_front,
     memory,
     normal,
     run_schedule,
@@ -142,12 +142,12 @@ def random_loss(seed, batch, length):
 def test_forced_rewrites_keep_the_gradients(seed):
     loss, args = random_loss(seed, batch=(1, 4, 5)[seed % 3], length=(24, 17)[seed % 2])
     expected = compiled_step(loss, *args)(*args)
-    graph, rungs = forced_ladder(loss, *args)
-    given = {*graph.inputs, *graph.literals, graph.seed}
-    for rung in rungs:
-        assert given.issuperset(reads(graph, sum(rung.build(), ()), graph.step.late))
-    rung = rungs[-1] if seed % 4 == 0 else random.Random(seed).choice(rungs)
-    assert_close(run_schedule(graph, rung.build(), *args), expected)
+    graph, candidates = forced_front(loss, *args)
+    given = {*graph.inputs, *graph.literals, graph.cotangent}
+    for candidate in candidates:
+        assert given.issuperset(reads(graph, sum(candidate.build(), ()), graph.step.gradients))
+    candidate = candidates[-1] if seed % 4 == 0 else random.Random(seed).choice(candidates)
+    assert_close(run_schedule(graph, candidate.build(), *args), expected)
 
 
 @pytest.mark.parametrize("seed", range(1000, 1000 + SEEDS // 4))

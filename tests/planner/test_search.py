@@ -1,4 +1,4 @@
-"""The choice among rungs, against a compiler that strays from the estimates."""
+"""The choice among candidates, against a compiler that strays from the estimates."""
 
 import random
 import types
@@ -6,7 +6,7 @@ import types
 import pytest
 
 from jaxckpt._planner.driver.search import Outcome, Search
-from jaxckpt._planner.solve.sections import Rung
+from jaxckpt._planner.solve.bodies import Candidate
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -14,10 +14,12 @@ def test_a_larger_budget_never_costs_more(seed):
     rng = random.Random(seed)
     estimates = [int(1e6 * 0.96**i) for i in range(60)]
     actual = [int(estimate * rng.uniform(0.7, 1.4)) for estimate in estimates]
-    graph = types.SimpleNamespace(sizes=[], step=types.SimpleNamespace(late=()))
+    graph = types.SimpleNamespace(sizes=[], step=types.SimpleNamespace(gradients=()))
     search = Search(types.SimpleNamespace(graph=graph), types.SimpleNamespace(devices=1))
     search.baseline = Outcome(None, 1_500_000, 0.0)
-    search._rungs = [Rung(estimate, i, lambda i=i: i) for i, estimate in enumerate(estimates)]
+    search._candidates = [
+        Candidate(estimate, i, lambda i=i: i) for i, estimate in enumerate(estimates)
+    ]
     search.measure = lambda i: Outcome(i, actual[i], i + 1.0)
 
     least = search.least().memory

@@ -71,7 +71,11 @@ def test_the_halves_make_the_whole(name):
 
     def pairs(x):
         inputs = (x, *target.constants.values())
-        env = {**graph.literals, **dict(zip(graph.inputs, inputs, strict=True)), graph.seed: 1.0}
+        env = {
+            **graph.literals,
+            **dict(zip(graph.inputs, inputs, strict=True)),
+            graph.cotangent: 1.0,
+        }
         found = []
         for node in (graph.nodes[n] for n in (*graph.step.forward, *graph.step.backward)):
             env.update(

@@ -7,15 +7,15 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._base.sources import source_line
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
-from jaxckpt._planner.ir.schedule import Chunk, Schedule, Step, Sweep, nodes_of, sliced
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step, nodes_of, sliced
 
 
 def _line(node: Node) -> str:
     return str(source_line(node.origin) or "an unknown line")
 
 
-def _makers(graph: Graph) -> dict[int, Node]:
-    return graph.remember(lambda: {v: node for node in graph.nodes for v in node.outs}, "makers")
+def _producers(graph: Graph) -> dict[int, Node]:
+    return graph.remember(lambda: {v: node for node in graph.nodes for v in node.outs}, "producers")
 
 
 def largest_values(graph: Graph, schedule: Schedule | None, count: int = 3) -> list[str]:
@@ -33,20 +33,24 @@ def largest_values(graph: Graph, schedule: Schedule | None, count: int = 3) -> l
 
 
 def _at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[tuple[str, int]]:
-    used = usage(graph, steps, keep=graph.step.late)
+    used = usage(graph, steps, keep=graph.step.gradients)
     time = used.timeline.index(used.peak)
     for buffer in used.buffers:
         if buffer.born <= time <= buffer.dies:
-            node = _makers(graph)[buffer.value]
-            what = str(graph.values[buffer.value]) if graph.sizes[buffer.value] else "a scan's tape"
+            node = _producers(graph)[buffer.value]
+            what = (
+                str(graph.values[buffer.value])
+                if graph.sizes[buffer.value]
+                else "a scan's residuals"
+            )
             yield f"{what} from {_line(node)}", buffer.size
     step = steps[time] if time < len(steps) else None
     if isinstance(step, Chunk):
         yield from _at_peak(sliced(graph, step, step.size), step.steps)
-    elif isinstance(step, Sweep):
-        span = step.spans[-1]
+    elif isinstance(step, ScanPass):
+        segment = step.segments[-1]
         forward = graph.nodes[step.node].op == LOOP_FORWARD
-        yield from _at_peak(graph, span.forward if forward else span.backward or ())
+        yield from _at_peak(graph, segment.forward if forward else segment.backward or ())
 
 
 def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
@@ -96,15 +100,15 @@ def _survey(
                 what = "again, and back, " if backward & inside else "up to the loss "
                 found[f"runs the model {what}in {step.count} micro-batches"] += 1
             else:
-                where = f"{graph.values[v]} from {_line(_makers(graph)[v])}"
+                where = f"{graph.values[v]} from {_line(_producers(graph)[v])}"
                 found[f"computes {where} in {step.count} slices of axis {axis}"] += 1
             _survey(sliced(graph, step, step.size), step.steps, found, runs)
-        elif isinstance(step, Sweep):
-            ahead, span = graph.nodes[step.node].op == LOOP_FORWARD, step.spans[0]
-            if ahead and span.inner:
+        elif isinstance(step, ScanPass):
+            ahead, segment = graph.nodes[step.node].op == LOOP_FORWARD, step.segments[0]
+            if ahead and segment.inner:
                 where = _line(graph.nodes[step.node])
-                found[f"keeps one carry in {span.stride} of the scan at {where}"] += 1
-            while span.inner and not ahead:
-                _survey(graph, span.forward, found, runs)
-                span = span.inner[0]
-            _survey(graph, span.forward if ahead else span.backward or (), found, runs)
+                found[f"keeps one carry in {segment.stride} of the scan at {where}"] += 1
+            while segment.inner and not ahead:
+                _survey(graph, segment.forward, found, runs)
+                segment = segment.inner[0]
+            _survey(graph, segment.forward if ahead else segment.backward or (), found, runs)

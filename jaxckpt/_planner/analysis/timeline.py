@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from jaxckpt._planner.costs.estimate import tape_size, usage
+from jaxckpt._planner.costs.estimate import residual_size, usage
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph
-from jaxckpt._planner.ir.schedule import Chunk, Schedule, Step, Sweep, sliced
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step, sliced
 
 # Moving a byte takes about as long as this many FLOPs. It only spaces out the steps.
 _FLOPS_PER_BYTE = 10
@@ -16,7 +16,7 @@ def timeline(graph: Graph, schedule: Schedule) -> tuple[tuple[float, int], ...]:
     """The (share of the work done, bytes in use) at the start and end of each step."""
     steps = (*schedule.forward, *schedule.backward)
     points, done = [(0, 0)], 0
-    for work, start, end in _stretches(graph, steps, _MOST_SLICES, graph.step.late):
+    for work, start, end in _stretches(graph, steps, _MOST_SLICES, graph.step.gradients):
         points += [(done, max(start, 0)), (done + work, max(end, 0))]
         done += work
     return tuple((x / max(done, 1), y) for x, y in dict.fromkeys(points))
@@ -34,9 +34,9 @@ def _stretches(
             around = size - usage(one, step.steps).peak
             inner = list(_stretches(one, step.steps, slices // step.count))
             yield from ((w, around + start, around + end) for w, start, end in inner * step.count)
-        elif isinstance(step, Sweep):
-            # A loop stacks up its tape on the way there, and uses it up on the way back.
-            low = size - tape_size(graph, step.node, step.spans)
+        elif isinstance(step, ScanPass):
+            # A loop stacks up its residuals on the way there, and uses them up on the way back.
+            low = size - residual_size(graph, step.node, step.segments)
             yield (
                 (work, low, size)
                 if graph.nodes[step.node].op == LOOP_FORWARD

@@ -131,7 +131,7 @@ def frontier(
 
     others = []
     # A stock checkpoint would repeat a loss's effects, or refuse them.
-    if compare is None and not planning.program.has_pinned_work:
+    if compare is None and not planning.program.has_effects:
         for policy in _STOCK:
             saved = getattr(jax.checkpoint_policies, policy)
             whole = jax.checkpoint(planning.program.loss, policy=saved)

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
 from jaxckpt._planner.ir.schedule import (
+    Barrier,
     Chunk,
-    Fence,
-    Span,
+    ScanPass,
+    Segment,
     Step,
-    Sweep,
     ends,
     sliced,
     stacked,
@@ -86,10 +86,10 @@ def usage(
         ins, outs = ends(graph, step)
         read = [current[v] for v in ins if v in current]
         made = [Buffer(v, graph.sizes[v], time, time) for v in outs]
-        if isinstance(step, Sweep) and graph.nodes[step.node].op == LOOP_FORWARD:
-            made[-1].size = tape_size(graph, step.node, step.spans)
-        for buffer in made if graph.terms and _adds_in_place(graph, step) else ():
-            buffer.size *= buffer.value not in graph.terms
+        if isinstance(step, ScanPass) and graph.nodes[step.node].op == LOOP_FORWARD:
+            made[-1].size = residual_size(graph, step.node, step.segments)
+        for buffer in made if graph.partial_sums and _adds_in_place(graph, step) else ():
+            buffer.size *= buffer.value not in graph.partial_sums
         if isinstance(step, int) and graph.nodes[step].op == "scatter-add":
             read = [b for b in read if not graph.values[b.value].zero]
         current.update(zip(outs, made, strict=True))
@@ -142,24 +142,26 @@ def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer]) -> int:
     return max(time - in_place if b.stored else b.dies for b in made)
 
 
-def tape_size(graph: Graph, node: int, spans: Sequence[Span]) -> int:
-    """The bytes that the loop at `node` stacks, with the tapes of the loops inside it."""
+def residual_size(graph: Graph, node: int, segments: Sequence[Segment]) -> int:
+    """The bytes that the loop at `node` stacks, with those of the loops inside it."""
     total = 0
-    for span in spans:
-        kept = stacked(graph, node, span)
-        sweeps = (step for step in span.forward if isinstance(step, Sweep))
-        nested = sum(tape_size(graph, sweep.node, sweep.spans) for sweep in sweeps)
-        total += span.count * (sum(graph.sizes[v] for v in kept) + nested)
+    for segment in segments:
+        kept = stacked(graph, node, segment)
+        passes = (step for step in segment.forward if isinstance(step, ScanPass))
+        nested = sum(
+            residual_size(graph, scan_pass.node, scan_pass.segments) for scan_pass in passes
+        )
+        total += segment.count * (sum(graph.sizes[v] for v in kept) + nested)
     return total
 
 
 def _work(graph: Graph, step: Step) -> Work:
-    if isinstance(step, Sweep):
-        return sweep_work(graph, step.node, step.spans, graph.nodes[step.node].op == LOOP_FORWARD)
+    if isinstance(step, ScanPass):
+        return pass_work(graph, step.node, step.segments, graph.nodes[step.node].op == LOOP_FORWARD)
     if isinstance(step, Chunk):
         key = "chunk", step.steps, step.axes, step.size
         return graph.remember(lambda: _chunk_work(graph, step), *key)
-    if isinstance(step, Fence):
+    if isinstance(step, Barrier):
         return Work()
     node = graph.nodes[step]
     return Work(_copies(graph, node), node.flops)
@@ -193,38 +195,40 @@ def _chunk_work(graph: Graph, chunk: Chunk) -> Work:
 
 def accumulators(graph: Graph, chunk: Chunk) -> int:
     """The bytes, beyond the sums' own, that it takes to add up half-precision terms in single."""
-    half = [v for v in widened(graph, chunk) if v not in graph.terms]
+    half = [v for v in widened(graph, chunk) if v not in graph.partial_sums]
     return 2 * sum(graph.sizes[v] for v in half) - graph.working_size(half)
 
 
-def sweep_work(graph: Graph, node: int, spans: Sequence[Span], forward: bool) -> Work:
-    """The work of one direction of a loop. Its scratch memory is on top of the whole tape."""
+def pass_work(graph: Graph, node: int, segments: Sequence[Segment], forward: bool) -> Work:
+    """The work of one direction of a loop. Its scratch memory is on top of all its residuals."""
     scratch = flops = traffic = freed = 0
-    for span in reversed(spans):
-        if span.inner and not forward:
-            there, back = (sweep_work(graph, node, span.inner, way) for way in (True, False))
-            peak = tape_size(graph, node, span.inner) + max(there.scratch, back.scratch)
-            turn = Work(peak, there.flops + back.flops, there.traffic + back.traffic)
+    for segment in reversed(segments):
+        if segment.inner and not forward:
+            there, back = (pass_work(graph, node, segment.inner, ahead) for ahead in (True, False))
+            peak = residual_size(graph, node, segment.inner) + max(there.scratch, back.scratch)
+            iteration = Work(peak, there.flops + back.flops, there.traffic + back.traffic)
         else:
-            key = "step", int(forward), span.forward, span.backward
-            one = graph.remember(lambda span=span: _step_work(graph, node, span, forward), *key)
-            turn = Work(one.scratch, one.flops * span.stride, one.traffic * span.stride)
-        tape = tape_size(graph, node, [span])
-        scratch = max(scratch, turn.scratch - freed)
-        freed += 0 if forward else tape
-        flops += span.count * turn.flops
-        traffic += span.count * turn.traffic + tape
+            key = "step", int(forward), segment.forward, segment.backward
+            one = graph.remember(
+                lambda segment=segment: _step_work(graph, node, segment, forward), *key
+            )
+            iteration = Work(one.scratch, one.flops * segment.stride, one.traffic * segment.stride)
+        residuals = residual_size(graph, node, [segment])
+        scratch = max(scratch, iteration.scratch - freed)
+        freed += 0 if forward else residuals
+        flops += segment.count * iteration.flops
+        traffic += segment.count * iteration.traffic + residuals
     return Work(scratch, flops, traffic)
 
 
-def _step_work(graph: Graph, node: int, span: Span, forward: bool) -> Work:
+def _step_work(graph: Graph, node: int, segment: Segment, forward: bool) -> Work:
     loop = graph.nodes[node].loop
     assert loop is not None
-    kept = [] if span.inner else stacked(graph, node, span)
+    kept = [] if segment.inner else stacked(graph, node, segment)
     ports = loop.forward if forward else loop.backward
     held = [*(c.enter for c in ports.carries), *(one for _, one in ports.xs)]
     if forward:
-        one = usage(graph, span.forward, held=held, keep=[*loop.body.early, *kept])
+        one = usage(graph, segment.forward, held=held, keep=[*loop.body.outputs, *kept])
     else:
-        one = usage(graph, span.backward or (), held=[*held, *kept], keep=loop.body.late)
+        one = usage(graph, segment.backward or (), held=[*held, *kept], keep=loop.body.gradients)
     return Work(one.peak, one.flops, one.traffic)

@@ -51,7 +51,7 @@ class Planning:
         def find() -> Record:
             resolved = budget
             if budget.word == "auto":
-                results = self.program.graph.step.early + self.program.graph.step.late
+                results = self.program.graph.step.outputs + self.program.graph.step.gradients
                 reserved = sum(self.program.graph.sizes[v] for v in results)
                 free = target.free_memory(reserved, self.program.parameters)
                 resolved = Budget(budget.given, size=free)
@@ -140,5 +140,5 @@ _records = cache.Recent[Record](256)
 
 def planning_of(program: Program) -> Planning:
     # The step has no derivative rules left to run, but it does hold its host callbacks.
-    key: Any = jaxpr_key(program.step, rules=program.has_pinned_work)
+    key: Any = jaxpr_key(program.step, rules=program.has_effects)
     return _plannings.get(key and (key, program.parameters), lambda: Planning(program))

@@ -1,11 +1,11 @@
-"""Choosing a rung of the ladder, with the compiler as the judge.
+"""Choosing a candidate of the Pareto front, with the compiler as the judge.
 
-The choice is the cheapest rung that passes three tests. Each compares the budget with a number
-that does not depend on it, so a larger budget can never cost more:
+The choice is the cheapest candidate that passes three tests. Each compares the budget with a
+number that does not depend on it, so a larger budget can never cost more:
 
-1. An optimistic estimate for the rung's band of the ladder. This needs no compile.
-2. The rung's estimate, corrected by how far off it was for one compiled rung of that band.
-3. The compiler's figure for the rung itself.
+1. An optimistic estimate for the candidate's band of the Pareto front. This needs no compile.
+2. The candidate's estimate, corrected by how far off it was for a compiled one of that band.
+3. The compiler's figure for the candidate itself.
 """
 
 import contextlib
@@ -22,9 +22,9 @@ from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.emit.step import PlannedStep, plain_step
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.schedule import Schedule
+from jaxckpt._planner.solve.bodies import Candidate
 from jaxckpt._planner.solve.chunking import Settings
-from jaxckpt._planner.solve.ladder import ladder
-from jaxckpt._planner.solve.sections import Rung
+from jaxckpt._planner.solve.front import pareto_front
 
 _BAND = 1.5  # The ratio of the largest estimate in a band to the smallest.
 _OPTIMISM = 0.9
@@ -72,9 +72,9 @@ class Search:
         return Outcome(None, memory, 0.0)
 
     @functools.cached_property
-    def _rungs(self) -> list[Rung]:
+    def _candidates(self) -> list[Candidate]:
         self._say("choosing what to recompute")
-        return ladder(self.program.graph, Settings(devices=self.target.devices))
+        return pareto_front(self.program.graph, Settings(devices=self.target.devices))
 
     def measure(self, schedule: Schedule) -> Outcome:
         """Compiles a schedule."""
@@ -84,26 +84,26 @@ class Search:
         extra = max(flops(jaxpr) - self.program.flops, 0) / max(self.program.flops, 1)
         return Outcome(schedule, memory, extra)
 
-    def _outcome(self, rung: int) -> Outcome:
-        if rung not in self._outcomes:
-            self._outcomes[rung] = self.measure(self._rungs[rung].build())
-        return self._outcomes[rung]
+    def _outcome(self, candidate: int) -> Outcome:
+        if candidate not in self._outcomes:
+            self._outcomes[candidate] = self.measure(self._candidates[candidate].build())
+        return self._outcomes[candidate]
 
     @functools.cached_property
     def _bands(self) -> list[list[int]]:
         bands: list[list[int]] = []
-        for i, rung in enumerate(self._rungs):
-            if not bands or rung.memory * _BAND < self._rungs[bands[-1][0]].memory:
+        for i, candidate in enumerate(self._candidates):
+            if not bands or candidate.memory * _BAND < self._candidates[bands[-1][0]].memory:
                 bands.append([])
             bands[-1].append(i)
         return bands
 
     @functools.cached_property
     def _last_resorts(self) -> list[int]:
-        """The rungs that are tried whatever their estimates say."""
-        least = self._rungs[-1].memory
+        """The candidates that are tried whatever their estimates say."""
+        least = self._candidates[-1].memory
         near = (
-            next(i for i, rung in enumerate(self._rungs) if rung.memory <= least * k)
+            next(i for i, candidate in enumerate(self._candidates) if candidate.memory <= least * k)
             for k in (1.15, 1)
         )
         return sorted(set(near))
@@ -116,11 +116,11 @@ class Search:
         return found and found[0]
 
     def _first_to_pass(self, limit: float) -> tuple[Outcome, float] | None:
-        """The cheapest rung that passes the three tests, and the least limit at which it does."""
+        """The cheapest candidate that passes the tests, and the least limit at which it does."""
         if self.baseline.memory <= limit:
             return self.baseline, self.baseline.memory
         for band in self._bands:
-            hope = self._optimistic(self._rungs[band[-1]].memory)
+            hope = self._optimistic(self._candidates[band[-1]].memory)
             for i in band:
                 bar = 0 if i in self._last_resorts else hope
                 if bar <= limit and i not in self._last_resorts:
@@ -132,13 +132,15 @@ class Search:
     def _optimistic(self, estimate: int) -> float:
         # XLA borrows the gradients' buffers until it writes them.
         graph = self.program.graph
-        borrowed = min(0.4 * estimate, 0.2 * sum(graph.sizes[v] for v in graph.step.late))
+        borrowed = min(0.4 * estimate, 0.2 * sum(graph.sizes[v] for v in graph.step.gradients))
         return (_OPTIMISM * estimate - borrowed) / self.target.devices
 
-    def _predicted(self, rung: int, band: list[int]) -> int:
+    def _predicted(self, candidate: int, band: list[int]) -> int:
         anchor = band[len(band) // 2]
-        estimate = max(self._rungs[anchor].memory, 1)
-        return math.floor(self._rungs[rung].memory * self._outcome(anchor).memory // estimate)
+        estimate = max(self._candidates[anchor].memory, 1)
+        return math.floor(
+            self._candidates[candidate].memory * self._outcome(anchor).memory // estimate
+        )
 
     def least(self) -> Outcome:
         """The schedule that needs the least memory."""

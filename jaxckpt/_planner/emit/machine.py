@@ -9,10 +9,10 @@ from jax.extend import source_info_util
 from jaxckpt._base.convolutions import convolve
 from jaxckpt._planner.emit import buffers
 from jaxckpt._planner.emit.buffers import Env
+from jaxckpt._planner.emit.scans import run_scan_pass
 from jaxckpt._planner.emit.slices import run_chunk
-from jaxckpt._planner.emit.sweeps import run_sweep
 from jaxckpt._planner.ir.graph import Graph, Node
-from jaxckpt._planner.ir.schedule import Chunk, Fence, Step, Sweep, ends
+from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends
 
 
 def run(
@@ -21,7 +21,7 @@ def run(
     env: Env,
     keep: Iterable[int],
     *,
-    terms: Sequence[tuple[int, int]] = (),
+    partial_sums: Sequence[tuple[int, int]] = (),
     done: Iterable[int] = (),
     looped: bool = False,
 ) -> None:
@@ -32,16 +32,16 @@ def run(
         steps: The steps.
         env: The values so far. The running total of a sum `v` is under the key `~v`.
         keep: The values that are read afterwards.
-        terms: Values, each with the sum that it is added to as soon as it exists.
-        done: Values that the first fence waits for.
+        partial_sums: Values, each with the sum that it is added to as soon as it exists.
+        done: Values that the first barrier waits for.
         looped: Whether the steps are the body of a loop.
     """
     unadded: dict[int, list[int]] = {}
-    for term, total in terms:
+    for term, total in partial_sums:
         unadded.setdefault(term, []).append(~total)
-    made, live = list(done), _live_at_fences(graph, steps, keep)
+    made, live = list(done), _live_at_barriers(graph, steps, keep)
     for i, step in enumerate(steps):
-        if isinstance(step, Fence):
+        if isinstance(step, Barrier):
             arrays = (v for v in made if v < 0 or (v in live[i] and graph.values[v].itemsize))
             waiting = [v for v in dict.fromkeys(arrays) if v not in step.values]
             hidden, after = buffers.hide([env[v] for v in step.values], [env[v] for v in waiting])
@@ -52,11 +52,11 @@ def run(
         # Waiting for a broadcast would store it.
         spread = isinstance(step, int) and graph.nodes[step].op in ("broadcast_in_dim", "iota")
         made += [*(() if spread else outs), *(total for v in outs for total in unadded.get(v, ()))]
-        if isinstance(step, Chunk | Sweep):
+        if isinstance(step, Chunk | ScanPass):
             # A loop can add to a running total in place, and so never holds the term.
-            term_of = {unadded[v][0]: v for v in outs if v in unadded and v in graph.terms}
+            term_of = {unadded[v][0]: v for v in outs if v in unadded and v in graph.partial_sums}
             start = {v: env[total] for total, v in term_of.items()}
-            loop = run_chunk if isinstance(step, Chunk) else run_sweep
+            loop = run_chunk if isinstance(step, Chunk) else run_scan_pass
             body = functools.partial(run, looped=True)
             for v, x in loop(graph, step, env, start, body).items():  # type: ignore[arg-type]
                 env[unadded.pop(v)[0]] = x
@@ -67,14 +67,14 @@ def run(
                 env[total] += env[v].astype(env[total].dtype)
 
 
-def _live_at_fences(
+def _live_at_barriers(
     graph: Graph, steps: Sequence[Step], keep: Iterable[int]
 ) -> dict[int, set[int]]:
     found, live = {}, set(keep)
-    if any(isinstance(step, Fence) for step in steps):
+    if any(isinstance(step, Barrier) for step in steps):
         for i in reversed(range(len(steps))):
             ins, outs = ends(graph, steps[i])
-            if isinstance(steps[i], Fence):
+            if isinstance(steps[i], Barrier):
                 found[i] = set(live)
             live.difference_update(outs)
             live.update(ins)

@@ -18,17 +18,17 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..
     start = {v: x for v, x in start.items() if v in sums}
 
     def fold(x: Any, v: int) -> Any:
-        """Gives the lanes an axis of their own, before the one that is sliced."""
-        if chunk.lanes == 1 or v not in axes:
+        """Gives the shards an axis of their own, before the one that is sliced."""
+        if chunk.shards == 1 or v not in axes:
             return x
-        extent = x.shape[axes[v]] // chunk.lanes
-        return x.reshape(*x.shape[: axes[v]], chunk.lanes, extent, *x.shape[axes[v] + 1 :])
+        extent = x.shape[axes[v]] // chunk.shards
+        return x.reshape(*x.shape[: axes[v]], chunk.shards, extent, *x.shape[axes[v] + 1 :])
 
     def unit(v: int) -> int:
-        return graph.values[v].shape[axes[v]] // chunk.lanes // chunk.units
+        return graph.values[v].shape[axes[v]] // chunk.shards // chunk.units
 
     folded = {v: fold(env[v], v) for v in inputs}
-    shift = int(chunk.lanes > 1)
+    shift = int(chunk.shards > 1)
 
     def one_slice(outputs: Env, first: Any, size: int) -> Env:
         part, local = sliced(graph, chunk, size), folded | {~v: outputs[v] for v in sums}
@@ -36,7 +36,7 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..
             if v in axes:
                 piece = buffers.take(folded[v], first * unit(v), size * unit(v), axes[v] + shift)
                 local[v] = piece.reshape(part.values[v].shape)
-        run(part, chunk.steps, local, chunk.assembled, terms=chunk.terms)
+        run(part, chunk.steps, local, chunk.assembled, partial_sums=chunk.partial_sums)
         new = {v: local[~v] for v in sums}
         for v in chunk.assembled:
             new[v] = local[v]  # With no axis, every slice computes the same.
@@ -46,7 +46,7 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..
                 )
         return new
 
-    def turn(carry: Any, _: None) -> tuple[Any, None]:
+    def iteration(carry: Any, _: None) -> tuple[Any, None]:
         first, outputs = carry
         return (first + chunk.size, one_slice(outputs, first, chunk.size)), None
 
@@ -55,7 +55,7 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..
     )
     outputs = {v: fold(x, v) for v, x in empty.items()} | start
     count, rest = divmod(chunk.units, chunk.size)
-    (first, outputs), _ = lax.scan(turn, (jnp.int32(0), outputs), length=count)
+    (first, outputs), _ = lax.scan(iteration, (jnp.int32(0), outputs), length=count)
     if rest:
         outputs = one_slice(outputs, first, rest)
     for v in empty:

@@ -24,38 +24,50 @@ class PlannedStep:
     def __init__(self, graph: Graph, schedule: Schedule) -> None:
         self._graph, self._schedule = graph, schedule
         made = writes(graph, schedule.forward)
-        self._tape = [v for v in reads(graph, schedule.backward, graph.step.late) if v in made]
+        self._residuals = [
+            v for v in reads(graph, schedule.backward, graph.step.gradients) if v in made
+        ]
         early = list(relations(graph, nodes_of(schedule.forward)))
-        self._unscaled = dependents(early, [graph.seed])
+        self._unscaled = dependents(early, [graph.cotangent])
         self.forward = jax.jit(self._forward, inline=True)
         self.backward = jax.jit(self._backward, inline=True)
         self.whole = jax.jit(self._whole, inline=True)
 
-    def _env(self, inputs: Sequence[Any], seed: Any) -> Env:
+    def _env(self, inputs: Sequence[Any], cotangent: Any) -> Env:
         graph = self._graph
-        return {**graph.literals, **dict(zip(graph.inputs, inputs, strict=True)), graph.seed: seed}
+        return {
+            **graph.literals,
+            **dict(zip(graph.inputs, inputs, strict=True)),
+            graph.cotangent: cotangent,
+        }
 
     def _forward(self, *inputs: Any) -> tuple[list[Any], Env]:
         graph = self._graph
-        env = self._env(inputs, unit_seed(graph.avals[graph.seed]))
-        run(graph, self._schedule.forward, env, (*self._tape, *graph.step.early))
-        return [env[v] for v in graph.step.early], {v: env[v] for v in self._tape}
+        env = self._env(inputs, unit_cotangent(graph.avals[graph.cotangent]))
+        run(graph, self._schedule.forward, env, (*self._residuals, *graph.step.outputs))
+        return [env[v] for v in graph.step.outputs], {v: env[v] for v in self._residuals}
 
-    def _backward(self, tape: Env, seed: Any, *inputs: Any) -> list[Any]:
-        graph, env = self._graph, self._env(inputs, seed)
-        for v, x in tape.items():
-            # What was computed from a seed of 1 is linear in it.
-            env[v] = x * seed.astype(x.dtype) if v in self._unscaled else x
-        run(graph, self._schedule.backward, env, graph.step.late, done=self._unscaled & {*tape})
-        return [env[v] for v in graph.step.late]
+    def _backward(self, residuals: Env, cotangent: Any, *inputs: Any) -> list[Any]:
+        graph, env = self._graph, self._env(inputs, cotangent)
+        for v, x in residuals.items():
+            # What was computed from a cotangent of 1 is linear in it.
+            env[v] = x * cotangent.astype(x.dtype) if v in self._unscaled else x
+        run(
+            graph,
+            self._schedule.backward,
+            env,
+            graph.step.gradients,
+            done=self._unscaled & {*residuals},
+        )
+        return [env[v] for v in graph.step.gradients]
 
     def _whole(self, *inputs: Any) -> tuple[list[Any], list[Any]]:
-        outputs, tape = self.forward(*inputs)
-        seed = unit_seed(self._graph.avals[self._graph.seed])
-        return outputs, self.backward(tape, seed, *inputs)
+        outputs, residuals = self.forward(*inputs)
+        cotangent = unit_cotangent(self._graph.avals[self._graph.cotangent])
+        return outputs, self.backward(residuals, cotangent, *inputs)
 
 
-def unit_seed(aval: Any) -> jax.Array:
+def unit_cotangent(aval: Any) -> jax.Array:
     return jnp.ones((), aval.dtype)
 
 
@@ -63,7 +75,7 @@ def plain_step(step: Jaxpr, outputs: int) -> Callable[..., tuple[list[Any], list
     """The unplanned step, from the inputs to the outputs and the gradients."""
 
     def whole(*inputs: Any) -> tuple[list[Any], list[Any]]:
-        results = eval_jaxpr(step, (), *inputs, unit_seed(step.invars[-1].aval))
+        results = eval_jaxpr(step, (), *inputs, unit_cotangent(step.invars[-1].aval))
         return results[:outputs], results[outputs:]
 
     return whole
@@ -105,29 +117,31 @@ def as_loss(
 
         @forward.defjvp
         def _(primals: Any, tangents: Any) -> Any:
-            # The backward half's derivative starts again from the inputs, so the tape needs none.
-            values, tape = forward(*primals)
+            # The backward half's derivative starts again from the inputs, so residuals need none.
+            values, residuals = forward(*primals)
             plain = plain_step(step, outputs)
             _, changes = jax.jvp(lambda *inputs: plain(*inputs)[0], primals, tangents)
-            return (values, tape), (changes, zero_from_primal(tape))
+            return (values, residuals), (changes, zero_from_primal(residuals))
 
         backward = _differentiable(
             planned.backward,
-            lambda tape, seed, *inputs: eval_jaxpr(step, (), *inputs, seed)[outputs:],
+            lambda residuals, cotangent, *inputs: eval_jaxpr(step, (), *inputs, cotangent)[
+                outputs:
+            ],
         )
 
     def fwd(*arguments: Any) -> tuple[list[Any], Any]:
         inputs = [x.value for x in arguments]
         varied = {i: None for i, x in enumerate(arguments) if x.perturbed}
-        values, tape = forward(*inputs)
-        return values, (inputs, tape, varied)
+        values, residuals = forward(*inputs)
+        return values, (inputs, residuals, varied)
 
     def bwd(saved: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        inputs, tape, varied = saved
+        inputs, residuals, varied = saved
         given = {i: ct for i, ct in enumerate(cotangents) if not isinstance(ct, SymbolicZero)}
         given = {i: ct for i, ct in given.items() if ct.dtype != jax.dtypes.float0}
         if given.keys() == {0} and max(varied, default=0) < parameters:
-            gradients = dict(enumerate(backward(tape, given[0], *inputs)))
+            gradients = dict(enumerate(backward(residuals, given[0], *inputs)))
         else:
             gradients = _unplanned(loss, inputs, list(varied), given, bool(step.effects))
         return tuple(gradients.get(i) for i in range(len(inputs)))

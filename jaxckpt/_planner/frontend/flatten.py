@@ -13,60 +13,62 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import (
     LOOP_BACKWARD,
     LOOP_FORWARD,
+    Body,
     Carry,
     Loop,
     Node,
     Ports,
-    Section,
 )
 
 
 class Flattener(Inliner):
-    """Builds the `graph` of a jaxpr from (*inputs, seed) to (*early results, *gradients)."""
+    """Builds the `graph` of a jaxpr from (*inputs, cotangent) to (*outputs, *gradients)."""
 
-    def __init__(self, step: Jaxpr, early: int) -> None:
+    def __init__(self, step: Jaxpr, outputs: int) -> None:
         super().__init__()
         env: dict[Any, int] = {}
-        seeded = (
+        cotangent_known = (
             i for i, eqn in enumerate(step.eqns) if any(v is step.invars[-1] for v in eqn.invars)
         )
-        turn, scope = next(seeded, len(step.eqns)), Scope()
-        self._run(scope, step.eqns[:turn], env)
+        boundary, scope = next(cotangent_known, len(step.eqns)), Scope()
+        self._run(scope, step.eqns[:boundary], env)
         forward = len(scope.nodes)
-        self._run(scope, step.eqns[turn:], env)
+        self._run(scope, step.eqns[boundary:], env)
         results = [self._read(env, var) for var in step.outvars]
-        section = self._section(scope, forward, results[:early], results[early:])
-        *inputs, seed = (self._read(env, var) for var in step.invars)
+        body = self._body(scope, forward, results[:outputs], results[outputs:])
+        *inputs, cotangent = (self._read(env, var) for var in step.invars)
         self.graph = dataclasses.replace(
             self._graph,
-            step=section,
+            step=body,
             inputs=tuple(inputs),
-            seed=seed,
-            external=self._external(section),
+            cotangent=cotangent,
+            external=self._external(body),
         )
 
-    def _external(self, step: Section) -> frozenset[int]:
+    def _external(self, step: Body) -> frozenset[int]:
         """The results, and the values that turn into them in place."""
         nodes, values = self._graph.nodes, self._graph.values
         readers = collections.Counter(v for n in step.backward for v in set(nodes[n].ins))
         made = {v for n in step.backward for v in nodes[n].outs}
-        found = list(step.late)
+        found = list(step.gradients)
         for v in found:
-            maker = self._makers.get(v)
-            if maker and (maker.op in ops.ELEMENTWISE | ops.VIEWS or maker.op == "scatter-add"):
+            producer = self._producers.get(v)
+            if producer and (
+                producer.op in ops.ELEMENTWISE | ops.VIEWS or producer.op == "scatter-add"
+            ):
                 size = values[v].elements * values[v].itemsize
-                alike = [u for u in maker.ins if values[u].elements * values[u].itemsize == size]
+                alike = [u for u in producer.ins if values[u].elements * values[u].itemsize == size]
                 alike = [u for u in alike if u in made and readers[u] == 1]
                 # XLA scatters straight into the other operand of a sum.
-                scattered = [u for u in alike if self._makers[u].op == "scatter-add"]
+                scattered = [u for u in alike if self._producers[u].op == "scatter-add"]
                 found += scattered + [u for u in alike if u not in scattered][:1]
-        return frozenset((*step.early, *found))
+        return frozenset((*step.outputs, *found))
 
-    def _section(self, scope: Scope, turn: int, early: list[int], late: list[int]) -> Section:
-        """Drops the dead nodes of a scope whose first `turn` nodes are forward, and joins scans."""
-        graph, first = self._graph, set(scope.nodes[:turn])
-        live = graph.needed(scope.nodes, (*early, *late))
-        readers: dict[int, set[int]] = {v: {-1} for v in (*early, *late)}
+    def _body(self, scope: Scope, boundary: int, outputs: list[int], gradients: list[int]) -> Body:
+        """Drops dead nodes and joins scans, in a scope that is forward up to `boundary`."""
+        graph, first = self._graph, set(scope.nodes[:boundary])
+        live = graph.needed(scope.nodes, (*outputs, *gradients))
+        readers: dict[int, set[int]] = {v: {-1} for v in (*outputs, *gradients)}
         for n in live:
             for v in graph.nodes[n].ins:
                 readers.setdefault(v, set()).add(n)
@@ -75,9 +77,9 @@ class Flattener(Inliner):
                 later = sorted({m for v in graph.nodes[n].outs for m in readers.get(v, ())} - first)
                 if pair := [m for m in later if m >= 0 and self._transposes(m, n)]:
                     self._join(n, pair[0], readers)
-        live = graph.needed(live, (*early, *late))
+        live = graph.needed(live, (*outputs, *gradients))
         halves = ([n for n in live if (n in first) == half] for half in (True, False))
-        return Section(*map(tuple, (*halves, early, late)))
+        return Body(*map(tuple, (*halves, outputs, gradients)))
 
     def _transposes(self, backward: int, forward: int) -> bool:
         """Whether one scan runs back over what another has stacked."""
@@ -95,7 +97,7 @@ class Flattener(Inliner):
         nodes, scope = self._graph.nodes, Scope()
         f, b = nodes[forward], nodes[backward]
         there = self._open(scope, f, {})
-        turn, fixed = len(scope.nodes), set(b.ins[: sum(scan_arity(b.eqn))])
+        boundary, fixed = len(scope.nodes), set(b.ins[: sum(scan_arity(b.eqn))])
         private = {
             whole: one
             for whole, one in there.ys
@@ -109,27 +111,33 @@ class Flattener(Inliner):
             xs=tuple(dict.fromkeys((*there.xs, *own))),
             ys=tuple(self._cast_early(scope, b, *y, readers) for y in back.ys),
         )
-        early, late = (
+        outputs, gradients = (
             [*(c.leave for c in p.carries), *(y for _, y in p.ys)] for p in (there, back)
         )
-        body = self._section(scope, turn, early, late)
-        tape = self._value(None)
-        loop = Loop(f.params["length"], f.params["reverse"], body, there, back, tape)
+        body = self._body(scope, boundary, outputs, gradients)
+        residuals = self._value(None)
+        loop = Loop(f.params["length"], f.params["reverse"], body, there, back, residuals)
 
         inner = {v for n in scope.nodes for v in nodes[n].outs}
         inner.update(
             v for p in (there, back) for v in (*(c.enter for c in p.carries), *(x for _, x in p.xs))
         )
         for n, op, ports, half, results in (
-            (forward, LOOP_FORWARD, there, body.forward, early),
-            (backward, LOOP_BACKWARD, back, (*body.forward, *body.backward), (*early, *late)),
+            (forward, LOOP_FORWARD, there, body.forward, outputs),
+            (
+                backward,
+                LOOP_BACKWARD,
+                back,
+                (*body.forward, *body.backward),
+                (*outputs, *gradients),
+            ),
         ):
             consts = [
                 v for v in (*(v for m in half for v in nodes[m].ins), *results) if v not in inner
             ]
             ins = [*consts, *(c.initial for c in ports.carries), *(whole for whole, _ in ports.xs)]
             outs = [*(c.final for c in ports.carries), *(whole for whole, _ in ports.ys)]
-            (outs if n == forward else ins).append(tape)
+            (outs if n == forward else ins).append(residuals)
             nodes[n] = dataclasses.replace(
                 nodes[n],
                 op=op,
@@ -151,8 +159,8 @@ class Flattener(Inliner):
             scan.ins[consts + carries :], avals[consts + carries :], strict=True
         ):
             # Stacked weights are cast a layer at a time, so that no whole copy of them exists.
-            cast = self._makers.get(whole)
-            sinks = cast and self._is_movable_cast(cast) and cast.ins[0] not in self._makers
+            cast = self._producers.get(whole)
+            sinks = cast and self._is_movable_cast(cast) and cast.ins[0] not in self._producers
             source = cast.ins[0] if cast and sinks else whole
             if source not in slices:
                 slices[source] = self._value(self._retyped(aval, source) if sinks else aval)
@@ -189,13 +197,13 @@ class Flattener(Inliner):
         if others or n < 0 or not self._is_movable_cast(cast := nodes[n]):
             return whole, one
         nodes[n] = dataclasses.replace(cast, ins=(), outs=())
-        self._makers[cast.outs[0]] = scan
+        self._producers[cast.outs[0]] = scan
         return cast.outs[0], self._cast(scope, cast, one)
 
     def _sunk(self, scope: Scope, v: int) -> int:
         """A copy inside a loop of a broadcast that JAX has hoisted, and so would store."""
-        maker = self._makers.get(v)
-        if maker is None or maker.op != "broadcast_in_dim":
+        producer = self._producers.get(v)
+        if producer is None or producer.op != "broadcast_in_dim":
             return v
-        copy = dataclasses.replace(maker, ins=tuple(self._sunk(scope, u) for u in maker.ins))
+        copy = dataclasses.replace(producer, ins=tuple(self._sunk(scope, u) for u in producer.ins))
         return self._add(scope, copy, [self.avals[v]])[0]

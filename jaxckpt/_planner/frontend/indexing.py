@@ -11,11 +11,11 @@ from jaxckpt._planner.ir.splits import splits
 
 
 def batched_form(
-    eqn: JaxprEqn, ins: Sequence[int], makers: Mapping[int, Node], values: Sequence[Value]
+    eqn: JaxprEqn, ins: Sequence[int], producers: Mapping[int, Node], values: Sequence[Value]
 ) -> tuple[Callable[..., list[Any]], list[int]] | None:
     """The same gather or scatter with each `arange` index as a batch axis, and its operands."""
     name, params = eqn.primitive.name, eqn.params
-    joined = makers.get(ins[1]) if name in ("gather", "scatter-add") else None
+    joined = producers.get(ins[1]) if name in ("gather", "scatter-add") else None
     if joined is None or joined.op != "concatenate":
         return None
     numbers = params["dimension_numbers"]
@@ -28,7 +28,7 @@ def batched_form(
         return None
     batch: dict[int, int] = {}
     for t, column in list(zip(addressed, joined.ins, strict=True))[:-1]:
-        axis = _counting_axis(column, makers, values)
+        axis = _counting_axis(column, producers, values)
         fresh = axis is not None and axis < len(indices.shape) - 1 and axis not in batch.values()
         if axis is not None and fresh and t in collapsed and table.shape[t] == indices.shape[axis]:
             batch[t] = axis
@@ -46,20 +46,20 @@ def batched_form(
     return function, [ins[0], *columns, *ins[2:]]
 
 
-def _counting_axis(v: int, makers: Mapping[int, Node], values: Sequence[Value]) -> int | None:
+def _counting_axis(v: int, producers: Mapping[int, Node], values: Sequence[Value]) -> int | None:
     """The axis along which a value is 0, 1, 2, ... whatever its other coordinates, if any."""
-    node = makers.get(v)
+    node = producers.get(v)
     if node is None or values[v].dtype not in ("int32", "int64"):
         return None
     if node.op == "iota":
         return node.params["dimension"]
     if node.op == "select_n":
         # NumPy's wrapping of negative indices, of which there are none.
-        test = makers.get(node.ins[0])
+        test = producers.get(node.ins[0])
         wraps = test and test.op == "lt" and test.ins[0] == node.ins[1] and values[test.ins[1]].zero
-        return _counting_axis(node.ins[1], makers, values) if wraps else None
+        return _counting_axis(node.ins[1], producers, values) if wraps else None
     if node.op in ("broadcast_in_dim", "convert_element_type", "reshape"):
-        axis = _counting_axis(node.ins[0], makers, values)
+        axis = _counting_axis(node.ins[0], producers, values)
         for (source,), (result,) in splits(node, values) if axis is not None else ():
             if (
                 source == axis

@@ -14,15 +14,15 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.costs import equation_flops
+from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._planner.frontend.expansions import expansion
 from jaxckpt._planner.frontend.indexing import batched_form
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import (
+    Body,
     Graph,
     Node,
-    Section,
     Value,
 )
 
@@ -51,11 +51,11 @@ class Inliner:
 
     def __init__(self) -> None:
         self.avals: list[Any] = []
-        self._makers: dict[int, Node] = {}
+        self._producers: dict[int, Node] = {}
         self._scalars: dict[Hashable, int] = {}
         self._literals: dict[int, Any] = {}
         self._graph = Graph(
-            [], [], Section((), (), (), ()), (), 0, self.avals, self._literals, frozenset()
+            [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, frozenset()
         )
 
     def _value(self, aval: Any, *, zero: bool = False) -> int:
@@ -118,16 +118,20 @@ class Inliner:
         ):
             aval: Any = eqn.outvars[0].aval
             return [self._constant(np.asarray(self._literals[ins[0]], aval.dtype), aval)]
-        rewritten = batched_form(eqn, ins, self._makers, self._graph.values)
+        rewritten = batched_form(eqn, ins, self._producers, self._graph.values)
         function, operands = rewritten or (expansion(eqn), ins)
         if function:
             with eqn.ctx.manager:
                 expanded = jax.make_jaxpr(function)(*(self.avals[v] for v in operands))
             return self._call(scope, expanded, operands, where)
-        if name == "transpose" and (maker := self._makers.get(ins[0])) and maker.op == name:
-            combined = [maker.params["permutation"][d] for d in params["permutation"]]
+        if (
+            name == "transpose"
+            and (producer := self._producers.get(ins[0]))
+            and producer.op == name
+        ):
+            combined = [producer.params["permutation"][d] for d in params["permutation"]]
             if combined == sorted(combined):
-                return maker.ins
+                return producer.ins
         if name == "concatenate":
             # A growing stack of features is then a view of its pieces, not of a chain of copies.
             ins = [piece for v in ins for piece in self._pieces(v, params["dimension"])]
@@ -138,7 +142,7 @@ class Inliner:
             params,
             _text(params),
             equation_flops(eqn),
-            is_pinned(eqn),
+            has_effects(eqn),
             None,
             eqn,
             where,
@@ -146,12 +150,12 @@ class Inliner:
         return self._add(scope, node, [var.aval for var in eqn.outvars])
 
     def _pieces(self, v: int, axis: int) -> Sequence[int]:
-        maker = self._makers.get(v)
-        joined = maker and maker.op == "concatenate" and maker.params["dimension"] == axis
-        return maker.ins if maker and joined else (v,)
+        producer = self._producers.get(v)
+        joined = producer and producer.op == "concatenate" and producer.params["dimension"] == axis
+        return producer.ins if producer and joined else (v,)
 
     def _add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
-        mergeable = not node.pinned and (node.op in ops.KNOWN or node.op.startswith("random_"))
+        mergeable = not node.effectful and (node.op in ops.KNOWN or node.op.startswith("random_"))
         key = (
             (node.op, node.ins, node.settings, tuple(avals), node.eqn.ctx)
             if mergeable
@@ -163,7 +167,7 @@ class Inliner:
             scope.known[key] = outs = tuple(self._value(aval, zero=zero) for aval in avals)
             scope.nodes.append(len(self._graph.nodes))
             self._graph.nodes.append(dataclasses.replace(node, outs=outs))
-            self._makers.update(dict.fromkeys(outs, self._graph.nodes[-1]))
+            self._producers.update(dict.fromkeys(outs, self._graph.nodes[-1]))
         return scope.known[key]
 
 
@@ -172,16 +176,6 @@ def _constrains(eqn: JaxprEqn) -> bool:
     keys = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
     given = (x for key in keys for x in eqn.params.get(key, ()))
     return any(x is not None and type(x).__name__ != "UnspecifiedValue" for x in given)
-
-
-def is_pinned(eqn: JaxprEqn) -> bool:
-    """Whether an equation has an effect or calls the host, and so must run exactly once."""
-    name = eqn.primitive.name
-    # Collectives carry an effect that only records their axis name.
-    effects = [e for e in eqn.effects if type(e).__name__ != "NamedAxisEffect"]
-    if effects or "callback" in name or name == "rng_uniform":
-        return True
-    return any(is_pinned(inner) for jaxpr in inner_jaxprs(eqn) for inner in jaxpr.eqns)
 
 
 def _text(params: Any) -> str:

@@ -15,8 +15,8 @@ from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt._base.costs import flops
+from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._planner.frontend.flatten import Flattener
-from jaxckpt._planner.frontend.inline import is_pinned
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._values import Capture, capture
 
@@ -41,8 +41,8 @@ class Program:
         return len(self.step.outvars) - self.parameters
 
     @property
-    def has_pinned_work(self) -> bool:
-        return any(map(is_pinned, self.step.eqns))
+    def has_effects(self) -> bool:
+        return any(map(has_effects, self.step.eqns))
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -227,13 +227,13 @@ def _differentiate(forward: Any, parameters: int) -> tuple[Program, list[Any]]:
         value, pull_back, rest = jax.vjp(scalar, *inputs[:parameters], has_aux=True)
         return [value, *rest, *pull_back(inputs[-1])]
 
-    seed = forward.out_avals[0]
-    joint = closed = jax.make_jaxpr(step)(*avals, seed)
+    cotangent = forward.out_avals[0]
+    joint = closed = jax.make_jaxpr(step)(*avals, cotangent)
     if closed.consts:
 
         def opened(*inputs: Any) -> list[Any]:
             return eval_jaxpr(closed.jaxpr, inputs[used:-1], *inputs[:used], inputs[-1])
 
-        joint = jax.make_jaxpr(opened)(*avals, *(v.aval for v in closed.jaxpr.constvars), seed)
+        joint = jax.make_jaxpr(opened)(*avals, *(v.aval for v in closed.jaxpr.constvars), cotangent)
     lean, _ = dce_jaxpr(joint.jaxpr, [True] * len(joint.out_avals), instantiate=True)
     return Program(loss, lean, parameters, flops(joint.jaxpr)), [*forward.consts, *closed.consts]

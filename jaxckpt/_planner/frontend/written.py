@@ -9,15 +9,15 @@ from jaxckpt._base.compat import barriers_hold
 from jaxckpt._checkpoint.names import name_given_by
 from jaxckpt._planner.frontend.flatten import Flattener
 from jaxckpt._planner.ir.graph import Graph, Node, Ports
-from jaxckpt._planner.ir.schedule import Schedule, Span, Steps, Sweep
+from jaxckpt._planner.ir.schedule import ScanPass, Schedule, Segment, Steps
 
 
 class Named(Flattener):
     """Builds the planner's own graph, and notes the `names` that the user gave to its values."""
 
-    def __init__(self, step: Jaxpr, early: int) -> None:
+    def __init__(self, step: Jaxpr, outputs: int) -> None:
         self.names: dict[int, str] = {}
-        super().__init__(step, early)
+        super().__init__(step, outputs)
 
     def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         name = name_given_by(eqn)
@@ -37,7 +37,7 @@ class AsWritten(Named):
         if op == "cond" or (barrier and barriers_hold()):
             scope.known.clear()
             # What passes through must be in memory, as for any operation that can't be fused.
-            self._add(scope, Node("barrier", tuple(ins), (), pinned=True), [])
+            self._add(scope, Node("barrier", tuple(ins), (), effectful=True), [])
         return super()._equation(scope, eqn, ins, origin)
 
     def _is_movable_cast(self, node: Node) -> bool:
@@ -49,8 +49,10 @@ class AsWritten(Named):
         # Older JAX stacks a value once with its name and once without.
         ys: dict[int, int] = {}
         for whole, one in ports.ys:
-            if one in ys.values() and one in self.names and one in self._makers:
-                copy = Node("duplicate", (one,), (), eqn=scan.eqn, origin=self._makers[one].origin)
+            if one in ys.values() and one in self.names and one in self._producers:
+                copy = Node(
+                    "duplicate", (one,), (), eqn=scan.eqn, origin=self._producers[one].origin
+                )
                 (one,) = self._add(scope, copy, [self.avals[one]])
             ys[whole] = one
         return ports._replace(ys=tuple(ys.items()))
@@ -61,7 +63,9 @@ def in_order(graph: Graph) -> Schedule:
 
     def steps(nodes: Sequence[int]) -> Steps:
         return tuple(
-            Sweep(n, (Span(loop.length, steps(loop.body.forward), steps(loop.body.backward)),))
+            ScanPass(
+                n, (Segment(loop.length, steps(loop.body.forward), steps(loop.body.backward)),)
+            )
             if (loop := graph.nodes[n].loop)
             else n
             for n in nodes

@@ -42,13 +42,13 @@ class Value:
         return f"{short}[{','.join(map(str, self.shape))}]"
 
 
-class Section(NamedTuple):
+class Body(NamedTuple):
     """The step, or one step of a loop: its nodes in order, and the results of each half."""
 
     forward: tuple[int, ...]
     backward: tuple[int, ...]
-    early: tuple[int, ...]
-    late: tuple[int, ...]
+    outputs: tuple[int, ...]
+    gradients: tuple[int, ...]
 
 
 class Carry(NamedTuple):
@@ -71,15 +71,15 @@ class Ports(NamedTuple):
 class Loop(NamedTuple):
     """A scan and its transpose, joined so that the backward body reads the forward body's values.
 
-    `tape` stands for whatever a schedule stacks up between the two.
+    `residuals` stands for whatever a schedule stacks up between the two.
     """
 
     length: int
     reverse: bool
-    body: Section
+    body: Body
     forward: Ports
     backward: Ports
-    tape: int
+    residuals: int
 
 
 LOOP_FORWARD, LOOP_BACKWARD = "loop_forward", "loop_backward"
@@ -91,7 +91,7 @@ class Node:
 
     Attributes:
         settings: `params` as text that is the same in every process.
-        pinned: Whether it has an effect, and so must run exactly once.
+        effectful: Whether it has an effect, and so must run exactly once.
         eqn: The jaxpr equation that it came from.
         origin: The equation's source, paired with the origin of the call that it was in.
     """
@@ -102,7 +102,7 @@ class Node:
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     settings: str = ""
     flops: int = 0
-    pinned: bool = False
+    effectful: bool = False
     loop: Loop | None = None
     eqn: Any = None
     origin: Any = None
@@ -121,23 +121,23 @@ class Graph:
 
     Attributes:
         inputs: The step's arguments.
-        seed: The cotangent of the loss.
+        cotangent: The cotangent of the loss.
         avals: The JAX type of each value, before any slicing.
         literals: The contents of the constant values.
         external: The values that need no working memory, as they are the step's results or
             become them in place.
-        terms: Within a slice, the values that are only ever added to a sum.
+        partial_sums: Within a slice, the values that are only ever added to a sum.
     """
 
     values: list[Value]
     nodes: list[Node]
-    step: Section
+    step: Body
     inputs: tuple[int, ...]
-    seed: int
+    cotangent: int
     avals: list[Any]
     literals: Mapping[int, Any]
     external: frozenset[int] = frozenset()
-    terms: frozenset[int] = frozenset()
+    partial_sums: frozenset[int] = frozenset()
 
     @functools.cached_property
     def sizes(self) -> list[int]:
@@ -169,7 +169,7 @@ class Graph:
         live, kept = set(wanted), []
         for n in reversed(list(nodes)):
             node = self.nodes[n]
-            if node.pinned or not live.isdisjoint(node.outs):
+            if node.effectful or not live.isdisjoint(node.outs):
                 kept.append(n)
                 live.difference_update(node.outs)
                 live.update(node.ins)

@@ -60,7 +60,7 @@ def is_linear(graph: Graph, node: Node, varying: Container[int]) -> bool:
     positions = [i for i, v in enumerate(node.ins) if v in varying]
     if not positions:
         return True
-    if node.pinned or not all("float" in graph.values[v].dtype for v in node.outs):
+    if node.effectful or not all("float" in graph.values[v].dtype for v in node.outs):
         return False
     if node.op in _MULTIPLICATIVE:
         return len(positions) == 1
@@ -73,7 +73,7 @@ def is_linear(graph: Graph, node: Node, varying: Container[int]) -> bool:
 def can_run_early(graph: Graph, nodes: Iterable[int]) -> bool:
     """Whether `nodes` may run before the loss's cotangent is known, on a cotangent of 1."""
     links = list(relations(graph, nodes))
-    scaled = dependents(links, [graph.seed])
+    scaled = dependents(links, [graph.cotangent])
     # A loss scale that arrived afterwards would come too late to keep float16 from underflowing.
     return all(graph.values[v].dtype != "float16" for v in scaled) and all(
         is_linear(graph, node, scaled) for node in links

@@ -12,7 +12,7 @@ _FEW_TERMS, _LARGE_SUM = 8, 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Fence:
+class Barrier:
     """Hides `values` from the compiler until the steps before it are done.
 
     Without it XLA would merge what is computed from them with the first copy, or start too soon.
@@ -26,24 +26,24 @@ class Chunk:
     """Runs `steps` once for each slice of an axis.
 
     Attributes:
-        axes: The axis of each sliced value. They all divide into `lanes * units` equal parts.
-        lanes: A slice takes from this many equal stretches of the axis, one on each device.
+        axes: The axis of each sliced value. They all divide into `shards * units` equal parts.
+        shards: A slice takes from this many equal stretches of the axis, one on each device.
         size: The units in a slice. The last slice has what is left.
         assembled: The values that are put together from their slices.
-        terms: The values that each slice adds to a sum, each with that sum.
+        partial_sums: The values that each slice adds to a sum, each with that sum.
     """
 
     steps: tuple["Step", ...]
     axes: tuple[tuple[int, int], ...]
-    lanes: int
+    shards: int
     units: int
     size: int
     assembled: tuple[int, ...]
-    terms: tuple[tuple[int, int], ...]
+    partial_sums: tuple[tuple[int, int], ...]
 
     @property
     def sums(self) -> tuple[int, ...]:
-        return tuple(dict.fromkeys(total for _, total in self.terms))
+        return tuple(dict.fromkeys(total for _, total in self.partial_sums))
 
     @property
     def outputs(self) -> tuple[int, ...]:
@@ -53,7 +53,7 @@ class Chunk:
     @property
     def results(self) -> tuple[int, ...]:
         """What each slice must compute."""
-        return (*self.assembled, *(term for term, _ in self.terms))
+        return (*self.assembled, *(term for term, _ in self.partial_sums))
 
     @property
     def count(self) -> int:
@@ -61,34 +61,34 @@ class Chunk:
 
 
 @dataclasses.dataclass(frozen=True)
-class Span:
-    """`count` turns of a loop.
+class Segment:
+    """`count` iterations of a loop.
 
-    With no `inner`, a turn is one step, and what `backward` reads of `forward` is stacked. With
-    `inner`, a turn is a group of steps: only the carry is stacked, and the backward pass runs the
-    group again as `inner` says.
+    With no `inner`, an iteration is one step, and what `backward` reads of `forward` is stacked.
+    With `inner`, an iteration is a group of steps: only the carry is stacked, and the backward pass
+    runs the group again as `inner` says.
     """
 
     count: int
     forward: tuple["Step", ...]
     backward: tuple["Step", ...] | None = None
-    inner: tuple["Span", ...] = ()
+    inner: tuple["Segment", ...] = ()
 
     @property
     def stride(self) -> int:
-        """The steps in one turn."""
-        return sum(span.count * span.stride for span in self.inner) or 1
+        """The steps in one iteration."""
+        return sum(segment.count * segment.stride for segment in self.inner) or 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep:
-    """Runs one direction of a loop. Spans with no backward steps leave no tape."""
+class ScanPass:
+    """Runs one direction of a loop. Segments with no backward steps leave no residuals."""
 
     node: int
-    spans: tuple[Span, ...]
+    segments: tuple[Segment, ...]
 
 
-Step = int | Fence | Chunk | Sweep
+Step = int | Barrier | Chunk | ScanPass
 Steps = tuple[Step, ...]
 
 
@@ -104,17 +104,17 @@ def nodes_of(steps: Iterable[Step]) -> Iterator[int]:
     for step in steps:
         if isinstance(step, Chunk):
             yield from nodes_of(step.steps)
-        elif not isinstance(step, Fence):
-            yield step.node if isinstance(step, Sweep) else step
+        elif not isinstance(step, Barrier):
+            yield step.node if isinstance(step, ScanPass) else step
 
 
 def ends(graph: Graph, step: Step) -> tuple[Sequence[int], Sequence[int]]:
     """What a step reads, and what it writes."""
-    if isinstance(step, Fence):
+    if isinstance(step, Barrier):
         return step.values, ()
     if isinstance(step, Chunk):
         return graph.remember(lambda: reads(graph, step.steps), "reads", step.steps), step.outputs
-    node = graph.nodes[step.node if isinstance(step, Sweep) else step]
+    node = graph.nodes[step.node if isinstance(step, ScanPass) else step]
     return node.ins, node.outs
 
 
@@ -132,20 +132,20 @@ def writes(graph: Graph, steps: Iterable[Step]) -> set[int]:
     return {v for step in steps for v in ends(graph, step)[1]}
 
 
-def stacked(graph: Graph, node: int, span: Span) -> list[int]:
-    """The values that each turn of `span` leaves on the tape of the loop at `node`."""
+def stacked(graph: Graph, node: int, segment: Segment) -> list[int]:
+    """The values that each iteration of `segment` adds to the residuals of the loop at `node`."""
     loop = graph.nodes[node].loop
     assert loop is not None
     entering = [carry.enter for carry in loop.forward.carries]
-    if span.inner or span.backward is None:
-        return entering if span.inner else []
-    backward = span.backward
+    if segment.inner or segment.backward is None:
+        return entering if segment.inner else []
+    backward = segment.backward
 
     def find() -> list[int]:
-        own = writes(graph, span.forward).union(entering)
-        return [v for v in reads(graph, backward, loop.body.late) if v in own]
+        own = writes(graph, segment.forward).union(entering)
+        return [v for v in reads(graph, backward, loop.body.gradients) if v in own]
 
-    return graph.remember(find, "stacked", span.forward, span.backward)
+    return graph.remember(find, "stacked", segment.forward, segment.backward)
 
 
 def widened(graph: Graph, chunk: Chunk) -> list[int]:
@@ -175,9 +175,9 @@ def sliced(graph: Graph, chunk: Chunk, size: int) -> Graph:
     uses = collections.Counter(
         (*chunk.results, *(v for n in nodes_of(chunk.steps) for v in nodes[n].ins))
     )
-    terms = frozenset(term for term, _ in chunk.terms if uses[term] == 1)
+    terms = frozenset(term for term, _ in chunk.partial_sums if uses[term] == 1)
     smaller = dataclasses.replace(
-        graph, values=values, nodes=nodes, external=frozenset(), terms=terms
+        graph, values=values, nodes=nodes, external=frozenset(), partial_sums=terms
     )
     sizes = smaller.__dict__["sizes"] = list(graph.sizes)
     for v in changed:
@@ -189,15 +189,17 @@ def renamed(steps: Steps, nodes: Mapping[int, int], values: Mapping[int, int]) -
     """The same loop-free steps on another copy of their nodes."""
 
     def rename(step: Step) -> Step:
-        if isinstance(step, Fence):
-            return Fence(tuple(values[v] for v in step.values))
+        if isinstance(step, Barrier):
+            return Barrier(tuple(values[v] for v in step.values))
         if isinstance(step, Chunk):
             return dataclasses.replace(
                 step,
                 steps=renamed(step.steps, nodes, values),
                 axes=tuple((values[v], axis) for v, axis in step.axes),
                 assembled=tuple(values[v] for v in step.assembled),
-                terms=tuple((values[term], values[total]) for term, total in step.terms),
+                partial_sums=tuple(
+                    (values[term], values[total]) for term, total in step.partial_sums
+                ),
             )
         assert isinstance(step, int)
         return nodes[step]

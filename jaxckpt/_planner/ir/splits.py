@@ -27,7 +27,7 @@ class Split(NamedTuple):
 def splits(node: Node, values: Sequence[Value]) -> list[Split]:
     """The ways to divide a node's work."""
     rule = _RULES.get(node.op)
-    if rule is None or node.pinned:
+    if rule is None or node.effectful:
         return []
     if node.op == "random_bits" and values[node.ins[0]].dtype != "key<fry>":
         return []  # Other generators draw for a whole batch of keys from its first.

@@ -1,1 +1,1 @@
-"""From a graph to a ladder of schedules. Nothing here imports JAX."""
+"""From a graph to a Pareto front of schedules. Nothing here imports JAX."""

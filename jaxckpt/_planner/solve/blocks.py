@@ -1,4 +1,4 @@
-"""Cutting a section into a chain of blocks, where few bytes cross."""
+"""Cutting a body into a chain of blocks, where few bytes cross."""
 
 import bisect
 import collections
@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import Graph, Section
+from jaxckpt._planner.ir.graph import Body, Graph
 
 _MOST_DERIVED = 24  # Nodes repeated to get one derived value.
 _LONGEST_GAP = 96  # Nodes with no matmul among them, between two places that may be cut.
@@ -22,7 +22,7 @@ class Block:
 
     Attributes:
         outputs: For each value that it makes and a later block reads, the last such block.
-        results: The values that it makes and the section returns.
+        results: The values that it makes and the body returns.
         before: The cotangents that are live when its backward nodes start.
         after: Those that are live when they end.
     """
@@ -38,21 +38,21 @@ class Block:
 class Derived:
     """The values that are never worth keeping, and so are computed again wherever they are read.
 
-    They are views and widenings of other values, and cheap functions of the section's inputs, such
+    They are views and widenings of other values, and cheap functions of the body's inputs, such
     as masks and casts of weights.
 
     Attributes:
         nodes: The nodes that compute them.
-        forward: All of the section's forward nodes.
+        forward: All of the body's forward nodes.
     """
 
-    def __init__(self, graph: Graph, section: Section) -> None:
+    def __init__(self, graph: Graph, body: Body) -> None:
         self._graph = graph
         self._recipes: dict[int, tuple[int, ...]] = {}
         self.nodes: set[int] = set()
-        self.forward = set(section.forward)
-        results, computed = {*section.early, *section.late}, set()
-        for n in (*section.forward, *section.backward):
+        self.forward = set(body.forward)
+        results, computed = {*body.outputs, *body.gradients}, set()
+        for n in (*body.forward, *body.backward):
             node = graph.nodes[n]
             recipe = (*dict.fromkeys(m for v in node.ins for m in self._recipes.get(v, ())), n)
             moves = node.op in ops.VIEWS or node.op in ("concatenate", "convert_element_type")
@@ -83,9 +83,9 @@ class Derived:
 class _Lifetimes:
     """Where each value is made and read, by position in the forward and backward halves."""
 
-    def __init__(self, graph: Graph, section: Section, derived: Derived) -> None:
-        self.forward = [n for n in section.forward if n not in derived.nodes]
-        self.backward = [n for n in section.backward if n not in derived.nodes]
+    def __init__(self, graph: Graph, body: Body, derived: Derived) -> None:
+        self.forward = [n for n in body.forward if n not in derived.nodes]
+        self.backward = [n for n in body.backward if n not in derived.nodes]
         self.made, self.made_back = (
             {v: i for i, n in enumerate(half) for v in graph.nodes[n].outs}
             for half in (self.forward, self.backward)
@@ -99,13 +99,13 @@ class _Lifetimes:
         )
 
 
-def cut(graph: Graph, section: Section, derived: Derived, *, whole: bool = False) -> list[Block]:
-    """The blocks of a section; a single one if `whole`."""
-    lives = _Lifetimes(graph, section, derived)
+def cut(graph: Graph, body: Body, derived: Derived, *, whole: bool = False) -> list[Block]:
+    """The blocks of a body; a single one if `whole`."""
+    lives = _Lifetimes(graph, body, derived)
     cuts = [] if whole else _backward_cuts(graph, lives, _forward_cuts(graph, lives))
     starts = [0, *(p for p, _ in cuts), len(lives.forward)]
     stops = [len(lives.backward), *(q for _, q in cuts), 0]
-    results = {*section.early, *section.late}
+    results = {*body.outputs, *body.gradients}
     until: dict[int, int] = {}
     for i in range(len(cuts) + 1):
         sources = (
@@ -130,10 +130,10 @@ def cut(graph: Graph, section: Section, derived: Derived, *, whole: bool = False
     return blocks[::-1]
 
 
-def _crossing(count: int, spans: Iterable[tuple[int, int, int]]) -> list[int]:
+def _crossing(count: int, lifetimes: Iterable[tuple[int, int, int]]) -> list[int]:
     """The bytes live before each position, from (made at, last read at, bytes)."""
     change = [0] * (count + 2)
-    for made, last, size in spans:
+    for made, last, size in lifetimes:
         change[made + 1] += size
         change[max(made, last) + 1] -= size
     return list(itertools.accumulate(change))
@@ -144,23 +144,28 @@ def _forward_cuts(graph: Graph, lives: _Lifetimes) -> list[int]:
     heavy: list[int] = []
     for i, n in enumerate(lives.forward):
         node = graph.nodes[n]
-        if node.flops or node.loop or node.pinned or i - max(heavy[-1:], default=0) > _LONGEST_GAP:
+        if (
+            node.flops
+            or node.loop
+            or node.effectful
+            or i - max(heavy[-1:], default=0) > _LONGEST_GAP
+        ):
             heavy.append(i)
-    spans = [
+    lifetimes = [
         (made, lives.last[v], graph.sizes[v])
         for v, made in lives.made.items()
         if v in lives.last
         and bisect.bisect(heavy, lives.last[v]) - bisect.bisect(heavy, made) <= _SKIP
     ]
-    width = _crossing(len(lives.forward), spans)
+    width = _crossing(len(lives.forward), lifetimes)
     places = []
     for a, b in itertools.pairwise(heavy):
         narrowest = min(width[a + 1 : b + 1])
-        # The earliest of the near ties leaves the cheap nodes to the block that can redo them.
+        # The earliest of the near ties leaves the cheap nodes to the block that can recompute them.
         places.append(next(p for p in range(a + 1, b + 1) if width[p] <= 1.05 * narrowest))
     widths = [width[p] for p in places]
     largest = [0] * len(places)
-    for made, last, size in spans:
+    for made, last, size in lifetimes:
         for i in range(bisect.bisect(places, made), bisect.bisect(places, last)):
             largest[i] = max(largest[i], size)
 
@@ -182,14 +187,14 @@ def _forward_cuts(graph: Graph, lives: _Lifetimes) -> list[int]:
 def _backward_cuts(graph: Graph, lives: _Lifetimes, cuts: Sequence[int]) -> list[tuple[int, int]]:
     """Pairs each cut with the narrowest place after the backward pass last reads beyond it."""
     count = len(lives.backward)
-    spans = [(i, lives.last_back.get(v, i), graph.sizes[v]) for v, i in lives.made_back.items()]
-    width = _crossing(count, spans)
+    lifetimes = [(i, lives.last_back.get(v, i), graph.sizes[v]) for v, i in lives.made_back.items()]
+    width = _crossing(count, lifetimes)
     done = [0] * (len(lives.forward) + 1)
     for v, position in lives.last_back.items():
         if v in lives.made:
             done[lives.made[v]] = max(done[lives.made[v]], position + 1)
-    tapes = collections.deque(
-        (lives.made[loop.tape], lives.last_back[loop.tape])
+    stacks = collections.deque(
+        (lives.made[loop.residuals], lives.last_back[loop.residuals])
         for n in lives.backward
         if (loop := graph.nodes[n].loop)
     )
@@ -197,7 +202,7 @@ def _backward_cuts(graph: Graph, lives: _Lifetimes, cuts: Sequence[int]) -> list
     pairs, low, previous = [], 0, len(lives.forward)
     for place in reversed(cuts):
         low, previous = max(low, *done[place:previous]), place
-        if any(made < place and read < low for made, read in tapes):
+        if any(made < place and read < low for made, read in stacks):
             continue  # It would part a loop from its transpose.
         high = low
         while high < count and not any(

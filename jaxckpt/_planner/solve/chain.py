@@ -1,7 +1,7 @@
 """The cheapest way through a chain of stages at each amount of memory.
 
 The recurrence is Rotor's (Beaumont et al., 2019) with Rockmate's options per stage (Zhao et al.,
-2023). To get through stages s..t, either tape s with one of its options and go on, or run s..k
+2023). To get through stages s..t, either save s with one of its options and go on, or run s..k
 keeping only what later stages read, finish k..t, and then solve s..k afresh. A value belongs to
 the stage that makes it, which accounts for skip connections of any length.
 
@@ -19,7 +19,7 @@ import numpy as np
 
 
 class Option(NamedTuple):
-    """One way to run a stage forward with a tape, and later backward.
+    """One way to run a stage forward, saving residuals, and later backward.
 
     Attributes:
         held: The bytes that stay in between, with the stage's outputs.
@@ -40,7 +40,7 @@ class Stage(NamedTuple):
     """A link of the chain.
 
     Attributes:
-        run_peak: The peak of a forward pass with no tape.
+        run_peak: The peak of a forward pass with no residuals.
         run_cost: Its cost; infinite if the stage may run only once.
         outputs: For each output, its bytes and the last stage that reads it.
         cotangents: The bytes that wait for this stage's backward pass.
@@ -53,17 +53,17 @@ class Stage(NamedTuple):
     cotangents: int
 
 
-class Tape(NamedTuple):
+class Save(NamedTuple):
     stage: int
     option: int
 
 
-class Redo(NamedTuple):
-    """Runs stages `start` to `stop` with no tape, and follows `moves` when their turn comes."""
+class Recompute(NamedTuple):
+    """Runs stages `start` to `stop` saving nothing, and follows `moves` when their turn comes."""
 
     start: int
     stop: int
-    moves: list["Tape | Redo"]
+    moves: list["Save | Recompute"]
 
 
 class _Front(NamedTuple):
@@ -98,7 +98,7 @@ class Solution:
         self.memory, self.cost = self._fronts[0, count][:2]
 
     def _run_from(self, start: int) -> list[tuple[int, float, int]]:
-        """For each end of a run with no tape: its peak, its cost and the bytes that it leaves."""
+        """For each end of a run that saves nothing: its peak, its cost and the bytes it leaves."""
         found, peak, cost, live = [], 0, 0.0, 0
         expiring = [0] * (len(self._stages) + 1)
         for i, stage in enumerate(self._stages[start:], start):
@@ -138,18 +138,18 @@ class Solution:
         best = pareto(memory, cost, self._tolerance)
         return _Front(memory[best], cost[best], move[best], a[best], b[best])
 
-    def moves(self, point: int) -> list[Tape | Redo]:
+    def moves(self, point: int) -> list[Save | Recompute]:
         """The plan behind one point of the front, in the order of the first forward pass."""
         return self._moves(0, len(self._stages), point)
 
-    def _moves(self, start: int, stop: int, point: int) -> list[Tape | Redo]:
-        moves: list[Tape | Redo] = []
+    def _moves(self, start: int, stop: int, point: int) -> list[Save | Recompute]:
+        moves: list[Save | Recompute] = []
         while start < stop:
             _, _, move, rest, again = (int(column[point]) for column in self._fronts[start, stop])
             if move >= 0:
-                moves.append(Tape(start, move))
+                moves.append(Save(start, move))
             else:
-                moves.append(Redo(start, -move, self._moves(start, -move, again)))
+                moves.append(Recompute(start, -move, self._moves(start, -move, again)))
             start, point = start + 1 if move >= 0 else -move, rest
         return moves
 

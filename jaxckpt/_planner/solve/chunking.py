@@ -73,26 +73,26 @@ class Chunker:
         for n in reversed(nodes):
             if graph.nodes[n].op in ops.VIEWS and graph.nodes[n].outs[0] in whole:
                 whole.add(graph.nodes[n].ins[0])
-        seeds = [
+        centers = [
             v
             for n in nodes
             if graph.nodes[n].op not in ops.VIEWS and not graph.nodes[n].loop
             for v in graph.nodes[n].outs
             if v not in whole and graph.sizes[v] >= self._least
         ]
-        for seed in sorted(seeds, key=lambda v: -graph.sizes[v]):
-            if seed in tried or sum(isinstance(p, tuple) for p in self._parts) >= _MOST_REGIONS:
+        for center in sorted(centers, key=lambda v: -graph.sizes[v]):
+            if center in tried or sum(isinstance(p, tuple) for p in self._parts) >= _MOST_REGIONS:
                 continue
-            if region := self._around(nodes, keep, seed, tried):
+            if region := self._around(nodes, keep, center, tried):
                 needed = reads(graph, (*region.inside, *region.after), keep)
                 self._divide(list(region.before), set(needed), tried)
-                self._parts.append((region, graph.sizes[seed]))
+                self._parts.append((region, graph.sizes[center]))
                 self._divide(list(region.after), keep, tried)
                 return
         self._parts.append(nodes)
 
     def _around(
-        self, nodes: list[int], keep: set[int], seed: int, tried: set[int]
+        self, nodes: list[int], keep: set[int], center: int, tried: set[int]
     ) -> Region | None:
         """The region around a value that needs the least memory, if it beats having none."""
         graph = self._graph
@@ -105,10 +105,10 @@ class Chunker:
             return used.timeline[len(region.before)] * (1 + 0.05 * (size == 1)), used.cost
 
         for share in (0.3, 0.9):
-            floor = share * graph.values[seed].elements
-            values, core = _connected(graph, nodes, seed, floor)
+            floor = share * graph.values[center].elements
+            values, core = _connected(graph, nodes, center, floor)
             found = list(
-                self._along_each_axis(nodes, between(graph, nodes, core), seed, keep, floor)
+                self._along_each_axis(nodes, between(graph, nodes, core), center, keep, floor)
             )
             if found:
                 tried |= values
@@ -117,17 +117,17 @@ class Chunker:
         return None
 
     def _along_each_axis(
-        self, nodes: list[int], core: list[int], seed: int, keep: set[int], floor: float
+        self, nodes: list[int], core: list[int], center: int, keep: set[int], floor: float
     ) -> Iterator[Region]:
         graph, devices = self._graph, self._settings.devices
         if not any(graph.nodes[n].loop for n in core):
-            for axis, extent in enumerate(graph.values[seed].shape):
+            for axis, extent in enumerate(graph.values[center].shape):
                 if extent > 1:
-                    start = seed, axis
+                    start = center, axis
                     region = prove(
                         graph, nodes, core, start, keep=keep, devices=devices, floor=floor
                     )
-                    if region and seed not in region.chunk.outputs:
+                    if region and center not in region.chunk.outputs:
                         yield region
 
     def steps(self, limit: float) -> Steps:
@@ -158,9 +158,9 @@ class Chunker:
 
 
 def _connected(
-    graph: Graph, nodes: Sequence[int], seed: int, floor: float
+    graph: Graph, nodes: Sequence[int], center: int, floor: float
 ) -> tuple[set[int], set[int]]:
-    """The values of `floor` elements that `nodes` compute next to `seed`, and their nodes."""
+    """The values of `floor` elements that `nodes` compute next to `center`, and their nodes."""
     touching: dict[int, list[int]] = {}
     for n in nodes:
         node = graph.nodes[n]
@@ -168,7 +168,7 @@ def _connected(
             if v in touching:
                 touching[v].append(n)
         touching.update((v, [n]) for v in node.outs if graph.values[v].elements >= floor)
-    queue, values, core = [seed], {seed}, set()
+    queue, values, core = [center], {center}, set()
     for value in queue:
         for n in touching[value]:
             core.add(n)

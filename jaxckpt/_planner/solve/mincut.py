@@ -23,7 +23,7 @@ class Choice(NamedTuple):
     """The values kept, the indices of the tasks run again, and the totals of both."""
 
     kept: frozenset[int]
-    redone: tuple[int, ...]
+    recomputed: tuple[int, ...]
     size: int
     cost: float
 
@@ -65,9 +65,9 @@ def _cut(
         room[a][b] = capacity
         room[b].setdefault(a, 0.0)
 
-    maker = {v: ("task", i) for i, task in enumerate(tasks) for v in task.outs}
+    producer = {v: ("task", i) for i, task in enumerate(tasks) for v in task.outs}
     for v, size in sizes.items():
-        join(v, maker.get(v, "sink"), price * size)
+        join(v, producer.get(v, "sink"), price * size)
         if v in needed:
             join("source", v, math.inf)
     for i, task in enumerate(tasks):
@@ -77,14 +77,14 @@ def _cut(
                 join(("task", i), v, math.inf)
     side = _source_side(room)
 
-    redone, wanted = [], {v for v in needed if v in sizes}
+    recomputed, wanted = [], {v for v in needed if v in sizes}
     for i in reversed(range(len(tasks))):
         if ("task", i) in side and not wanted.isdisjoint(tasks[i].outs):
-            redone.append(i)
+            recomputed.append(i)
             wanted.difference_update(tasks[i].outs)
             wanted.update(v for v in tasks[i].ins if v in sizes)
-    size, cost = sum(sizes[v] for v in wanted), sum(tasks[i].cost for i in redone)
-    return Choice(frozenset(wanted), tuple(reversed(redone)), size, cost)
+    size, cost = sum(sizes[v] for v in wanted), sum(tasks[i].cost for i in recomputed)
+    return Choice(frozenset(wanted), tuple(reversed(recomputed)), size, cost)
 
 
 def _source_side(room: dict[Hashable, dict[Hashable, float]]) -> Collection[Hashable]:

@@ -1,4 +1,4 @@
-"""The ways to run one block: what it keeps, how finely it is sliced, and how its loops tape."""
+"""The strategies for one block: what it saves, how finely it is sliced, and how its loops run."""
 
 import dataclasses
 import functools
@@ -6,35 +6,35 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt._planner.costs.estimate import TRAFFIC_WEIGHT, Usage, sweep_work, tape_size, usage
+from jaxckpt._planner.costs.estimate import TRAFFIC_WEIGHT, Usage, pass_work, residual_size, usage
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
 from jaxckpt._planner.ir.linearity import can_run_early
 from jaxckpt._planner.ir.schedule import (
-    Span,
+    ScanPass,
+    Segment,
     Step,
     Steps,
-    Sweep,
     nodes_of,
     reads,
     writes,
 )
 from jaxckpt._planner.solve import mincut
+from jaxckpt._planner.solve.barriers import with_barriers
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
 from jaxckpt._planner.solve.chain import Option, undominated
 from jaxckpt._planner.solve.chunking import Chunker, Settings
-from jaxckpt._planner.solve.fences import fenced
-from jaxckpt._planner.solve.spans import Way, tapings
+from jaxckpt._planner.solve.segments import Strategy, segmentations
 
 # Slices per region, at each level of chunking.
 _LEVELS = (4, 16, 64)
 
 
 class Menu(NamedTuple):
-    """A block's options with their steps, and its forward pass with no tape."""
+    """A block's options with their steps, and its forward pass with no residuals."""
 
     options: list[Option]
-    ways: list[Way]
+    strategies: list[Strategy]
     run: Steps
     run_usage: Usage
 
@@ -44,7 +44,7 @@ class BlockSolver:
     """Lists the options of one block.
 
     Attributes:
-        derived: The section's derived values.
+        derived: The body's derived values.
         carried: If the block is a loop's body, the carries, which take memory to keep.
         leaving: The carries that it hands on.
     """
@@ -56,24 +56,30 @@ class BlockSolver:
     carried: Sequence[int] | None = None
     leaving: Sequence[int] = ()
     _chunkers: dict[tuple[int, ...], Chunker] = dataclasses.field(default_factory=dict)
-    _known_tapings: dict[int, list[tuple[Span, ...]]] = dataclasses.field(default_factory=dict)
+    _known_segmentations: dict[int, list[tuple[Segment, ...]]] = dataclasses.field(
+        default_factory=dict
+    )
 
-    def menu(self, *, tail: bool, seeded: bool) -> Menu:
+    def menu(self, *, tail: bool, cotangent_known: bool) -> Menu:
         """All the options worth having.
 
         Args:
             tail: Whether the block's backward nodes come straight after its forward ones.
-            seeded: Whether the loss's cotangent is known during the forward pass.
+            cotangent_known: Whether the loss's cotangent is known during the forward pass.
         """
-        ways = [way for level in self.levels() for way in level]
+        strategies = [strategy for level in self.levels() for strategy in level]
         if tail:
-            ways += self._fused(seeded)
-        ways = [variant for way in dict.fromkeys(ways) for variant in self._with_loops(way)]
-        options = [self._price(way) for way in ways]
+            strategies += self._fused(cotangent_known)
+        strategies = [
+            variant
+            for strategy in dict.fromkeys(strategies)
+            for variant in self._with_loops(strategy)
+        ]
+        options = [self._price(strategy) for strategy in strategies]
         best = undominated(options)
         run = self.run()
         run_usage = usage(self.graph, run, keep=self._outputs)
-        return Menu([options[i] for i in best], [ways[i] for i in best], run, run_usage)
+        return Menu([options[i] for i in best], [strategies[i] for i in best], run, run_usage)
 
     @property
     def _outputs(self) -> list[int]:
@@ -97,23 +103,23 @@ class BlockSolver:
         return self._chunkers[key]
 
     def run(self, wanted: Sequence[int] | None = None) -> Steps:
-        """The forward pass with no tape, in little memory; only as far as `wanted`, if given."""
+        """The forward pass that saves nothing, in little memory; only up to `wanted`, if given."""
         chunker = self._chunker(self.block.forward, self._outputs if wanted is None else wanted)
-        return tuple(map(self._untaped, chunker.steps(chunker.largest / _LEVELS[-2])))
+        return tuple(map(self._without_residuals, chunker.steps(chunker.largest / _LEVELS[-2])))
 
-    def _untaped(self, step: Step) -> Step:
+    def _without_residuals(self, step: Step) -> Step:
         if isinstance(step, int) and (loop := self.graph.nodes[step].loop):
-            return Sweep(step, (Span(loop.length, self._body(step).run()),))
+            return ScanPass(step, (Segment(loop.length, self._body(step).run()),))
         return step
 
-    def levels(self) -> list[list[Way]]:
-        """For each level of chunking, the ways from the cheapest to the one that keeps least."""
+    def levels(self) -> list[list[Strategy]]:
+        """For each level of chunking, the strategies from the cheapest to the smallest."""
         graph, block = self.graph, self.block
         finals = [*block.after, *(v for v in block.results if v not in self._outputs)]
         plans = []
         for choice in self._choices():
             own = [n for n in block.backward if n not in self.derived.nodes]
-            backward = self._interleaved([block.forward[i] for i in choice.redone], own)
+            backward = self._interleaved([block.forward[i] for i in choice.recomputed], own)
             wanted = reads(graph, backward)
             lists = (
                 (block.forward, [*wanted, *self._outputs]),
@@ -124,34 +130,34 @@ class BlockSolver:
         largest = max(chunker.largest for chunkers in plans for chunker in chunkers)
         # A loop's two directions are compiled apart, so nothing can be merged.
         guard = functools.partial(
-            fenced, graph, repeated=self.derived.forward, first=self.carried is None
+            with_barriers, graph, repeated=self.derived.forward, first=self.carried is None
         )
         limits = [math.inf, *(largest / count for count in _LEVELS if largest)]
         return [
             [
-                Way(forward.steps(limit), guard(backward.steps(limit)), last.steps(limit))
+                Strategy(forward.steps(limit), guard(backward.steps(limit)), last.steps(limit))
                 for forward, backward, last in plans
             ]
             for limit in limits
         ]
 
-    def _interleaved(self, redone: Sequence[int], own: Sequence[int]) -> tuple[int, ...]:
+    def _interleaved(self, recomputed: Sequence[int], own: Sequence[int]) -> tuple[int, ...]:
         """The backward nodes, each after the recomputation that it is the first to need."""
         nodes = self.graph.nodes
-        waiting = [n for n in redone if n not in self.derived.nodes]
-        maker = {v: n for n in waiting for v in nodes[n].outs}
+        waiting = [n for n in recomputed if n not in self.derived.nodes]
+        producer = {v: n for n in waiting for v in nodes[n].outs}
         order: list[int] = []
         for n in own:
             queue, due = [n], set()
             for m in queue:
-                new = {maker[v] for v in self.derived.sources(m) if v in maker} - due
+                new = {producer[v] for v in self.derived.sources(m) if v in producer} - due
                 due |= new
                 queue += new
             order += [m for m in waiting if m in due] if due else []
             order.append(n)
             for m in due:
                 for v in nodes[m].outs:
-                    del maker[v]
+                    del producer[v]
         return self.derived.expand(order)
 
     def _choices(self) -> list[mincut.Choice]:
@@ -164,14 +170,14 @@ class BlockSolver:
                 continue
             # A fused node costs little more than reading what it would otherwise have stored.
             moved = sum(graph.sizes[v] for v in node.outs) * (1 if node.op in ops.FUSIBLE else 8)
-            once = node.pinned or node.loop or self._is_statistic(node)
+            once = node.effectful or node.loop or self._is_statistic(node)
             cost = math.inf if once else node.flops + TRAFFIC_WEIGHT * moved
             tasks.append(mincut.Task(self.derived.sources(n), node.outs, cost))
             sizes.update((v, graph.sizes[v]) for v in node.outs if v not in block.outputs)
         own = (n for n in block.backward if n not in self.derived.nodes)
         found = mincut.choices(tasks, sizes, {v for n in own for v in self.derived.sources(n)})
         if not self.settings.thorough:
-            flops = [sum(graph.nodes[block.forward[i]].flops for i in c.redone) for c in found]
+            flops = [sum(graph.nodes[block.forward[i]].flops for i in c.recomputed) for c in found]
             return [found[flops.count(0) - 1]]
         # Each choice costs a search for regions, so near twins are left out.
         ends = sum(graph.sizes[v] for v in block.outputs)
@@ -186,8 +192,8 @@ class BlockSolver:
         sizes = self.graph.sizes
         return node.op in ops.REDUCTIONS and 32 * sizes[node.outs[0]] <= sizes[node.ins[0]]
 
-    def _fused(self, seeded: bool) -> Iterator[Way]:
-        """Ways that slice both halves together, so that the gradient needs no second pass."""
+    def _fused(self, cotangent_known: bool) -> Iterator[Strategy]:
+        """Strategies that slice both halves together, so that the gradient needs no second pass."""
         graph, block = self.graph, self.block
         nodes = tuple(dict.fromkeys((*block.forward, *block.backward)))
         if any(graph.nodes[n].loop for n in nodes):
@@ -197,8 +203,8 @@ class BlockSolver:
         for count in _LEVELS if chunker.largest and own else ():
             steps = chunker.steps(chunker.largest / count)
             end = 1 + max(i for i, step in enumerate(steps) if own.intersection(nodes_of([step])))
-            if seeded or can_run_early(graph, nodes_of(steps[:end])):
-                yield Way(steps[:end], steps[end:], steps[:end])
+            if cotangent_known or can_run_early(graph, nodes_of(steps[:end])):
+                yield Strategy(steps[:end], steps[end:], steps[:end])
 
     def _body(self, node: int) -> "BlockSolver":
         loop = self.graph.nodes[node].loop
@@ -209,60 +215,68 @@ class BlockSolver:
         entering, leaving = [c.enter for c in carries], [c.leave for c in carries]
         return BlockSolver(self.graph, block, derived, self.settings, entering, leaving)
 
-    def _with_loops(self, way: Way, *, most: float = math.inf) -> list[Way]:
-        """`way` with each taping of its loops. Several loops move down their lists together."""
+    def _with_loops(self, strategy: Strategy, *, most: float = math.inf) -> list[Strategy]:
+        """`strategy` with each segmentation of its loops. Several loops change together."""
         nodes = self.graph.nodes
         loops = [n for n in self.block.forward if nodes[n].op == LOOP_FORWARD]
         if not loops:
-            return [way]
+            return [strategy]
         for n in loops:
-            if n not in self._known_tapings:
-                self._known_tapings[n] = self._tapings(n)
-        lists = [self._known_tapings[n] for n in loops]
+            if n not in self._known_segmentations:
+                self._known_segmentations[n] = self._segmentations(n)
+        lists = [self._known_segmentations[n] for n in loops]
         count = int(min(most, max(map(len, lists))))
-        ways = []
+        strategies = []
         for i in range(count):
             chosen = {
                 nodes[n].outs[-1]: each[i * (len(each) - 1) // max(1, count - 1)]
                 for n, each in zip(loops, lists, strict=True)
             }
 
-            def swept(step: Step, chosen: dict[int, tuple[Span, ...]] = chosen) -> Step:
+            def swept(step: Step, chosen: dict[int, tuple[Segment, ...]] = chosen) -> Step:
                 loop = nodes[step].loop if isinstance(step, int) else None
-                return Sweep(step, chosen[loop.tape]) if loop and isinstance(step, int) else step
+                return (
+                    ScanPass(step, chosen[loop.residuals])
+                    if loop and isinstance(step, int)
+                    else step
+                )
 
-            ways.append(Way(*(tuple(map(swept, steps)) for steps in way)))
-        return ways
+            strategies.append(Strategy(*(tuple(map(swept, steps)) for steps in strategy)))
+        return strategies
 
-    def _tapings(self, node: int) -> list[tuple[Span, ...]]:
-        """The useful tapings of a loop, from the most memory to the least."""
+    def _segmentations(self, node: int) -> list[tuple[Segment, ...]]:
+        """The useful segmentations of a loop, from the most memory to the least."""
         graph, loop, solver = self.graph, self.graph.nodes[node].loop, self._body(node)
         assert loop is not None
         size = sum(1 for _ in graph.descend((*loop.body.forward, *loop.body.backward)))
         plain, found = None, []
-        if self.settings.thorough and not graph.nodes[node].pinned:
+        if self.settings.thorough and not graph.nodes[node].effectful:
             plain = solver.run(), solver.run(solver.leaving)
         for level in solver.levels():
-            ways = [variant for way in level for variant in solver._with_loops(way, most=6)]
-            found += tapings(loop.length, list(dict.fromkeys(ways)), plain, size)
+            strategies = [
+                variant for strategy in level for variant in solver._with_loops(strategy, most=6)
+            ]
+            found += segmentations(loop.length, list(dict.fromkeys(strategies)), plain, size)
         options = []
-        for spans in found:
-            there, back = (sweep_work(graph, node, spans, way) for way in (True, False))
-            tape = tape_size(graph, node, spans)
+        for segments in found:
+            there, back = (pass_work(graph, node, segments, ahead) for ahead in (True, False))
+            residuals = residual_size(graph, node, segments)
             cost = there.cost + back.cost
-            options.append(Option(tape, tape + there.scratch, tape + back.scratch, cost, cost))
+            options.append(
+                Option(residuals, residuals + there.scratch, residuals + back.scratch, cost, cost)
+            )
         best = sorted(undominated(options, slack=0.02), key=lambda i: -options[i].backward)
         return [found[i] for i in best]
 
-    def _price(self, way: Way) -> Option:
+    def _price(self, strategy: Strategy) -> Option:
         graph, block = self.graph, self.block
-        made, wanted = writes(graph, way.forward), reads(graph, way.backward, block.after)
-        forward = usage(graph, way.forward, keep=[*wanted, *self._outputs])
-        tape = [b for b in forward.buffers if b.dies == len(way.forward)]
+        made, wanted = writes(graph, strategy.forward), reads(graph, strategy.backward, block.after)
+        forward = usage(graph, strategy.forward, keep=[*wanted, *self._outputs])
+        residuals = [b for b in forward.buffers if b.dies == len(strategy.forward)]
         held = [*(v for v in wanted if v in made), *block.before]
-        backward = usage(graph, way.backward, held=held, keep=[*block.after, *block.results])
-        stacks = sum(b.size for b in tape if not graph.sizes[b.value])
-        last = usage(graph, way.last, keep=wanted)
+        backward = usage(graph, strategy.backward, held=held, keep=[*block.after, *block.results])
+        stacks = sum(b.size for b in residuals if not graph.sizes[b.value])
+        last = usage(graph, strategy.last, keep=wanted)
         return Option(
             forward.timeline[-1],
             forward.peak,

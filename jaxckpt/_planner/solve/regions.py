@@ -159,11 +159,12 @@ def prove(
         else:
             read_outside.update(node.ins)
     before = [n for n in before if n not in inside]
-    effects = [[n for n in order if graph.nodes[n].pinned] for order in (nodes, before + after)]
-    tapes = [
-        {x.tape for n in side if (x := graph.nodes[n].loop)} for side in (inside, before + after)
+    effects = [[n for n in order if graph.nodes[n].effectful] for order in (nodes, before + after)]
+    stacks = [
+        {x.residuals for n in side if (x := graph.nodes[n].loop)}
+        for side in (inside, before + after)
     ]
-    if effects[0] != effects[1] or tapes[0] & tapes[1]:
+    if effects[0] != effects[1] or stacks[0] & stacks[1]:
         return None
     steps = [n for n in nodes if n in inside]
     chunk = _chunk(graph, steps, axes, read_outside, devices)
@@ -174,19 +175,19 @@ def _chunk(graph: Graph, steps: list[int], axes: _Axes, wanted: set[int], device
     own = {v for node in relations(graph, steps) for v in (*node.ins, *node.outs)}
     sliced = tuple((v, axis) for v, axis in axes.of.items() if v in own)
     units = math.gcd(*(graph.values[v].shape[axis] for v, axis in sliced))
-    lanes = math.gcd(units, devices)
-    makers = {v: graph.nodes[n] for n in steps for v in graph.nodes[n].outs}
-    outputs = [v for v in makers if v in wanted]
+    shards = math.gcd(units, devices)
+    producers = {v: graph.nodes[n] for n in steps for v in graph.nodes[n].outs}
+    outputs = [v for v in producers if v in wanted]
     terms, queue = [], [(v, v) for v in outputs if v in axes.sums]
     for term, total in queue:
         # Each use of a tied weight adds its own part, so that none waits for the others.
-        if makers[term].op == "add_any" and len(queue) < 4 * len(makers):
-            queue += [(v, total) for v in makers[term].ins if v in axes.sums]
+        if producers[term].op == "add_any" and len(queue) < 4 * len(producers):
+            queue += [(v, total) for v in producers[term].ins if v in axes.sums]
         else:
             terms.append((term, total))
     assembled = tuple(v for v in outputs if v not in axes.sums)
     needed = graph.needed(steps, (*assembled, *(term for term, _ in terms)))
-    return Chunk(tuple(needed), sliced, lanes, units // lanes, 1, assembled, tuple(terms))
+    return Chunk(tuple(needed), sliced, shards, units // shards, 1, assembled, tuple(terms))
 
 
 def _part(
@@ -206,7 +207,7 @@ def _part(
                 if node.loop
                 else not summed and axes.adopt(node) is not None
             )
-            if late or node.pinned or not splits_well:
+            if late or node.effectful or not splits_well:
                 return None
             joins = True
         elif made_inside.isdisjoint(node.ins) and not late:
@@ -250,7 +251,7 @@ def _loop_adds_up(graph: Graph, n: int, axes: _Axes) -> bool:
 
 def _joins_above(graph: Graph, node: Node, axes: _Axes, floor: float) -> bool:
     """Takes in a node that only the slices read, so that its result is never whole."""
-    if node.loop or node.pinned or not any(v in axes.of or v in axes.whole for v in node.outs):
+    if node.loop or node.effectful or not any(v in axes.of or v in axes.whole for v in node.outs):
         return False
     if not any(v in axes.of for v in node.outs):
         cheap = node.op in ops.VIEWS or node.op == "convert_element_type"

@@ -10,34 +10,34 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Chunk, Schedule, Span, Step, Sweep, reads, writes
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Segment, Step, reads, writes
+from jaxckpt._planner.solve.bodies import Candidate
 from jaxckpt._planner.solve.chunking import Settings, slice_size
-from jaxckpt._planner.solve.microbatches import microbatch_rungs, widest_region
+from jaxckpt._planner.solve.microbatches import microbatch_candidates, widest_region
 from jaxckpt._planner.solve.regions import Region
-from jaxckpt._planner.solve.sections import Rung
 
 # The shares of the forward FLOPs, at its end, that may belong to the loss.
 _TAILS = (0, 0.02, 0.1)
 
 
-def two_pass_rungs(graph: Graph, settings: Settings) -> Iterator[Rung]:
-    """The rungs of this scheme, if the step allows it."""
+def two_pass_candidates(graph: Graph, settings: Settings) -> Iterator[Candidate]:
+    """The candidates of this scheme, if the step allows it."""
     nodes = graph.nodes
-    if any(nodes[n].pinned for n in graph.step.backward):
+    if any(nodes[n].effectful for n in graph.step.backward):
         return
     heavy = [n for n in graph.step.forward if nodes[n].flops or nodes[n].loop]
     done = list(itertools.accumulate(nodes[n].flops for n in heavy))
     counts = (1 + sum(work < (1 - tail) * done[-1] for work in done) for tail in _TAILS)
     # A scalar may be a sum over all examples, which the second pass could not compute again.
     arrays = (v for v in reads(graph, graph.step.backward) if graph.sizes[v])
-    keep = (*graph.step.early, *(v for v in arrays if not graph.values[v].shape))
+    keep = (*graph.step.outputs, *(v for v in arrays if not graph.values[v].shape))
     regions = (
         widest_region(graph, graph.step.forward, heavy[:count], keep, settings)
         for count in dict.fromkeys(counts)
     )
     for first in sorted(filter(None, regions), key=lambda r: len(set(heavy) - set(r.inside))):
         if second := _second_pass(graph, first, settings):
-            yield from _rungs(graph, first, *second, settings)
+            yield from _candidates(graph, first, *second, settings)
             return
 
 
@@ -59,33 +59,33 @@ def _second_pass(
     rest = [*first.inside, *itertools.filterfalse(set(loss).__contains__, backward)]
     heavy = [n for n in (*first.inside, *readers) if nodes[n].flops or nodes[n].loop]
     region = widest_region(
-        graph, graph.needed(rest, graph.step.late), heavy, graph.step.late, settings
+        graph, graph.needed(rest, graph.step.gradients), heavy, graph.step.gradients, settings
     )
     if region is None:
         return None
-    # Only a loop that has both directions in the slices is given a way to tape.
+    # Only a loop that has both directions in the slices is given segments.
     outside = (*first.before, *first.after, *loss, *region.before, *region.after)
     return None if any(nodes[n].loop for n in outside) else (loss, region)
 
 
-def _rungs(
+def _candidates(
     graph: Graph, first: Region, loss: Sequence[int], second: Region, settings: Settings
-) -> Iterator[Rung]:
-    untaped = tuple(_untaped(graph, n) for n in first.body)
+) -> Iterator[Candidate]:
+    bare = tuple(_without_residuals(graph, n) for n in first.body)
 
     def around(chunk: Chunk) -> Schedule:
         size = slice_size(first.chunk.units, chunk.count)
-        ahead = dataclasses.replace(first.chunk, size=size, steps=untaped)
+        ahead = dataclasses.replace(first.chunk, size=size, steps=bare)
         return Schedule(
             (*first.before, ahead, *first.after), (*loss, *second.before, chunk, *second.after)
         )
 
-    return microbatch_rungs(graph, second, settings, around)
+    return microbatch_candidates(graph, second, settings, around)
 
 
-def _untaped(graph: Graph, n: int) -> Step:
+def _without_residuals(graph: Graph, n: int) -> Step:
     loop = graph.nodes[n].loop
     if loop is None:
         return n
-    body = graph.needed(loop.body.forward, loop.body.early)
-    return Sweep(n, (Span(loop.length, tuple(_untaped(graph, m) for m in body)),))
+    body = graph.needed(loop.body.forward, loop.body.outputs)
+    return ScanPass(n, (Segment(loop.length, tuple(_without_residuals(graph, m) for m in body)),))

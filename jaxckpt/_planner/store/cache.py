@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from jaxckpt._planner.store.identity import digest
+from jaxckpt._planner.store.hashes import digest
 from jaxckpt._planner.store.record import Record
 
 T = TypeVar("T")

@@ -1,6 +1,5 @@
 """The saved form of a plan: versioned JSON with a checksum."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -8,11 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from jaxckpt._base.files import replacing
-from jaxckpt._planner.ir.schedule import Chunk, Fence, Schedule, Span, Sweep
+from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Schedule, Segment
 
 _KIND, FORMAT = "jaxckpt plan", 1
-_STEPS = {"fence": Fence, "chunk": Chunk, "span": Span, "sweep": Sweep}
-_NAMES = {cls: name for name, cls in _STEPS.items()}
+# A node is its number. Any other step is {tag: {key: value}}, and a tuple is a list. Here is each
+# tag with its class, and each key with its field. Tags and keys never change, whatever the classes
+# are called. A new key needs a default, for the files that lack it.
+_STEPS: dict[str, tuple[type, dict[str, str]]] = {
+    "fence": (Barrier, {"values": "values"}),
+    "chunk": (
+        Chunk,
+        {
+            "steps": "steps",
+            "axes": "axes",
+            "lanes": "shards",
+            "units": "units",
+            "size": "size",
+            "assembled": "assembled",
+            "terms": "partial_sums",
+        },
+    ),
+    "span": (
+        Segment,
+        {"count": "count", "forward": "forward", "backward": "backward", "inner": "inner"},
+    ),
+    "sweep": (ScanPass, {"node": "node", "spans": "segments"}),
+}
+_TAGS = {cls: tag for tag, (cls, _) in _STEPS.items()}
 
 
 def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
@@ -52,14 +73,14 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def _encode(value: Any) -> Any:
-    if type(value) in _NAMES:
-        fields = {f.name: _encode(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        return {_NAMES[type(value)]: fields}
+    if tag := _TAGS.get(type(value)):
+        return {tag: {key: _encode(getattr(value, name)) for key, name in _STEPS[tag][1].items()}}
     return [_encode(item) for item in value] if isinstance(value, tuple) else value
 
 
 def _decode(value: Any) -> Any:
     if isinstance(value, dict):
-        ((name, fields),) = value.items()
-        return _STEPS[name](**{key: _decode(item) for key, item in fields.items()})
+        ((tag, fields),) = value.items()
+        cls, names = _STEPS[tag]
+        return cls(**{names[key]: _decode(item) for key, item in fields.items()})
     return tuple(map(_decode, value)) if isinstance(value, list) else value

@@ -4,15 +4,15 @@ from collections.abc import Container, Iterable
 
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Fence, Step, Steps, nodes_of, writes
+from jaxckpt._planner.ir.schedule import Barrier, Step, Steps, nodes_of, writes
 from jaxckpt._planner.solve.blocks import Block
 
 # A weight is hidden too if it is broadcast to this many times its size.
 _SPREAD = 32
 
 
-def fenced(graph: Graph, steps: Steps, repeated: Container[int], *, first: bool) -> Steps:
-    """A block's backward steps, with a fence before each large stretch of recomputation.
+def with_barriers(graph: Graph, steps: Steps, repeated: Container[int], *, first: bool) -> Steps:
+    """A block's backward steps, with a barrier before each large stretch of recomputation.
 
     Args:
         graph: The graph.
@@ -46,20 +46,20 @@ def fenced(graph: Graph, steps: Steps, repeated: Container[int], *, first: bool)
         if first or found:
             again = [n for n in nodes_of(stage) if n in repeated]
             hidden = (*_sources(graph, again, spread), *_spread_weights(graph, stage))
-            found += _fence(hidden)
+            found += _barrier(hidden)
         found += stage
         nodes = (graph.nodes[n] for n in nodes_of(stage))
         spread.update(node.outs[0] for node in nodes if node.op == "broadcast_in_dim")
     return tuple(found)
 
 
-def fence(graph: Graph, repeated: Steps) -> Steps:
-    """A fence that each of the `repeated` steps depends on, or nothing if none is needed."""
-    return _fence((*_sources(graph, nodes_of(repeated), ()), *_spread_weights(graph, repeated)))
+def barrier(graph: Graph, repeated: Steps) -> Steps:
+    """A barrier that each of the `repeated` steps depends on, or nothing if none is needed."""
+    return _barrier((*_sources(graph, nodes_of(repeated), ()), *_spread_weights(graph, repeated)))
 
 
-def stream_fence(graph: Graph, block: Block) -> Steps:
-    """A fence on the outputs of a block that are elementwise in its inputs, as a residual sum is.
+def stream_barrier(graph: Graph, block: Block) -> Steps:
+    """A barrier on the outputs of a block that are elementwise in its inputs, as a residual sum is.
 
     XLA would fuse such sums across blocks, and so hold every block's term in place of one total.
     """
@@ -72,12 +72,12 @@ def stream_fence(graph: Graph, block: Block) -> Steps:
             )
             if any(v in stream or v not in made for v in whole):
                 stream.update(node.outs)
-    return _fence(v for v in block.outputs if v in stream and graph.values[v].shape)
+    return _barrier(v for v in block.outputs if v in stream and graph.values[v].shape)
 
 
-def _fence(hidden: Iterable[int]) -> Steps:
+def _barrier(hidden: Iterable[int]) -> Steps:
     values = tuple(dict.fromkeys(hidden))
-    return (Fence(values),) if values else ()
+    return (Barrier(values),) if values else ()
 
 
 def _sources(graph: Graph, repeated: Iterable[int], unstored: Container[int]) -> list[int]:

@@ -1,23 +1,23 @@
-"""Solving a section: cut it into blocks, list each kind of block's options once, and chain them."""
+"""Solving a body: cut it into blocks, list each kind of block's options once, and chain them."""
 
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from jaxckpt._planner.ir.graph import Graph, Section
+from jaxckpt._planner.ir.graph import Body, Graph
 from jaxckpt._planner.ir.schedule import Schedule, Steps, renamed
 from jaxckpt._planner.solve import chain
+from jaxckpt._planner.solve.barriers import barrier, stream_barrier
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
 from jaxckpt._planner.solve.chunking import Settings
-from jaxckpt._planner.solve.fences import fence, stream_fence
 from jaxckpt._planner.solve.options import BlockSolver, Menu
 
 # Recomputing everything from the start each time would make the program quadratically long.
 _MOST_PASSES = 4
 
 
-class Rung(NamedTuple):
+class Candidate(NamedTuple):
     """A schedule's estimated memory and cost, and a function that builds it."""
 
     memory: int
@@ -25,13 +25,15 @@ class Rung(NamedTuple):
     build: Callable[[], Schedule]
 
 
-class SolvedSection:
-    """A section as a solved chain of blocks."""
+class SolvedBody:
+    """A body as a solved chain of blocks."""
 
-    def __init__(self, graph: Graph, section: Section, settings: Settings, *, seeded: bool) -> None:
+    def __init__(
+        self, graph: Graph, body: Body, settings: Settings, *, cotangent_known: bool
+    ) -> None:
         self._graph = graph
-        derived = Derived(graph, section)
-        self._blocks = cut(graph, section, derived)
+        derived = Derived(graph, body)
+        self._blocks = cut(graph, body, derived)
         self._menus: list[tuple[Menu, Callable[[Steps], Steps]]] = []
         solved: dict[Hashable, tuple[Menu, list[int], list[int]]] = {}
         stages = []
@@ -39,7 +41,9 @@ class SolvedSection:
             tail = block is self._blocks[-1]
             key, nodes, values = _pattern(graph, block, derived, unique=tail)
             if key not in solved:
-                menu = BlockSolver(graph, block, derived, settings).menu(tail=tail, seeded=seeded)
+                menu = BlockSolver(graph, block, derived, settings).menu(
+                    tail=tail, cotangent_known=cotangent_known
+                )
                 solved[key] = menu, nodes, values
                 self._menus.append((menu, lambda steps: steps))
             else:
@@ -50,7 +54,7 @@ class SolvedSection:
                     values=dict(zip(their_values, values, strict=True)),
                 )
                 self._menus.append((menu, rename))
-            once = any(graph.nodes[n].pinned for n in block.forward)
+            once = any(graph.nodes[n].effectful for n in block.forward)
             stages.append(
                 chain.Stage(
                     menu.options,
@@ -63,44 +67,48 @@ class SolvedSection:
         self.distinct_blocks = len(solved)
         self._solution = chain.Solution(stages)
 
-    def rungs(self) -> list[Rung]:
-        """The section's schedules, from the cheapest to the smallest."""
-        solution, rungs = self._solution, []
+    def candidates(self) -> list[Candidate]:
+        """The body's schedules, from the cheapest to the smallest."""
+        solution, candidates = self._solution, []
         # A short chain is cheap to compile however often it is run.
         most = _MOST_PASSES * max(len(self._blocks), 8)
         for point in reversed(range(len(solution.memory))):
             moves = solution.moves(point)
-            if rungs and _rerun(moves) > most:
+            if candidates and _rerun(moves) > most:
                 break
             build = functools.partial(self._build, moves, len(self._blocks))
-            rungs.append(Rung(int(solution.memory[point]), float(solution.cost[point]), build))
-        return rungs
+            candidates.append(
+                Candidate(int(solution.memory[point]), float(solution.cost[point]), build)
+            )
+        return candidates
 
-    def _build(self, moves: Sequence[chain.Tape | chain.Redo], stop: int) -> Schedule:
+    def _build(self, moves: Sequence[chain.Save | chain.Recompute], stop: int) -> Schedule:
         forward: list[Steps] = []
         backward: list[Steps] = []
         for move in moves:
-            if isinstance(move, chain.Tape):
+            if isinstance(move, chain.Save):
                 menu, rename = self._menus[move.stage]
-                way = menu.ways[move.option]
+                strategy = menu.strategies[move.option]
                 ends_stretch = move.stage + 1 == stop < len(self._blocks)
-                forward.append(rename(way.last if ends_stretch else way.forward))
-                backward.append(rename(way.backward))
+                forward.append(rename(strategy.last if ends_stretch else strategy.forward))
+                backward.append(rename(strategy.backward))
             else:
                 for stage in range(move.start, move.stop):
                     menu, rename = self._menus[stage]
-                    forward += [rename(menu.run), stream_fence(self._graph, self._blocks[stage])]
+                    forward += [rename(menu.run), stream_barrier(self._graph, self._blocks[stage])]
                 again = self._build(move.moves, move.stop)
-                hide = fence(self._graph, again.forward)
+                hide = barrier(self._graph, again.forward)
                 backward.append((*hide, *again.forward, *again.backward))
         return Schedule(
             *(tuple(step for part in half for step in part) for half in (forward, backward[::-1]))
         )
 
 
-def _rerun(moves: Sequence[chain.Tape | chain.Redo]) -> int:
-    redos = [move for move in moves if isinstance(move, chain.Redo)]
-    return sum(redo.stop - redo.start + _rerun(redo.moves) for redo in redos)
+def _rerun(moves: Sequence[chain.Save | chain.Recompute]) -> int:
+    recomputes = [move for move in moves if isinstance(move, chain.Recompute)]
+    return sum(
+        recompute.stop - recompute.start + _rerun(recompute.moves) for recompute in recomputes
+    )
 
 
 def _pattern(
@@ -115,14 +123,14 @@ def _pattern(
     for n in (*block.forward, *block.backward):
         node = graph.nodes[n]
         ends = tuple(numbers.setdefault(v, len(numbers)) for v in (*node.ins, *node.outs))
-        key.append((node.op, node.settings, node.flops, node.pinned, n in derived.nodes, ends))
+        key.append((node.op, node.settings, node.flops, node.effectful, n in derived.nodes, ends))
     roles = (
         block.outputs,
         block.results,
         block.before,
         block.after,
         graph.external,
-        graph.terms,
+        graph.partial_sums,
         graph.literals,
     )
     arguments = graph.remember(lambda: set(graph.inputs), "inputs")
