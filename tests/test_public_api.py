@@ -16,6 +16,8 @@ import pytest
 from jaxckpt._cli import main
 
 MODULES = ("", ".layers", ".linen", ".models", ".nnx", ".parity", ".policies", ".precision")
+# Their constructors take private types.
+ONLY_RETURNED = ("jaxckpt.Plan", "jaxckpt.Report")
 PINNED = Path(__file__).with_name("public_api.json")
 
 
@@ -34,10 +36,14 @@ def parameters(value):
 
 def members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("jaxckpt")]
-    names = {name for base in ours for name in vars(base)}
-    if dataclasses.is_dataclass(cls):
-        names |= {field.name for field in dataclasses.fields(cls)}
-    return sorted(name for name in names if not name.startswith("_") or name == "__call__")
+    fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    found = {}
+    for name in sorted({*fields, *(name for base in ours for name in vars(base))}):
+        # An NNX module's metaclass hides the parameters of its constructor.
+        if name[0] != "_" or name == "__call__" or (name == "__init__" and not fields):
+            method = None if name in fields else getattr(cls, name)
+            found[name] = parameters(method) if inspect.isroutine(method) else None
+    return found
 
 
 def names():
@@ -46,12 +52,9 @@ def names():
         module = importlib.import_module(f"jaxckpt{suffix}")
         for name in module.__all__:
             path, value = f"{module.__name__}.{name}", getattr(module, name)
-            found[path] = parameters(value)
-            for member in members(value) if inspect.isclass(value) else ():
-                method = getattr(value, member, None)
-                found[f"{path}.{member}"] = (
-                    parameters(method) if inspect.isroutine(method) else None
-                )
+            found[path] = None if path in ONLY_RETURNED else parameters(value)
+            if inspect.isclass(value):
+                found |= {f"{path}.{member}": text for member, text in members(value).items()}
     return found
 
 
@@ -85,6 +88,7 @@ def breaks(old, new):
     """Why some call that fits the signature `old` does not fit `new`, or means something else."""
     before, after = (list(signature(text).parameters.values()) for text in (old, new))
     kinds, by_name = {p.kind for p in after}, {p.name: p for p in after}
+    either = inspect.Parameter.POSITIONAL_OR_KEYWORD
     for position, p in enumerate(before):
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             if p.kind not in kinds:
@@ -92,10 +96,7 @@ def breaks(old, new):
         elif p.kind == p.KEYWORD_ONLY:
             if p.name not in by_name and p.VAR_KEYWORD not in kinds:
                 yield f"{p.name} is gone"
-        elif position >= len(after) or after[position].kind not in (
-            p.kind,
-            p.POSITIONAL_OR_KEYWORD,
-        ):
+        elif position >= len(after) or after[position].kind not in (p.kind, either):
             yield f"{p.name} is no longer at position {position}"
         elif p.kind != p.POSITIONAL_ONLY and after[position].name != p.name:
             yield f"{after[position].name} has taken the place of {p.name}"
