@@ -1,200 +1,193 @@
-"""Reading and writing models in the Hugging Face format: config.json and safetensors."""
+"""Between Flax's parameters and the tensors of a model in the Hugging Face format."""
 
 import dataclasses
-import json
-import os
 import re
-import shutil
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
 from flax import traverse_util
 from jax import numpy as jnp
+from jax.sharding import Sharding
 
-Source = str | os.PathLike[str]
+from jaxckpt.models._files import SHARD_SIZE, Source, Tensors, staged, write_json, write_weights
+from jaxckpt.models._quantized import Quantized, quantize
+
 Params = dict[str, Any]
-_Config = TypeVar("_Config")
+_Key = tuple[str, ...]
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_WEIGHTS = "model.safetensors"
-
-
-def locate(source: Source, filename: str) -> Path:
-    """Finds one of a model's files in a local folder, or downloads it from the hub."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        if not (folder / filename).is_file():
-            raise FileNotFoundError(
-                f"{folder} has no {filename}. Name a folder written by save_pretrained."
-            )
-        return folder / filename
-    if folder.exists():
-        raise NotADirectoryError(f"{folder} is a file. Name the folder that holds {filename}.")
-    if not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
-        raise FileNotFoundError(
-            f'There is no folder {folder}. Name a folder, or a hub model as "owner/name".'
-        )
-    try:
-        import huggingface_hub
-    except ImportError as error:
-        raise ImportError(
-            f"There is no folder {source}, and downloading it needs huggingface_hub. "
-            'Run `pip install ".[hub]"` in the jaxckpt checkout.'
-        ) from error
-    try:
-        return Path(huggingface_hub.hf_hub_download(source, filename))
-    except Exception as error:  # The client's errors share no base class.
-        reason = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"There is no folder {source}, and the hub gave no {filename} for that name. "
-            f"Check the name and the connection. ({reason})"
-        ) from error
+# Narrower floats, such as FP8, come with scales that belong to a scheme of quantization.
+_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def check_config(config: Any, *, heads: Mapping[str, str]) -> None:
-    """Checks a config's numbers. `heads` maps each count of heads to the width it must divide."""
-    for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
-        if value is None and field.type == int | None:
-            continue
-        if field.type is float:
-            valid, wanted = isinstance(value, int | float) and 0 <= value < 1, "a number in [0, 1)"
-        else:
-            least = 0 if field.name.endswith("_id") else 1
-            valid = isinstance(value, int | np.integer) and value >= least
-            wanted = f"an integer of at least {least}"
-        if not valid or isinstance(value, bool):
-            raise ValueError(f"{field.name}={value!r} must be {wanted}.")
-    for count, width in heads.items():
-        if getattr(config, width) % getattr(config, count):
-            raise ValueError(
-                f"{count}={getattr(config, count)} must divide {width}={getattr(config, width)}."
-            )
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Format:
-    """How one architecture is stored.
+    """How one architecture's tensors are stored.
 
     Attributes:
-        model_type: The value of that key in config.json.
-        architecture: The transformers class that loads the saved files.
-        fixed: Settings of config.json for which only this value is implemented.
-        prefix: What that class puts before the names of the base model's tensors.
+        prefix: What transformers puts before the names of the base model's tensors.
         transposed: Whether dense kernels are stored as (outputs, inputs).
         tied: The names of the token embedding, ours first. A file may have any of them.
         constants: A pattern for tensors that some files hold, but that are not weights.
-        head: Tensors that are stored without the prefix, and are zero if absent.
+        head: Tensors that are stored without the prefix.
+        optional: Tensors that are zero if absent.
+        stacked: The module whose parameters have a leading axis of layers.
+        config_file: The file that describes the tensors.
     """
 
-    model_type: str
-    architecture: str
-    fixed: Mapping[str, Any]
     prefix: str
     transposed: bool
-    tied: tuple[str, ...]
-    constants: str
+    tied: tuple[str, ...] = ()
+    constants: str = "(?!)"
     head: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    stacked: str | None = None
+    config_file: str = "config.json"
 
-    def read_config(self, source: Source, cls: type[_Config]) -> _Config:
-        """Builds the dataclass `cls` from the keys of config.json that it names."""
-        path = locate(source, "config.json")
-        try:
-            stored = json.loads(path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{path} is not valid JSON ({error}). Save it again.") from error
-        found = stored.get("model_type") if isinstance(stored, dict) else None
-        if found != self.model_type:
-            raise ValueError(
-                f"{path} has model_type={found!r}. Name a model of type {self.model_type!r}."
-            )
-        for key, value in self.fixed.items():
-            if stored.get(key, value) != value:
-                raise ValueError(f"{path} has {key}={stored[key]!r}; only {value!r} is supported.")
-        names = {field.name for field in dataclasses.fields(cls)}  # pyright: ignore[reportArgumentType]
-        try:
-            return cls(**{key: stored[key] for key in names & stored.keys()})
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from error
+    def read(self, tensors: Tensors, shapes: Params, shardings: Any = None) -> Params:
+        """Reads parameters like `shapes`. Each is in its place before the next is read.
 
-    def read_params(self, source: Source, shapes: Params) -> Params:
-        """Reads float32 parameters with the structure and shapes of `shapes`."""
-        path = locate(source, _WEIGHTS)
+        Args:
+            tensors: The stored tensors.
+            shapes: The parameters' shapes and dtypes.
+            shardings: Where they go, as in `jax.device_put`.
+        """
         try:
-            with safetensors.safe_open(path, "numpy") as file:
-                return self._read_tensors(file, shapes)
-        except safetensors.SafetensorError as error:
+            stored = self._match(tensors, shapes)
+        except ValueError as error:
             raise ValueError(
-                f"{path} is cut short or is not a safetensors file ({error}). "
-                "Download or save it again."
+                f"{tensors} doesn't fit the model in its {self.config_file}: {error}. "
+                "Take all files from the same model."
             ) from error
-        except ValueError as error:
-            raise ValueError(
-                f"{path} doesn't fit the model in its config.json: {error}. "
-                "Take both files from the same model."
-            ) from error
+        self._check_tied(tensors)
+        places = _flatten(_for_each_array(shardings, shapes))
 
-    def write(self, folder: Source, config: Any, params: Params, shapes: Params) -> None:
-        """Writes config.json and the weights, in float32, creating `folder` if need be."""
+        def tensor(key: _Key, name: str) -> np.ndarray:
+            array = tensors.read(stored[name])
+            return array.T if self._is_transposed(key) else array
+
+        params = {}
+        for key, like in _flatten(shapes).items():
+            value = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), like)
+            for layer, name in self._names(key, like):
+                if name in stored:
+                    _fill(value, layer, tensor(key, name))
+            params[key] = jax.block_until_ready(jax.tree.map(_place, value, places[key]))
+        return traverse_util.unflatten_dict(params)
+
+    def named(self, params: Params, shapes: Params) -> Iterator[tuple[str, np.ndarray]]:
+        """Checks `params` against `shapes` at once, and gives the tensors to store one by one."""
         given, wanted = _flatten(params), _flatten(shapes)
         for key in [*wanted, *given]:
             have, need = (np.shape(t[key]) if key in t else "nothing" for t in (given, wanted))
             if have != need:
                 raise ValueError(
-                    f"params has {have} at {'/'.join(key)}, where the model has {need}. "
-                    'Pass the "params" collection of this model.'
+                    f"The parameters have {have} at {'/'.join(key)}, where the model has {need}. "
+                    'Pass the "params" collection of this model, or for an adapter its "lora".'
                 )
-        tensors = {}
-        for key, value in given.items():
-            name, array = _tensor_name(key), np.asarray(value, np.float32)
-            array = array.T if self._is_transposed(key) else array
-            tensors[name if name in self.head else self.prefix + name] = np.ascontiguousarray(array)
-        stored = {"model_type": self.model_type, "architectures": [self.architecture]}
-        text = json.dumps({**stored, **self.fixed, **dataclasses.asdict(config)}, default=int)
-        folder = Path(folder).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        safetensors.numpy.save_file(tensors, folder / _WEIGHTS, metadata={"format": "pt"})
-        (folder / "config.json").write_text(text + "\n")
-        # safetensors renames a temporary file, which only its owner can read.
-        shutil.copymode(folder / "config.json", folder / _WEIGHTS)
 
-    def _is_transposed(self, key: tuple[str, ...]) -> bool:
+        def tensors() -> Iterator[tuple[str, np.ndarray]]:
+            for key, value in given.items():
+                whole = np.asarray(value, wanted[key].dtype)
+                for layer, name in self._names(key, whole):
+                    array = whole[layer].T if self._is_transposed(key) else whole[layer]
+                    yield (name if name in self.head else self.prefix + name), array
+
+        return tensors()
+
+    def write(
+        self,
+        folder: Source,
+        config: Mapping[str, Any],
+        params: Params,
+        shapes: Params,
+        shard_size: int = SHARD_SIZE,
+    ) -> None:
+        """Writes the config and the weights, whole or not at all, creating `folder` if need be."""
+        tensors = self.named(params, shapes)
+        with staged(folder) as scratch:
+            write_weights(scratch, tensors, shard_size)
+            write_json(scratch / self.config_file, config)
+
+    def _is_transposed(self, key: _Key) -> bool:
         return self.transposed and key[-1] == "kernel"
 
-    def _read_tensors(self, file: Any, shapes: Params) -> Params:
-        unread = {name.removeprefix(self.prefix): name for name in file.offset_keys()}
+    def _names(self, key: _Key, like: Any) -> list[tuple[Any, str]]:
+        """The tensors of a parameter, each with its index there: "h.0.ln_1.weight" for a scale."""
+        name = re.sub(r"\b(h|layers)_(\d+)", r"\1.\2", ".".join(key))
+        name = re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
+        if key[0] != self.stacked:
+            return [(..., name)]
+        return [(i, name.replace(".", f".{i}.", 1)) for i in range(like.shape[0])]
+
+    def _match(self, tensors: Tensors, shapes: Params) -> dict[str, str]:
+        """From our names to the stored ones, having checked every header."""
+        unread = {name.removeprefix(self.prefix): name for name in tensors.shapes}
+        if len(unread) < len(tensors.shapes):
+            twice = min(tensors.shapes.keys() - unread.values())
+            raise ValueError(f"{twice} is there both with and without the prefix {self.prefix}")
         if tied := [unread.pop(name) for name in self.tied if name in unread]:
             unread[self.tied[0]] = tied[0]
-        params = {}
+        stored = {}
         for key, like in _flatten(shapes).items():
-            name = _tensor_name(key)
-            shape = like.shape[::-1] if self._is_transposed(key) else like.shape
-            if name in unread:
-                array = file.get_tensor(unread.pop(name))
-            elif name in self.head:
-                array = np.zeros(shape, np.float32)
-            else:
-                raise ValueError(f"{name} is missing")
-            if array.shape != shape:
-                raise ValueError(f"{name} has shape {array.shape}, not {shape}")
-            if not jnp.issubdtype(array.dtype, jnp.floating):
-                raise ValueError(f"{name} is {array.dtype}, not floating point")
-            params[key] = jnp.array(array.T if self._is_transposed(key) else array, jnp.float32)
-        extra = sorted(name for name in unread if not re.fullmatch(self.constants, name))
-        if extra:
+            shape = like.shape[key[0] == self.stacked :][:: -1 if self._is_transposed(key) else 1]
+            for _, name in self._names(key, like):
+                if name not in unread:
+                    if name in self.optional:
+                        continue
+                    raise ValueError(f"{name} is missing")
+                stored[name] = found = unread.pop(name)
+                if tensors.shapes[found] != shape:
+                    raise ValueError(f"{name} has shape {tensors.shapes[found]}, not {shape}")
+                if tensors.dtypes[found] not in _FLOATS:
+                    dtype = tensors.dtypes[found]
+                    raise ValueError(f"{name} is {dtype}, not floating point of 16 bits or more")
+        if extra := sorted(name for name in unread if not re.fullmatch(self.constants, name)):
             raise ValueError(f"the model has no place for {extra[0]} ({len(extra)} such tensors)")
-        return traverse_util.unflatten_dict(params)
+        return stored
+
+    def _check_tied(self, tensors: Tensors) -> None:
+        """transformers unties copies that differ, so keeping only one would change the logits."""
+        copies = [name for name in tensors.shapes if name.removeprefix(self.prefix) in self.tied]
+        for name in copies[1:]:
+            if not np.array_equal(tensors.read(name), tensors.read(copies[0])):
+                raise ValueError(
+                    f"{tensors}: {name} differs from {copies[0]}, though config.json ties them. "
+                    "Remove one of them. A Llama can keep both, with tie_word_embeddings false."
+                )
 
 
 def _flatten(tree: Params) -> Any:
     return traverse_util.flatten_dict(tree)
 
 
-def _tensor_name(key: tuple[str, ...]) -> str:
-    """Turns ("h_0", "ln_1", "scale") into "h.0.ln_1.weight"."""
-    name = re.sub(r"\b(h|layers)_(\d+)", r"\1.\2", ".".join(key))
-    return re.sub(r"\.(kernel|scale|embedding)$", ".weight", name)
+def _for_each_array(shardings: Any, shapes: Params) -> Params:
+    """Spreads a prefix of the tree over all of it."""
+
+    def spread(where: Any, part: Any) -> Any:
+        place: Callable[[Any], Any] = where if callable(where) else lambda _: where
+        return jax.tree.map(place, part)
+
+    try:
+        return jax.tree.map(spread, shardings, shapes, is_leaf=lambda x: x is None)
+    except ValueError as error:
+        raise ValueError(
+            "shardings must be a sharding, a function from a parameter's shape to one, or a tree "
+            f"of them like the parameters. ({error})"
+        ) from error
+
+
+def _fill(value: np.ndarray | Quantized, index: Any, tensor: np.ndarray) -> None:
+    if isinstance(value, Quantized):
+        rounded = quantize(tensor, value.bits)
+        value.codes[index], value.scales[index] = rounded.codes, rounded.scales
+    else:
+        value[index] = tensor
+
+
+def _place(array: np.ndarray, where: Any) -> jax.Array:
+    if isinstance(where, Sharding):
+        # Unlike device_put, this sends nothing between processes.
+        return jax.make_array_from_callback(array.shape, where, array.__getitem__)
+    return jnp.asarray(array) if where is None else jax.device_put(array, where)

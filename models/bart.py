@@ -11,22 +11,31 @@ from jax.typing import DTypeLike
 
 import jaxckpt.linen
 from jaxckpt.models._biases import biased
-from jaxckpt.models._pretrained import Format, Params, Source, check_config
+from jaxckpt.models._files import Origin, Source
+from jaxckpt.models._pretrained import Format, Params
+from jaxckpt.models._settings import check_config, read_config
 
 __all__ = ["Bart", "BartConfig", "BartDecoderLayer"]
 
 LayerState = dict[str, dict[str, jax.Array]]
 
+_FIXED = {
+    "activation_function": "gelu",
+    "scale_embedding": False,
+    "encoder_layerdrop": 0.0,
+    "decoder_layerdrop": 0.0,
+    "tie_word_embeddings": True,
+}
+# What transformers takes for an absent key, where bart-base has something else.
+_ABSENT = {
+    "attention_dropout": 0.0,
+    "activation_dropout": 0.0,
+    "d_model": 1024,
+    **{f"{side}coder_layers": 12 for side in ("en", "de")},
+    **{f"{side}coder_attention_heads": 16 for side in ("en", "de")},
+    **{f"{side}coder_ffn_dim": 4096 for side in ("en", "de")},
+}
 _FORMAT = Format(
-    model_type="bart",
-    architecture="BartForConditionalGeneration",
-    fixed={
-        "activation_function": "gelu",
-        "scale_embedding": False,
-        "encoder_layerdrop": 0.0,
-        "decoder_layerdrop": 0.0,
-        "tie_word_embeddings": True,
-    },
     prefix="model.",
     transposed=True,
     tied=(
@@ -37,6 +46,7 @@ _FORMAT = Format(
     ),
     constants=r"(en|de)coder\.version",
     head=("final_logits_bias",),
+    optional=("final_logits_bias",),
 )
 _INIT = nn.initializers.normal(0.02)
 # The published tables of positions begin with two unused rows.
@@ -66,7 +76,13 @@ class BartConfig:
 
     def __post_init__(self) -> None:
         heads = {"encoder_attention_heads": "d_model", "decoder_attention_heads": "d_model"}
-        check_config(self, heads=heads)
+        check_config(self, divides=heads)
+
+    @classmethod
+    def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
+        """Reads config.json, and no weights, from a folder or a hub name."""
+        origin, fixed = Origin(source, revision), _FIXED | {"is_causal": None}
+        return read_config(origin, cls, model_type="bart", fixed=fixed, defaults=_ABSENT)
 
 
 class _Part(nn.Module):
@@ -331,20 +347,24 @@ class Bart(nn.Module):
         return self.shared.attend(x) + self.final_logits_bias, attentions, cache
 
     @classmethod
-    def from_pretrained(cls, source: Source, **attributes: Any) -> tuple[Self, Params]:
+    def from_pretrained(
+        cls, source: Source, *, revision: str | None = None, **attributes: Any
+    ) -> tuple[Self, Params]:
         """Loads a model and its parameters from a hub name or a folder, as `GPT2` does.
 
         Args:
             source: Such as "facebook/bart-base".
+            revision: A branch, tag or commit on the hub.
             **attributes: `dtype`, `train` and `checkpoint`.
         """
-        model = cls(_FORMAT.read_config(source, BartConfig), **attributes)
-        return model, _FORMAT.read_params(source, model._shapes())
+        model = cls(BartConfig.from_pretrained(source, revision=revision), **attributes)
+        return model, _FORMAT.read(Origin(source, revision).weights(), model._shapes())
 
     @nn.nowrap
     def save_pretrained(self, params: Params, folder: Source) -> None:
-        """Writes config.json and model.safetensors, which transformers can load too."""
-        _FORMAT.write(folder, self.config, params, self._shapes())
+        """Writes config.json and the weights, in float32, which transformers can load too."""
+        stored = {"model_type": "bart", "architectures": ["BartForConditionalGeneration"], **_FIXED}
+        _FORMAT.write(folder, stored | dataclasses.asdict(self.config), params, self._shapes())
 
     def _embed(self, tokens: jax.Array) -> jax.Array:
         # As in transformers, looking up the padding token doesn't train its embedding.

@@ -10,19 +10,20 @@ from jax import numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxckpt.models._biases import biased
-from jaxckpt.models._pretrained import Format, Params, Source, check_config
+from jaxckpt.models._files import Origin, Source
+from jaxckpt.models._pretrained import Format, Params
+from jaxckpt.models._settings import check_config, read_config
 
 __all__ = ["GPT2", "GPT2Config"]
 
+_FIXED = {
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+    "is_causal": True,
+}
 _FORMAT = Format(
-    model_type="gpt2",
-    architecture="GPT2LMHeadModel",
-    fixed={
-        "activation_function": "gelu_new",
-        "scale_attn_weights": True,
-        "scale_attn_by_inverse_layer_idx": False,
-        "tie_word_embeddings": True,
-    },
     prefix="transformer.",
     transposed=False,
     tied=("wte.weight", "lm_head.weight"),
@@ -47,9 +48,15 @@ class GPT2Config:
     layer_norm_epsilon: float = 1e-5
     bos_token_id: int | None = 50256
     eos_token_id: int | None = 50256
+    pad_token_id: int | None = None
 
     def __post_init__(self) -> None:
-        check_config(self, heads={"n_head": "n_embd"})
+        check_config(self, divides={"n_head": "n_embd"})
+
+    @classmethod
+    def from_pretrained(cls, source: Source, *, revision: str | None = None) -> Self:
+        """Reads config.json, and no weights, from a folder or a hub name."""
+        return read_config(Origin(source, revision), cls, model_type="gpt2", fixed=_FIXED)
 
 
 class _Part(nn.Module):
@@ -146,26 +153,28 @@ class GPT2(_Part):
 
     @classmethod
     def from_pretrained(
-        cls, source: Source, *, dtype: DTypeLike = jnp.float32
+        cls, source: Source, *, revision: str | None = None, dtype: DTypeLike = jnp.float32
     ) -> tuple[Self, Params]:
         """Loads a model and its parameters.
 
         Args:
             source: A hub name such as "distilbert/distilgpt2", or a folder that holds
-                config.json and model.safetensors.
+                config.json and safetensors files.
+            revision: A branch, tag or commit on the hub.
             dtype: The dtype of the computation.
 
         Raises:
             FileNotFoundError: There is no such model, or it lacks one of the files.
             ValueError: A file is damaged, or the weights don't fit the config.
         """
-        model = cls(_FORMAT.read_config(source, GPT2Config), dtype)
-        return model, _FORMAT.read_params(source, model._shapes())
+        model = cls(GPT2Config.from_pretrained(source, revision=revision), dtype)
+        return model, _FORMAT.read(Origin(source, revision).weights(), model._shapes())
 
     @nn.nowrap
     def save_pretrained(self, params: Params, folder: Source) -> None:
-        """Writes config.json and model.safetensors, which transformers can load too."""
-        _FORMAT.write(folder, self.config, params, self._shapes())
+        """Writes config.json and the weights, in float32, which transformers can load too."""
+        stored = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], **_FIXED}
+        _FORMAT.write(folder, stored | dataclasses.asdict(self.config), params, self._shapes())
 
     @nn.nowrap
     def _shapes(self) -> Params:

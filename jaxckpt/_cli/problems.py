@@ -14,7 +14,7 @@ import jax
 from jaxckpt._cli import losses
 from jaxckpt._cli.layout import Layout
 from jaxckpt._cli.options import dtype_policy
-from jaxckpt.models import GPT2Config, gpt2
+from jaxckpt.models import GPT2Config
 
 
 class Problem(NamedTuple):
@@ -39,7 +39,7 @@ def problem_of(args: argparse.Namespace) -> Problem:
     if args.model in losses.BUILT_IN:
         build = losses.BUILT_IN[args.model]
     elif folder.is_dir():
-        build = functools.partial(losses.gpt2, gpt2._FORMAT.read_config(folder, GPT2Config))
+        build = functools.partial(losses.gpt2, GPT2Config.from_pretrained(folder))
     else:
         return _own(args.model, args.has_aux, layout)
     dtype = dtype_policy(args.dtype or "f32").compute_dtype

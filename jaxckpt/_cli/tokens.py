@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxckpt._base.errors import import_extra
-from jaxckpt.models._pretrained import locate
+from jaxckpt.models._files import Origin
 
 BYTE_VOCABULARY = 256
 # Tokenizers need about a hundred times the text's size, so they get it in pieces. No GPT-2 token
@@ -21,13 +21,13 @@ def tokenizer_files(source: str | None, vocab_size: int) -> dict[str, Path]:
     if source is None:
         return {}
     try:
-        files = {"tokenizer.json": locate(source, "tokenizer.json")}
+        files = {"tokenizer.json": Origin(source).locate("tokenizer.json")}
     except FileNotFoundError:
         if vocab_size == BYTE_VOCABULARY:
             return {}
         raise
     with contextlib.suppress(FileNotFoundError):
-        files["tokenizer_config.json"] = locate(source, "tokenizer_config.json")
+        files["tokenizer_config.json"] = Origin(source).locate("tokenizer_config.json")
     return files
 
 
