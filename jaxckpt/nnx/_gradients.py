@@ -13,13 +13,14 @@ import jax
 from flax import nnx
 
 from jaxckpt import _planner
+from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._values import substitute
 
 
 def value_and_grad(
     loss: Callable[..., Any],
     *,
-    budget: int | float | str,
+    budget: int | float | str | None = None,
     argnums: int | nnx.DiffState | Sequence[int | nnx.DiffState] = 0,
     has_aux: bool = False,
     device: Any = None,
@@ -28,7 +29,8 @@ def value_and_grad(
 
     Args:
         loss: A function of modules and any other values, which may update the modules' state.
-        budget: As for `jaxckpt.plan`.
+        budget: As for `jaxckpt.plan`. With none, `jaxckpt.nnx.jit` plans the gradient as part of
+            the whole step, and anywhere else it is the plain gradient.
         argnums: The arguments to differentiate. For a module that means its `nnx.Param`s, unless
             an `nnx.DiffState` gives another filter.
         has_aux: Whether `loss` returns a pair of the loss and anything else.
@@ -54,6 +56,8 @@ def value_and_grad(
 
     @functools.wraps(loss)
     def step(*args: Any, **kwargs: Any) -> Any:
+        if budget is None and deferral.value is None:
+            return nnx.value_and_grad(loss, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
         if kwargs and any(not 0 <= x.argnum < len(args) for x in chosen):
             bound = inspect.signature(loss).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs

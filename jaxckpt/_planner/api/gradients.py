@@ -4,14 +4,19 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.core import Tracer
 
 from jaxckpt._planner.devices.target import check_device, target_of
-from jaxckpt._planner.driver.budget import parse_budget
+from jaxckpt._planner.driver.budget import Budget, parse_budget
 from jaxckpt._planner.driver.planning import planning_of
 from jaxckpt._planner.emit.step import as_step, plain_step
-from jaxckpt._planner.frontend.program import check_argnums, trace
+from jaxckpt._planner.frontend.program import Call, check_argnums, trace
 from jaxckpt._planner.ir.schedule import Schedule
+
+# While `jaxckpt.jit` traces a step, this holds what a gradient with no budget hands its `Program`
+# to, for a function from the inputs to (outputs, gradients). JAX's trace caches are keyed by it.
+deferral = jax.make_user_context(default_value=None)
 
 
 def value_and_grad(
@@ -19,13 +24,14 @@ def value_and_grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
-    budget: int | float | str,
+    budget: int | float | str | None = None,
     device: Any = None,
 ) -> Callable[..., Any]:
     """As `jax.value_and_grad`, within a memory budget.
 
     It works eagerly and under `jax.jit`, and plans once for each program and set of shapes.
-    `jaxckpt.plan` describes `budget` and `device`.
+    `jaxckpt.plan` describes `budget` and `device`. With no budget, `jaxckpt.jit` plans it as part
+    of the whole step, and anywhere else it is the plain gradient.
 
     Raises:
         BudgetError: At the call, if no plan keeps the budget.
@@ -37,21 +43,16 @@ def value_and_grad(
         >>> float(value), float(gradient)
         (6.0, 3.0)
     """
-    parsed, positions, device = parse_budget(budget), check_argnums(argnums), check_device(device)
+    parsed = None if budget is None else parse_budget(budget)
+    positions, device = check_argnums(argnums), check_device(device)
 
     @functools.wraps(loss)
     def step(*args: Any, **kwargs: Any) -> Any:
+        if parsed is None and deferral.value is None:
+            return jax.value_and_grad(loss, positions, has_aux)(*args, **kwargs)
         call = trace(loss, args, kwargs, positions, has_aux)
         try:
-            program, planning = call.program, planning_of(call.program)
-            # Under a jit, arrays that are not tracers become constants of the compiled program.
-            traced = any(isinstance(x, Tracer) for x in call.inputs)
-            target = target_of(call.inputs, device, arguments=0 if traced else len(call.inputs))
-            schedule: Schedule | None = planning.record(target, parsed)._schedule
-            if schedule is not None:
-                function = as_step(planning.step(schedule), program.step, program.outputs)
-            else:
-                function = plain_step(program.step, program.outputs) if traced else planning.plain
+            function = _within(parsed, call, device) if parsed else deferral.value(call.program)
             outputs, gradients = function(*call.inputs)
         except BaseException:
             call.capture.discard()
@@ -62,12 +63,24 @@ def value_and_grad(
     return step
 
 
+def _within(budget: Budget, call: Call, device: Any) -> Callable[..., Any]:
+    """The call's step, from the inputs to the outputs and the gradients."""
+    program, planning = call.program, planning_of(call.program)
+    # Under a jit, arrays that are not tracers become constants of the compiled program.
+    traced = any(isinstance(x, Tracer) for x in call.inputs)
+    target = target_of(call.inputs, device, arguments=0 if traced else len(call.inputs))
+    schedule: Schedule | None = planning.record(target, budget)._schedule
+    if schedule is not None:
+        return as_step(planning.step(schedule), program.step, program.outputs)
+    return plain_step(program.step, program.outputs) if traced else planning.plain
+
+
 def grad(
     loss: Callable[..., Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
-    budget: int | float | str,
+    budget: int | float | str | None = None,
     device: Any = None,
 ) -> Callable[..., Any]:
     """As `jax.grad`, within a memory budget. See `jaxckpt.value_and_grad`."""
