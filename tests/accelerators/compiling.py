@@ -1,7 +1,7 @@
 import jax
 
 from jaxckpt._base.memory import working_memory
-from jaxckpt._planner.devices.cards import CHIPS
+from jaxckpt._planner.devices.cudnn import unattached_options
 from jaxckpt._planner.devices.topologies import unattached
 
 
@@ -12,7 +12,7 @@ def compiled_step(loss, shapes, device, **options):
         lambda s: jax.ShapeDtypeStruct(s.shape, s.dtype, sharding=on_device), shapes
     )
     step = jax.jit(jax.value_and_grad(loss, **options))
-    return step.lower(*placed).compile(CHIPS[device].compiler_options)
+    return step.lower(*placed).compile(unattached_options(device))
 
 
 def memory(loss, shapes, device, **options):

@@ -34,11 +34,6 @@ class Gpu:
             return self.memory - max(_GiB, self.memory // 32)
         return self.memory * 3 // 4
 
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        """What a compile needs when the card is not there to run anything."""
-        return {"xla_gpu_autotune_level": 0}
-
 
 @dataclasses.dataclass(frozen=True)
 class Tpu:
@@ -48,10 +43,6 @@ class Tpu:
     rank: int
     usable_memory: int
     cores: str = "default"
-
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        return {}
 
 
 CHIPS: dict[str, Gpu | Tpu] = {

@@ -211,11 +211,11 @@ def _convolution(instruction: Instruction, kernel: Array, result: Array, dtype: 
 
 def _attention(instruction: Instruction, operands: list[Array], *, backward: bool) -> Product:
     *heads, queries, keys = instruction.numbers(
-        r'"intermediate_tensor_shape":\{.*?"dimensions":\[([^\]]*)'
+        r'"intermediate_tensor_shape": ?\{.*?"dimensions": ?\[([^\]]*)'
     )
     pairs = queries * keys
-    if re.search(r'"mask_type":"\w*CAUSAL', instruction.attributes):
-        window = int(instruction.find(r'"sliding_window_length":"?(\d+)') or 0)
+    if re.search(r'"mask_type": ?"\w*CAUSAL', instruction.attributes):
+        window = int(instruction.find(r'"sliding_window_length": ?"?(\d+)') or 0)
         reach = min(window or keys, keys, queries)
         pairs = reach * queries - reach * reach // 2
     # The backward pass makes the scores again, and then four gradients.

@@ -17,6 +17,7 @@ from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.devices import placement as where
 from jaxckpt._planner.devices.calibration import calibrated
 from jaxckpt._planner.devices.cards import CHIPS, chip_name, kind_of, speeds_of
+from jaxckpt._planner.devices.cudnn import cudnn_obstacle, unattached_options
 from jaxckpt._planner.devices.topologies import unattached
 from jaxckpt._planner.devices.trials import Compiled, trial, trial_options
 
@@ -70,9 +71,18 @@ class Target:
         return calibrated(local[0], self.speeds) if local else self.speeds
 
     @property
+    def required_options(self) -> dict[str, Any]:
+        """The compiler's options without which nothing compiles for this target."""
+        return unattached_options(self.chip) if self.chip else {}
+
+    @property
     def compiler_options(self) -> dict[str, Any]:
-        """The options of a compile that is only measured."""
-        return trial_options(self.platform, self.chip)
+        """The options of a program that is only measured, and never run."""
+        return self.required_options | trial_options(self.platform)
+
+    def cudnn_obstacle(self) -> str | None:
+        """For a named card, why cuDNN's kernels can't be compiled here, with the fix; else None."""
+        return cudnn_obstacle(self.chip) if self.chip and self.platform == "gpu" else None
 
     def _local(self) -> list[Any]:
         return [d for d in self.hardware if d.process_index == jax.process_index()]
@@ -154,16 +164,21 @@ class Target:
         """Compiles and measures what was lowered for this target from arguments of `types`."""
         # The result outlives this target, and must not keep its constants alive.
         bare = dataclasses.replace(self, types=(), constants={})
-        return trial(
-            lowered,
-            jaxpr,
-            types,
-            platform=self.platform,
-            options=self.compiler_options,
-            speeds=self.speeds,
-            calibrate=bare.calibrated_speeds,
-            devices=self.devices,
-        )
+        try:
+            return trial(
+                lowered,
+                jaxpr,
+                types,
+                platform=self.platform,
+                options=self.compiler_options,
+                speeds=self.speeds,
+                calibrate=bare.calibrated_speeds,
+                devices=self.devices,
+            )
+        except jax.errors.JaxRuntimeError as error:
+            if "__cudnn$" in lowered.as_text() and (obstacle := self.cudnn_obstacle()):
+                raise ImportError(obstacle) from error
+            raise
 
     def _lower(
         self, function: Callable[..., Any], arguments: Sequence[Any], donated: Sequence[int]

@@ -11,7 +11,6 @@ from jaxckpt._base.costs import flops
 from jaxckpt._base.memory import refused_memory, working_memory
 from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner.costs.speeds import Speeds
-from jaxckpt._planner.devices.cards import CHIPS
 from jaxckpt._planner.devices.kernels import Kernel, Product
 from jaxckpt._planner.devices.placement import bytes_per_device
 from jaxckpt._planner.devices.pricing import Event, Timing, Workload, workload_of
@@ -49,10 +48,10 @@ class Compiled(NamedTuple):
         return self.forecast()
 
 
-def trial_options(platform: str, chip: str | None) -> dict[str, Any]:
-    """The compiler's options for a program that never runs, on a platform or a named device."""
+def trial_options(platform: str) -> dict[str, Any]:
+    """The compiler's options for a program that never runs."""
     quirks = quirks_of(platform)
-    options = dict(CHIPS[chip].compiler_options) if chip else {}
+    options: dict[str, Any] = {}
     if quirks.assigns_buffers_before_llvm:
         options["xla_backend_optimization_level"] = 0
     if quirks.rematerializes:
