@@ -122,8 +122,10 @@ class Speeds:
         return traffic * (hits / self.cache_bandwidth + (1 - hits) / self.bandwidth)
 
     def _roofline(self, working: float, traffic: float) -> float:
-        p = self.overlap
-        return self.launch + self.library + (working**p + self._moving(traffic) ** p) ** (1 / p)
+        moving = self._moving(traffic)
+        longer, shorter = (working, moving) if working > moving else (moving, working)
+        excess = (1 + (shorter / longer) ** self.overlap) ** (1 / self.overlap) if longer else 1
+        return self.launch + self.library + longer * excess
 
 
 def bytes_sent(kind: str, size: float, devices: int) -> float:

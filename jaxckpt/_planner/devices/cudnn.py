@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib.metadata
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax import numpy as jnp
 
 from jaxckpt._planner.devices.cards import CHIPS, Gpu
 from jaxckpt._planner.devices.placement import at_top_level
-from jaxckpt._planner.devices.topologies import unattached
+from jaxckpt._planner.devices.topologies import cuda_version, unattached
 
 _DEVICELESS = {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO"}
 # It needs 9.15 or later. 9.29 is known not to work without a card.
@@ -45,16 +44,6 @@ def _compile(function: Any, name: str, options: dict[str, Any]) -> None:
 @functools.cache
 def cudnn_obstacle(name: str) -> str | None:
     """Why cuDNN's attention can't be compiled here for a card in `CHIPS`, with the fix; or None."""
-    lead = f"cuDNN's kernels can't be compiled for device=\"{name}\" on this machine"
-    if not _has_deviceless_mode(name):
-        return f"{lead}: jax {jax.__version__} needs the card for that. Upgrade to jax 0.12.1."
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return (
-            f"{lead}: they need libcuda.so.1, though no card. Run `conda install -c conda-forge "
-            "cuda-compat`, and add the cuda-compat folder of that environment to LD_LIBRARY_PATH."
-        )
 
     def attend(x: Any) -> Any:
         return jax.nn.dot_product_attention(x, x, x, implementation="cudnn")
@@ -62,9 +51,21 @@ def cudnn_obstacle(name: str) -> str | None:
     try:
         _compile(attend, name, unattached_options(name))
     except RuntimeError as error:
-        cuda = 13 if any(importlib.metadata.distributions(name="jax-cuda13-plugin")) else 12
-        return (
-            f"{lead} ({str(error).splitlines()[0]}). Not every cuDNN works without a card: run "
-            f"`pip install nvidia-cudnn-cu{cuda}=={_GOOD_CUDNN}`."
-        )
+        return f"cuDNN's kernels can't be compiled for device=\"{name}\" here. {_cure(name, error)}"
     return None
+
+
+def _cure(name: str, error: Exception) -> str:
+    if not _has_deviceless_mode(name):
+        return f"With jax {jax.__version__} they need the card. Upgrade to jax 0.12.1 or later."
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return (
+            "They need libcuda.so.1, though no card. Run `conda install -c conda-forge "
+            "cuda-compat`, and add the cuda-compat folder of that environment to LD_LIBRARY_PATH."
+        )
+    return (
+        f"Not every cuDNN works without a card: run `pip install nvidia-cudnn-cu{cuda_version()}"
+        f"=={_GOOD_CUDNN}`. This one said: {str(error).splitlines()[0]}"
+    )

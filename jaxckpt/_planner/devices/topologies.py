@@ -80,10 +80,15 @@ def _config(gpu: Gpu) -> str:
     """
 
 
+def cuda_version() -> int:
+    """The CUDA that JAX's plugin is installed for, or else that of the `gpu` extra."""
+    return 13 if importlib.util.find_spec("jax_cuda13_plugin") else 12
+
+
 def _load_cuda_compiler(name: str) -> None:
     """JAX drops its CUDA plugin when it finds no driver, which compiling doesn't need."""
-    cuda = 13 if importlib.util.find_spec("jax_cuda13_plugin") else 12
-    plugin = import_extra(f"jax_plugins.xla_cuda{cuda}", extra="gpu", needed_by=f'device="{name}"')
+    module = f"jax_plugins.xla_cuda{cuda_version()}"
+    plugin = import_extra(module, extra="gpu", needed_by=f'device="{name}"')
     jax.devices()  # Once its backends have started, JAX won't try to run anything on this one.
     switch = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
     before = os.environ.get(switch)

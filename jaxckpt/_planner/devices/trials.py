@@ -29,7 +29,8 @@ class Compiled(NamedTuple):
         timing: The parts of `seconds`.
         refused: Whether it is too large for the compiler to finish. Its memory is then a lower
             bound, and its time is that of its FLOPs.
-        forecast: Gives `predicted`.
+        workload: Its kernels, to time them at other speeds.
+        calibrate: Gives the speeds for `predicted`.
     """
 
     memory: int
@@ -40,12 +41,17 @@ class Compiled(NamedTuple):
     host: int
     timing: Timing
     refused: bool
-    forecast: Callable[[], float]
+    workload: Workload
+    calibrate: Callable[[], Speeds]
 
     @property
     def predicted(self) -> float:
         """Its time at the attached device's own speeds. The first use may measure those."""
         return self.forecast()
+
+    def forecast(self) -> float:
+        """`predicted`, as a function to call later."""
+        return self.workload.timing(self.calibrate()).seconds
 
 
 def trial_options(platform: str) -> dict[str, Any]:
@@ -92,12 +98,8 @@ def trial(
         total, host = memory + _held(compiled, ""), _held(compiled, "host_", "temp")
         workload = workload_of(compiled)
     timing = workload.timing(speeds)
-
-    def forecast() -> float:
-        return workload.timing(calibrate()).seconds
-
-    sent = round(timing.sent)
-    return Compiled(memory, jaxpr, timing.seconds, sent, total, host, timing, refused, forecast)
+    seconds, sent = timing.seconds, round(timing.sent)
+    return Compiled(memory, jaxpr, seconds, sent, total, host, timing, refused, workload, calibrate)
 
 
 def _held(compiled: jax.stages.Compiled, space: str, *others: str) -> int:
