@@ -27,12 +27,11 @@ from jax.extend.core import (
     primitives,
 )
 
-from jaxckpt._base.compat import barriers_hold, inner_jaxprs
+from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.jaxpr_key import jaxpr_key
 from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.remat import remat
 from jaxckpt._base.sizes import nbytes
-from jaxckpt._checkpoint.convolutions import has_convolution, with_fast_convolutions
 from jaxckpt._checkpoint.jaxprs import (
     BODIES,
     Flat,
@@ -110,9 +109,6 @@ def _checkpointed(jaxpr: Jaxpr, policy: Policy, prevent_cse: bool) -> Flat:
     for part, pure in _cut(jaxpr):
         if pure:
             run = _recomputable(part, policy)
-            if prevent_cse and not barriers_hold() and any(map(has_convolution, part.eqns)):
-                traced = trace_flat(run, [var.aval for var in part.invars], "checkpoint")
-                run = functools.partial(with_fast_convolutions(opened(traced)), *traced.consts)
             steps.append((part, remat(run, policy=_for_jax(policy), prevent_cse=prevent_cse)))
         else:
             within = functools.partial(_checkpointed, policy=policy, prevent_cse=prevent_cse)

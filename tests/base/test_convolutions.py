@@ -7,7 +7,7 @@ from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
-from jaxckpt._base.convolutions import convolve_with_fast_gradients
+from jaxckpt._base.convolutions import convolve
 from tests.planner.checks import assert_close, compiled_step, normal
 
 CASES = {
@@ -29,7 +29,7 @@ def test_values_and_gradients_are_those_of_any_layout(name):
         return compiled_step(lambda args: jnp.sin(conv(*args)).sum(), args)(args)
 
     params = jax.make_jaxpr(plain)(*args).eqns[-1].params
-    assert_close(step(lambda *args: convolve_with_fast_gradients(*args, params)), step(plain))
+    assert_close(step(lambda *args: convolve(*args, params)), step(plain))
 
 
 @pytest.mark.parametrize("planned", [False, True])

@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxckpt._base.compat import barriers_hold
+from jaxckpt._base.remat import is_guarded
 from jaxckpt._checkpoint.names import name_given_by
 from jaxckpt._planner.frontend.flatten import Flattener
 from jaxckpt._planner.ir.graph import Graph, Node, Ports
@@ -34,7 +35,7 @@ class AsWritten(Named):
         if op == "reduce_precision":
             return ins  # A checkpoint wraps what it keeps in this, and XLA makes no copy for it.
         barrier = op == "optimization_barrier" or eqn.params.get("prevent_cse")
-        if op == "cond" or (barrier and barriers_hold()):
+        if op == "cond" or (barrier and (barriers_hold() or is_guarded(eqn))):
             scope.known.clear()
             # What passes through must be in memory, as for any operation that can't be fused.
             self._add(scope, Node("barrier", tuple(ins), (), effectful=True), [])
