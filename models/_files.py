@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
 import re
@@ -136,6 +137,14 @@ class Tensors:
         """One tensor. Its file is mapped only meanwhile, so the pages don't stay in the process."""
         with _opened(self._paths[name]) as file:
             return file.get_tensor(name)
+
+    def digest(self) -> str:
+        """A hash of each matrix's first row, which tells two models apart without reading them."""
+        total = hashlib.sha256()
+        for name in sorted(name for name, shape in self.shapes.items() if len(shape) == 2):
+            with _opened(self._paths[name]) as file:
+                total.update(file.get_slice(name)[:1].tobytes())
+        return total.hexdigest()[:16]
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ class Part(nn.Module):
     param_dtype: DTypeLike = jnp.float32
     bits: int | None = None
     lora: LoRA | None = None
-    attention_fn: Callable[..., jax.Array] = jax.nn.dot_product_attention
+    attention_fn: Callable[..., jax.Array] | None = None
 
     @nn.nowrap
     def _part(self, cls: Any, name: str, **own: Any) -> Any:
@@ -87,6 +87,20 @@ class Kind(NamedTuple):
     rotates: Any
 
 
+def _visible(length: int, window: Any) -> jax.Array:
+    distance = jnp.arange(length)[:, None] - jnp.arange(length)[None]
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window)
+
+
+def _written_out(q: jax.Array, k: jax.Array, v: jax.Array, window: Any) -> jax.Array:
+    """For float16, in which JAX's attention asks for a precision that only GPUs compile."""
+    grouped = q.reshape(*k.shape[:3], -1, q.shape[-1])
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
+    visible = _visible(q.shape[1], window)
+    weights = jax.nn.softmax(jnp.where(visible, scores * q.shape[-1] ** -0.5, -jnp.inf))
+    return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v)
+
+
 class _Attention(Part):
     @nn.compact
     def __call__(self, x: jax.Array, tables: tuple[jax.Array, jax.Array], kind: Kind) -> jax.Array:
@@ -108,12 +122,16 @@ class _Attention(Part):
 
         limits: dict[str, Any] = {}
         if kind.window is not None:
-            distance = jnp.arange(length)[:, None] - jnp.arange(length)[None]
-            limits["mask"] = (distance < kind.window)[None, None]
+            limits["mask"] = _visible(length, kind.window)[None, None]
         elif (window := config.windows[0]) and window < length:
             limits["local_window_size"] = (window - 1, 0)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        mixed = self.attention_fn(q, k, v, is_causal=True, **limits).reshape(*x.shape[:2], -1)
+        if self.attention_fn is None and q.dtype == jnp.float16:
+            mixed = _written_out(q, k, v, config.windows[0] if kind.window is None else kind.window)
+        else:
+            attend = self.attention_fn or jax.nn.dot_product_attention
+            mixed = attend(q, k, v, is_causal=True, **limits)
+        mixed = mixed.reshape(*x.shape[:2], -1)
         width = config.hidden_size
         return self._part(Projection, "o_proj", features=width, use_bias=config.attention_bias)(
             mixed

@@ -55,7 +55,7 @@ class Llama(Part):
         param_dtype: The dtype of the parameters.
         bits: 8 or 4 to keep the layers' kernels in so many bits, which freezes them.
         lora: Adds an adapter, whose float32 matrices are the collection "lora".
-        attention_fn: Called as `jax.nn.dot_product_attention` is, which is the default.
+        attention_fn: Takes the place of `jax.nn.dot_product_attention`.
 
     Examples:
         >>> config = LlamaConfig(hidden_size=64, intermediate_size=96, num_attention_heads=4)
@@ -104,7 +104,7 @@ class Llama(Part):
     @nn.nowrap
     def shapes(self) -> dict[str, Params]:
         """What `init` would return, as `jax.ShapeDtypeStruct`s. Nothing is allocated."""
-        init = self.clone(attention_fn=jax.nn.dot_product_attention).init
+        init = self.clone(attention_fn=None).init
         return dict(jax.eval_shape(lambda: init(jax.random.key(0), np.zeros((1, 1), np.int32))))
 
     @classmethod
@@ -158,7 +158,7 @@ class Llama(Part):
     def init_adapter(self, key: jax.Array) -> Params:
         """A new collection "lora", which changes no logit yet. No other weight is created."""
         self._adapter()
-        init = self.clone(attention_fn=jax.nn.dot_product_attention).init
+        init = self.clone(attention_fn=None).init
         return jax.jit(lambda key: init(key, np.zeros((1, 1), np.int32))["lora"])(key)
 
     @nn.nowrap

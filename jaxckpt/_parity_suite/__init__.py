@@ -1,6 +1,14 @@
 """Every part of jaxckpt beside a PyTorch reference that shares no code with it."""
 
-from jaxckpt._parity_suite import attention, checkpoints, convnets, layers, plans, transformers
+from jaxckpt._parity_suite import (
+    attention,
+    checkpoints,
+    convnets,
+    layers,
+    llama,
+    plans,
+    transformers,
+)
 from jaxckpt._parity_suite.case import Case
 
 __all__ = ["CASES", "Case"]
@@ -12,6 +20,7 @@ CASES: dict[str, Case] = {
         ("layer", layers),
         ("attention", attention),
         ("model", transformers),
+        ("model", llama),
         ("model", convnets),
         ("plan", plans),
     ]

@@ -168,6 +168,15 @@ def test_loads_an_embedding_stored_under_a_tied_name(params, tmp_path):
 
 
 @pytest.mark.torch
+def test_absent_settings_are_those_of_transformers(tmp_path):
+    import transformers
+
+    (tmp_path / "config.json").write_text('{"model_type": "bart"}')
+    ours, theirs = BartConfig.from_pretrained(tmp_path), transformers.BartConfig()
+    assert vars(ours) == {name: getattr(theirs, name) for name in vars(ours)}
+
+
+@pytest.mark.torch
 def test_transformers_agrees_on_what_is_saved(params, tmp_path):
     Bart(CONFIG).save_pretrained(params, tmp_path)
     check_against_transformers(tmp_path, SOURCE, TARGET, tmp_path)

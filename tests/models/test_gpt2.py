@@ -57,9 +57,21 @@ def test_bad_config(change):
         dataclasses.replace(CONFIG, **change)
 
 
+def test_a_stored_head_must_equal_the_embedding(folder):
+    path = folder / "model.safetensors"
+    tensors = load_file(path)
+    save_file(tensors | {"lm_head.weight": tensors["transformer.wte.weight"]}, path)
+    GPT2.from_pretrained(folder)
+    save_file(tensors | {"lm_head.weight": tensors["transformer.wte.weight"] + 1}, path)
+    with pytest.raises(ValueError, match=r"(?=.*lm_head\.weight).* differs from"):
+        GPT2.from_pretrained(folder)
+
+
 def test_round_trip(params, folder):
+    config = dataclasses.replace(CONFIG, pad_token_id=7)
+    GPT2(config).save_pretrained(params, folder)
     model, loaded = GPT2.from_pretrained(folder)
-    assert model.config == CONFIG
+    assert model.config == config
     jax.tree.map(np.testing.assert_array_equal, loaded, params)
 
 
@@ -81,6 +93,7 @@ def test_loads_half_precision_weights_of_the_base_model(params, folder, dtype):
         ({"vocab_size": 51}, r"wte.weight has shape \(50, 16\), not \(51, 16\)"),
         ({"model_type": "bart"}, "model_type='bart'"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings=False"),
+        ({"is_causal": False}, "is_causal=False"),
         ({"n_head": 5}, "config.json: n_head=5"),
     ],
 )

@@ -80,6 +80,22 @@ def test_each_family_loads_from_shards_and_saves_for_transformers(name, tmp_path
 
 
 @pytest.mark.torch
+@pytest.mark.parametrize("family", ["llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3"])
+def test_absent_settings_are_those_of_transformers(family, tmp_path):
+    import transformers
+
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    ours = LlamaConfig.from_pretrained(tmp_path)
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    theirs = LlamaConfig.from_pretrained(tmp_path)
+    assert (ours.windows, ours.rotary) == (theirs.windows, theirs.rotary)
+    derived = {"head_dim": None, "layer_types": None}
+    derived["num_key_value_heads"] = ours.num_key_value_heads or 32
+    assert theirs.num_key_value_heads == derived["num_key_value_heads"]
+    assert dataclasses.replace(ours, **derived) == dataclasses.replace(theirs, **derived)
+
+
+@pytest.mark.torch
 @pytest.mark.hub
 def test_smollm2_gives_the_logits_of_transformers():
     import torch
@@ -119,7 +135,7 @@ def test_saving_in_shards_replaces_a_single_file_and_back(params, folder):
 
 
 def test_parameters_are_loaded_where_they_will_live(params, folder):
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    device = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "x"), jax.P())
     host = device.with_memory_kind("pinned_host")
     shardings = {"embed_tokens": device, "layers": host, "norm": None, "lm_head": lambda _: host}
     _, loaded = Llama.from_pretrained(folder, shardings=shardings, param_dtype=jnp.bfloat16)
