@@ -78,7 +78,7 @@ class Target:
     @property
     def compiler_options(self) -> dict[str, Any]:
         """The options of a program that is only measured, and never run."""
-        return self.required_options | trial_options(self.platform)
+        return self.required_options | trial_options(self.platform, attached=not self.chip)
 
     def cudnn_obstacle(self) -> str | None:
         """For a named card, why cuDNN's kernels can't be compiled here, with the fix; else None."""

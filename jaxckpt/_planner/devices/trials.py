@@ -54,12 +54,18 @@ class Compiled(NamedTuple):
         return self.workload.timing(self.calibrate()).seconds
 
 
-def trial_options(platform: str) -> dict[str, Any]:
+def trial_options(platform: str, *, attached: bool) -> dict[str, Any]:
     """The compiler's options for a program that never runs."""
     quirks = quirks_of(platform)
     options: dict[str, Any] = {}
     if quirks.assigns_buffers_before_llvm:
         options["xla_backend_optimization_level"] = 0
+    if platform == "gpu" and not attached:
+        # This saves a third of the time. On a card it would mislead the autotuner.
+        options |= {
+            "xla_backend_optimization_level": 0,
+            "xla_gpu_disable_gpuasm_optimizations": True,
+        }
     if quirks.rematerializes:
         # The pass would shrink a step that is too large, by recomputation that no plan counts.
         flags = os.environ.get("XLA_FLAGS", "")
