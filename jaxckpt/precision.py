@@ -134,7 +134,8 @@ def dynamic_loss_scale(
     """Wraps an optimizer so that it takes the gradients of `scale_loss(loss, opt_state)`.
 
     The gradients are divided by the scale before `inner` sees them. If any is not finite, the
-    updates are zero, the state of `inner` stays as it was, and the scale shrinks.
+    updates are zero, the state of `inner` stays as it was, and the scale shrinks. `inner` sees
+    float16 gradients and parameters as float32, so its state and its updates are float32 too.
 
     Args:
         inner: The whole optimizer, gradient clipping and accumulation included.
@@ -165,15 +166,26 @@ def dynamic_loss_scale(
         raise ValueError(f"factor={factor} must be at least 1. With 1, the scale is fixed.")
     if growth_interval < 1:
         raise ValueError(f"growth_interval={growth_interval} must be at least 1 step.")
-    guarded = optax.apply_if_finite(inner, max_consecutive_errors=np.iinfo(np.int32).max)
+    guarded = optax.apply_if_finite(
+        _keeping_dtypes(inner), max_consecutive_errors=np.iinfo(np.int32).max
+    )
 
     def init(params: optax.Params) -> LossScaleState:
-        return LossScaleState(jnp.float32(initial_scale), jnp.int32(0), guarded.init(params))
+        return LossScaleState(
+            jnp.float32(initial_scale), jnp.int32(0), guarded.init(_widen(params))
+        )
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra_args: Any
     ) -> tuple[optax.Updates, LossScaleState]:
-        updates = jax.tree.map(lambda g: (g / state.scale).astype(jnp.result_type(g)), updates)
+        updates, params = _widen((updates, params))
+        # A skipped step gives zeros like the gradients, so they take the dtypes of the updates.
+        like, _ = jax.eval_shape(
+            lambda: optax.with_extra_args_support(inner).update(
+                updates, state.guard.inner_state, params, **extra_args
+            )
+        )
+        updates = jax.tree.map(functools.partial(_unscale, scale=state.scale), updates, like)
         guard: Any
         updates, guard = guarded.update(updates, state.guard, params, **extra_args)
         steps = jnp.where(guard.last_finite, state.finite_steps + 1, 0)
@@ -183,6 +195,34 @@ def dynamic_loss_scale(
         return updates, LossScaleState(scale, jnp.where(grow, 0, steps), guard)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _widen(tree: _Tree) -> _Tree:
+    """Casts float16 to float32: an unscaled gradient, or its square, can be too small for it."""
+    return jax.tree.map(
+        lambda x: x.astype(jnp.float32) if getattr(x, "dtype", None) == jnp.float16 else x, tree
+    )
+
+
+def _unscale(gradient: Any, update: Any, *, scale: jax.Array) -> Any:
+    if not jnp.issubdtype(jnp.result_type(gradient), jnp.inexact):
+        return gradient
+    with jax.numpy_dtype_promotion("standard"):
+        return (gradient / scale).astype(jnp.result_type(gradient, update.dtype))
+
+
+def _keeping_dtypes(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`inner`, with results in the dtypes of its arguments, as both branches of a cond need."""
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        new = optax.with_extra_args_support(inner).update(updates, state, params, **extra_args)
+        return jax.tree.map(cast, new, (updates, state))
+
+    def cast(new: Any, old: Any) -> Any:
+        dtype = jnp.result_type(old)
+        return new if jnp.result_type(new) == dtype else jnp.asarray(new, dtype)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 def loss_scale_state(opt_state: Any) -> LossScaleState:

@@ -114,3 +114,29 @@ def test_scale_loss_needs_the_wrapper():
         precision.scale_loss(1.0, optax.adam(1.0).init(jnp.ones(1)))
     with pytest.raises(TypeError, match="inner"):
         precision.dynamic_loss_scale(optax.adam)
+
+
+@pytest.mark.parametrize("given", [True, False], ids=["params", "no params"])
+@pytest.mark.parametrize("master", ["float32", "float16"])
+def test_small_fp16_gradients_survive_unscaling(master, given):
+    optimizer, w = precision.dynamic_loss_scale(optax.sgd(1.0)), jnp.zeros(4, master)
+    scaled = jnp.full(4, 1e-8 * 2**15, jnp.float16)
+    updates, _ = optimizer.update(scaled, optimizer.init(w), w if given else None)
+    np.testing.assert_allclose(updates, -1e-8, rtol=1e-3)
+
+
+@pytest.mark.parametrize("gradient", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("master", ["float16", "bfloat16", "float32"])
+def test_any_mix_of_dtypes_follows_the_f32_optimizer(master, gradient):
+    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
+    optimizer, w = precision.dynamic_loss_scale(inner), jnp.ones(4, master)
+    state, expected_state = optimizer.init(w), inner.init(jnp.ones(4))
+    first, update = state, jax.jit(optimizer.update)
+    for g in (2.0**-20, jnp.inf, -(2.0**-19), 2.0**-21):
+        updates, state = update(jnp.full(4, g * state.scale, gradient), state, w)
+        expected = 0
+        if g != jnp.inf:
+            expected, expected_state = inner.update(jnp.full(4, g), expected_state, jnp.ones(4))
+        rtol = 3e-2 if "bfloat16" in (master, gradient) else 1e-4
+        np.testing.assert_allclose(updates.astype(jnp.float32), expected, rtol=rtol)
+    assert jax.tree.map(jnp.result_type, state) == jax.tree.map(jnp.result_type, first)
