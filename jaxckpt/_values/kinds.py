@@ -12,7 +12,9 @@ import dataclasses
 import functools
 import gc
 import pickle
+import queue
 import random
+import sys
 import threading
 import types
 import weakref
@@ -168,6 +170,21 @@ def _write_variable(variable: Any, old: Held, new: Held) -> None:
     variable.set(None if new[0] is MISSING else new[0])
 
 
+def _queued(items: Any) -> Held:
+    """What a `SimpleQueue` holds, read without taking anything out from under another thread."""
+    held = [x for x in _referents(items) if x is not getattr(items, "__dict__", MISSING)]
+    if sys.version_info < (3, 13):  # A list, whose first places may have been read already.
+        held = held[-1]
+    return held[max(len(held) - queue.SimpleQueue.qsize(items), 0) :]
+
+
+def _write_queue(items: Any, old: Held, new: Held) -> None:
+    for _ in old:
+        queue.SimpleQueue.get_nowait(items)
+    for value in new:
+        queue.SimpleQueue.put(items, value)
+
+
 def _referents(obj: Any) -> Held:
     return [x for x in gc.get_referents(obj) if x is not type(obj)]
 
@@ -215,6 +232,7 @@ _BY_BASE: dict[type, tuple[Kind, ...]] = {
     collections.defaultdict: (DICT, _attributes(collections.defaultdict, "default_factory")),
     list: (_sequence(list),),
     collections.deque: (_sequence(collections.deque),),
+    queue.SimpleQueue: (Kind(_queued, _write_queue, label=_position),),
     set: (Kind(lambda obj: list(set.__iter__(obj)), _write_set),),
     tuple: (Kind(lambda obj: list(tuple.__iter__(obj)), rebuild=_rebuild_tuple, label=_position),),
     slice: (Kind(lambda s: [s.start, s.stop, s.step], rebuild=lambda _, held: slice(*held)),),
