@@ -3,25 +3,51 @@
 One primitive runs the function. Its derivative is a second primitive, linear in the tangents, which
 holds only the inputs, and runs the function again when it is evaluated or transposed. Unlike a
 `custom_vjp`, the pair supports forward mode, and never traces the function abstractly.
+
+A later run gets the objects (`Replay`) and the surroundings (`Ambient`) of the first. What neither
+can put back, such as a clock or a file, shows in what it computes (`Witness`), and is an error.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import numpy as jnp
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import Primitive, jaxprs_in_params, set_current_trace
 from jax.interpreters import ad, batching
 
 from jaxckpt._base.jaxprs import has_effects, is_unrepeatable
+from jaxckpt._checkpoint.ambient import Ambient
 from jaxckpt._checkpoint.eager import EagerTrace
 from jaxckpt._checkpoint.jaxprs import Flat
+from jaxckpt._checkpoint.witness import Witness
 from jaxckpt._values import Replay, Snapshot
 
-_SAMPLE = 1024
 _FIX = "Return new values instead, draw random numbers from a JAX key, or leave out dynamic=True."
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    """The parameter of both primitives.
+
+    Attributes:
+        moving: The inputs that the innermost transform differentiates. Every run that the witness
+            sees differentiates these, so that all compute the same residuals.
+    """
+
+    fun: Flat
+    impure: Callable[[str], Exception]
+    ambient: Ambient
+    witness: Witness
+    moving: tuple[int, ...] = ()
+
+    def check(self, args: Sequence[Any], outputs: Sequence[Any], pull_back: Any) -> None:
+        kind = self.moving, tuple(map(jnp.shape, args))
+        if not self.witness.agrees(kind, outputs, jax.tree.leaves(pull_back)):
+            raise self.impure("computed other values when it was run again")
 
 
 def call_dynamic(before: Snapshot, label: str) -> Any:
@@ -33,12 +59,9 @@ def call_dynamic(before: Snapshot, label: str) -> Any:
             f"be pure. {_FIX}"
         )
 
-    replay = Replay(
-        lambda roots: roots["fun"](*roots["args"], **roots["kwargs"]),
-        before,
-        lambda path: impure(f"changes {path}"),
-    )
-    return replay.finish(_run_p.bind(*replay.inputs, fun=replay, impure=impure))
+    replay = Replay(lambda roots: roots["fun"](*roots["args"], **roots["kwargs"]), before, impure)
+    call = _Call(replay, impure, Ambient(before.objects.values()), Witness())
+    return replay.finish(_run_p.bind(*replay.inputs, call=call))
 
 
 def _is_inexact(x: Any) -> bool:
@@ -78,80 +101,73 @@ def _is_effect(primitive: Primitive, params: Any) -> bool:
     )
 
 
-def _run(*args: Any, fun: Flat, impure: Callable[[str], Exception]) -> Sequence[Any]:
+def _run(*args: Any, call: _Call) -> Sequence[Any]:
     # The same kind of run as the later ones, so that its outputs share arrays as theirs do.
-    moving = [i for i, x in enumerate(args) if _is_inexact(x)]
-    with set_current_trace(_Watchful(impure)):
-        outputs, _ = jax.vjp(_of(fun, args, moving), *(args[i] for i in moving))
+    def run() -> Any:
+        with set_current_trace(_Watchful(call.impure)):
+            return jax.vjp(_of(call.fun, args, call.moving), *(args[i] for i in call.moving))
+
+    outputs, pull_back = call.ambient.run(run)
     if any(isinstance(x, Tracer) for x in outputs):
-        raise impure("uses a traced array that is not reachable from its arguments or closure")
+        raise call.impure("uses a traced array that is not reachable from its arguments or closure")
+    if call.moving:
+        call.check(args, outputs, pull_back)
     return outputs
 
 
 def _run_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, fun: Flat, impure: Any
+    primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call
 ) -> tuple[Sequence[Any], Sequence[Any]]:
-    outputs = _run_p.bind(*primals, fun=fun, impure=impure)
-    moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and _is_inexact(t)]
-    types = [jax.typeof(x) for x in outputs]
-    samples = [_sample(x) for x in outputs]
-
-    def rerun(*args: Any) -> list[Any]:
-        return [x for x in _checked(fun(*args), types, impure) if _is_inexact(x)]
-
-    def check(again: Sequence[Any]) -> None:
-        first = (s for s, t in zip(samples, types, strict=True) if _is_inexact(t))
-        if not all(map(_agree, first, map(_sample, again))):
-            raise impure("gave other values when it was run again")
-
-    avals = tuple(t.to_tangent_aval() for t in types if _is_inexact(t))
-    linear = {"fun": rerun, "check": check, "moving": tuple(moving), "avals": avals}
-    given = [tangents[i] for i in moving]
-    found = iter(_tangent_p.bind(*primals, *given, **linear) if moving else map(ad.Zero, avals))
+    moving = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero and _is_inexact(t))
+    call = dataclasses.replace(call, moving=call.moving or moving)
+    outputs = _run_p.bind(*primals, call=call)
+    types = tuple(jax.typeof(x) for x in outputs)
+    if moving:
+        given = [tangents[i] for i in moving]
+        found = iter(_tangent_p.bind(*primals, *given, call=call, moving=moving, types=types))
+    else:
+        found = map(ad.Zero, _tangent_types(types=types))
     return outputs, [next(found) if _is_inexact(t) else ad.Zero(t.to_tangent_aval()) for t in types]
 
 
-def _checked(outputs: Sequence[Any], types: Sequence[Any], impure: Any) -> Sequence[Any]:
+def _tangent_types(*_: Any, types: Sequence[Any], **__: Any) -> list[Any]:
+    return [t.to_tangent_aval() for t in types if _is_inexact(t)]
+
+
+def _rerun(call: _Call, types: Sequence[Any], *args: Any) -> Sequence[Any]:
+    outputs = call.fun(*args)
     if [(x.shape, x.dtype) for x in outputs] != [(t.shape, t.dtype) for t in types]:
-        raise impure("gave outputs of other shapes when it was run again")
+        raise call.impure("gave outputs of other shapes when it was run again")
     return outputs
 
 
-def _sample(x: Any) -> np.ndarray | None:
-    """Enough of an output to notice a host's random draw, without keeping the output."""
-    if isinstance(x, Tracer) or not _is_inexact(x):
-        return None
-    return np.asarray(x).ravel()[:: x.size // _SAMPLE + 1].astype(np.complex128)
-
-
-def _agree(first: np.ndarray | None, second: np.ndarray | None) -> bool:
-    if first is None or second is None:
-        return True
-    # Sums on a GPU are not repeatable to the last bit.
-    scale = np.abs(first[np.isfinite(first)]).max(initial=0)
-    return np.allclose(first, second, rtol=0, atol=1e-2 * scale, equal_nan=True)
-
-
-def _tangent(*args: Any, fun: Flat, check: Any, moving: Sequence[int], avals: Any) -> Sequence[Any]:
+def _tangent(*args: Any, call: _Call, moving: Sequence[int], types: Any) -> Sequence[Any]:
     primals, tangents = args[: -len(moving)], args[-len(moving) :]
-    outputs, found = jax.jvp(_of(fun, primals, moving), [primals[i] for i in moving], [*tangents])
-    check(outputs)
-    return found
+    _run_p.bind(*primals, call=call)  # Forward mode has no residuals to show the witness.
+    fun = _of(functools.partial(_rerun, call, types), primals, moving)
+    _, found = call.ambient.run(lambda: jax.jvp(fun, [primals[i] for i in moving], [*tangents]))
+    return [x for x, t in zip(found, types, strict=True) if _is_inexact(t)]
 
 
 def _tangent_transpose(
-    cotangents: Sequence[Any], *args: Any, fun: Flat, check: Any, moving: Sequence[int], avals: Any
+    cotangents: Sequence[Any], *args: Any, call: _Call, moving: Sequence[int], types: Any
 ) -> list[Any]:
     primals = args[: -len(moving)]
     used = [type(c) is not ad.Zero for c in cotangents]
 
     def used_outputs(*values: Any) -> tuple[list[Any], Sequence[Any]]:
         # A zero cotangent that is made an array could meet an infinite derivative.
-        outputs = _of(fun, primals, moving)(*values)
-        return [x for x, use in zip(outputs, used, strict=True) if use], outputs
+        outputs = _of(functools.partial(_rerun, call, types), primals, moving)(*values)
+        inexact = filter(_is_inexact, outputs)
+        return [x for x, use in zip(inexact, used, strict=True) if use], outputs
 
-    _, pull_back, outputs = jax.vjp(used_outputs, *(primals[i] for i in moving), has_aux=True)
-    check(outputs)
+    _, pull_back, outputs = call.ambient.run(
+        lambda: jax.vjp(used_outputs, *(primals[i] for i in moving), has_aux=True)
+    )
+    if moving == call.moving and not any(isinstance(x, Tracer) for x in primals):
+        call.check(primals, outputs, pull_back)
+    else:
+        _run_p.bind(*primals, call=call)  # The witness needs values, which this run lacks.
     found = pull_back([c for c in cotangents if type(c) is not ad.Zero])
     wanted = map(ad.is_undefined_primal, args[-len(moving) :])
     return [None] * len(primals) + [c if w else None for c, w in zip(found, wanted, strict=True)]
@@ -163,8 +179,10 @@ def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any)
     return jax.jvp(fun, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _run_batched(args: Sequence[Any], axes: Sequence[Any], *, fun: Flat, impure: Any) -> Any:
-    outputs = _run_p.bind(*args, fun=jax.vmap(fun, tuple(axes)), impure=impure)
+def _run_batched(args: Sequence[Any], axes: Sequence[Any], *, call: _Call) -> Any:
+    outputs = _run_p.bind(
+        *args, call=dataclasses.replace(call, fun=jax.vmap(call.fun, tuple(axes)))
+    )
     return outputs, [0] * len(outputs)
 
 
@@ -182,7 +200,7 @@ batching.primitive_batchers[_run_p] = _run_batched
 _tangent_p = Primitive("dynamic_checkpoint_tangent")
 _tangent_p.multiple_results = True
 _tangent_p.def_impl(_tangent)
-_tangent_p.def_abstract_eval(lambda *_, avals, **__: avals)
+_tangent_p.def_abstract_eval(_tangent_types)
 ad.primitive_jvps[_tangent_p] = _tangent_jvp
 ad.primitive_transposes[_tangent_p] = _tangent_transpose
 batching.primitive_batchers[_tangent_p] = _tangent_batched

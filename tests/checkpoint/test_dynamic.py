@@ -1,6 +1,9 @@
 """dynamic=True checkpoints eager code whose shapes and branches depend on its data."""
 
+import contextlib
+import contextvars
 import gc
+import itertools
 import random
 import types
 
@@ -158,7 +161,8 @@ def printing(x):
         lambda x: x * io_callback(lambda: np.float32(2), X[0]),
         lambda x, rng=np.random.default_rng(0): x * rng.normal(),  # noqa: B008
         lambda x, rng=random.Random(0): x * rng.random(),  # noqa: B008
-        lambda x: x * np.random.normal(size=4),
+        lambda x: x * np.random.default_rng().normal(size=4),
+        lambda x, count=itertools.count(): x * next(count),  # noqa: B008
         lambda x, ref=jax.new_ref(0.0): jax.ref.set(ref, ..., 1.0) or x,  # noqa: B008
     ],
 )
@@ -166,3 +170,125 @@ def test_an_effect_is_an_error(effect):
     effect(X)
     with pytest.raises(ValueError, match="must be pure"):
         jax.grad(lambda x: dynamic(effect)(x).sum())(X)
+
+
+def seeded(x):
+    np.random.seed(5)
+    return x * np.random.random(x.shape)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [lambda x: x * (np.random.random(x.shape) < 0.9), lambda x: x * random.random(), seeded],
+    ids=["numpy", "python", "seeded inside"],
+)
+def test_global_generators_give_the_same_draws_and_end_where_they_would(draw):
+    def run(wrap):
+        np.random.seed(0)
+        random.seed(0)
+
+        def loss(x):
+            return wrap(lambda x: jnp.mean(draw(x) ** 2))(wrap(draw)(x)) * np.random.random()
+
+        return 5000 * jax.grad(loss)(jnp.linspace(1, 2, 5000)), np.random.random(), random.random()
+
+    assert_same(run(dynamic), run(identity))
+
+
+@pytest.mark.parametrize(
+    ("transform", "x"),
+    [
+        (jax.grad, jnp.linspace(1, 2, 50_000)),
+        (jax.grad, jnp.zeros(64)),
+        (lambda f: jax.vmap(jax.grad(f)), jnp.ones((2, 64))),
+        (lambda f: jax.grad(lambda x: jax.grad(f)(x).sum()), jnp.ones(64)),
+        (lambda f: lambda x: jax.jvp(f, (x,), (x,)), jnp.ones(64)),
+    ],
+    ids=["the mean hardly moves", "the output is the same", "vmap", "second order", "jvp"],
+)
+def test_draws_that_cannot_be_repeated_are_an_error(transform, x):
+    def block(x):
+        return jnp.mean(jnp.sin(x) * (np.random.default_rng().random(x.shape) < 0.7))
+
+    with pytest.raises(ValueError, match="computed other values"):
+        transform(dynamic(block))(x)
+
+
+@contextlib.contextmanager
+def flag(name, value):
+    before = jax.config.values[name]
+    jax.config.update(name, value)
+    yield
+    jax.config.update(name, before)
+
+
+@contextlib.contextmanager
+def variable_set():
+    token = VARIABLE.set(3.0)
+    yield
+    VARIABLE.reset(token)
+
+
+VARIABLE = contextvars.ContextVar("variable", default=1.0)
+SETTING = jax.make_user_context(1.0)
+
+
+@pytest.mark.parametrize("around", ["the call", "the backward pass"])
+@pytest.mark.parametrize(
+    "context",
+    [
+        lambda: jax.default_matmul_precision("F16_F16_F16"),
+        lambda: jax.default_prng_impl("rbg"),
+        lambda: jax.threefry_partitionable(False),
+        lambda: flag("jax_random_seed_offset", 1),
+        lambda: SETTING(2.0),
+        lambda: jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("x",))),
+        variable_set,
+    ],
+    ids=["precision", "prng", "threefry", "flag", "user", "mesh", "contextvar"],
+)
+def test_the_second_run_has_the_settings_of_the_first(context, around):
+    seen = []
+
+    def block(x):
+        noise = jax.random.normal(jax.random.key(0), (4, 4))
+        scale = SETTING.value * VARIABLE.get() + len(jax.sharding.get_abstract_mesh().axis_names)
+        return jnp.sin(9 * x @ noise) * scale
+
+    def run(wrap):
+        with context() if around == "the call" else contextlib.nullcontext():
+            y, pull_back = jax.vjp(wrap(block), X)
+        with context() if around != "the call" else contextlib.nullcontext():
+            before = dict(jax.config.values), jax.sharding.get_abstract_mesh()
+            seen.append(pull_back(y))
+            assert before == (jax.config.values, jax.sharding.get_abstract_mesh())
+
+    run(dynamic), run(identity)
+    assert_same(*seen)
+
+
+def refilled(wrap, buffer, view):
+    def loss(w):
+        total = 0
+        for start in (0, 1):
+            buffer[:] = 0
+            buffer[start::2] = 1
+            total += wrap(lambda w, data: jnp.mean((w * data[:4].copy()) ** 2))(w, view)
+        return total
+
+    return jax.grad(loss)(X)
+
+
+def test_a_small_numpy_array_is_read_as_it_was():
+    buffer = np.zeros(4, np.float32)
+    assert_same(refilled(dynamic, buffer, buffer), refilled(identity, buffer, buffer))
+    with pytest.raises(ValueError, match="has changed since the call"):
+        refilled(dynamic, buffer, np.broadcast_to(buffer, (4,)))
+
+
+def test_a_change_to_a_large_numpy_array_is_an_error():
+    buffer = np.zeros(2**20 + 1, np.float32)
+    with pytest.raises(ValueError, match=r"reads args\[1\], a NumPy array that has changed"):
+        refilled(dynamic, buffer, buffer)
+    with pytest.raises(ValueError, match=r"changes args\[1\]"):
+        dynamic(lambda x, buffer: buffer.fill(7))(X, buffer)
