@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.core import Tracer
+from jax.extend.sharding import GSPMDSharding
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 T = TypeVar("T")
@@ -42,6 +43,17 @@ def attached(count: int, like: Any) -> list[Any]:
             'Make a plan for these with jaxckpt.plan, or name a kind there, such as device="h100".'
         )
     return (local if count <= len(local) else everywhere)[:count]
+
+
+def compile_only(device: Any) -> bool:
+    """Whether a device is from a topology's description, and so can run nothing."""
+    return getattr(device.client, "runtime_type", None) == "compile_only_runtime"
+
+
+def anchor(devices: Sequence[Any]) -> jax.ShapeDtypeStruct:
+    """The type of a scalar on each of `devices`. It has no mesh, which could clash with another."""
+    everywhere = GSPMDSharding.get_replicated(tuple(devices))
+    return jax.ShapeDtypeStruct((), np.int32, sharding=everywhere)
 
 
 def at_top_level(function: Callable[[], T]) -> T:

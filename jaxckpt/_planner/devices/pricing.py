@@ -8,6 +8,7 @@ wait for it only where the program does. A loop's body is timed once, and counte
 import collections
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -116,11 +117,13 @@ def read(text: str) -> Body:
 
 
 def _body(module: Module, name: str) -> Body:
-    within, events = module[name], []
+    within, events, channels = module[name], [], set()
     for instruction in within.instructions.values():
         op = instruction.op
         if op in _FREE or (op == "custom-call" and _FREE_CALLS.search(instruction.attributes)):
             continue
+        if op == "fusion" and module.devices > 1:
+            events += _fused_collectives(module, instruction, channels)
         if op.endswith("-done"):
             events.append(Event(None, instruction.operands[0]))
         elif op.endswith("-start"):
@@ -129,6 +132,18 @@ def _body(module: Module, name: str) -> Body:
         else:
             events.append(Event(_work(module, within, instruction)))
     return tuple(events)
+
+
+def _fused_collectives(module: Module, fusion: Instruction, seen: set[str]) -> Iterator[Event]:
+    """The TPU compiler fuses collectives, and repeats one in each fusion that it overlaps."""
+    inside = module[fusion.callee("calls")]
+    for line in inside.instructions.values():
+        if line.op in _COLLECTIVES and (channel := line.find(r"channel_id=(\d+)")) not in seen:
+            seen.add(channel)
+            # An all-reduce of which each device keeps a slice is run as a reduce-scatter.
+            scattered = line.op == "all-reduce" and inside.root.op == "dynamic-slice"
+            renamed = line._replace(op="reduce-scatter") if scattered else line
+            yield Event(_work(module, inside, renamed))
 
 
 def _synchronous(within: Computation, start: Instruction) -> Instruction:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.experimental import multihost_utils
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxckpt._base.memory import available_host_memory
 from jaxckpt._base.quirks import Quirks, quirks_of
@@ -18,7 +18,7 @@ from jaxckpt._planner.devices import placement as where
 from jaxckpt._planner.devices.calibration import calibrated
 from jaxckpt._planner.devices.cards import CHIPS, chip_name, kind_of, speeds_of
 from jaxckpt._planner.devices.cudnn import cudnn_obstacle, unattached_options
-from jaxckpt._planner.devices.topologies import unattached
+from jaxckpt._planner.devices.topologies import chip_of, unattached
 from jaxckpt._planner.devices.trials import Compiled, trial, trial_options
 
 
@@ -67,7 +67,7 @@ class Target:
 
     def calibrated_speeds(self) -> Speeds:
         """The measured speeds of an attached device, for reports. They differ between hosts."""
-        local = [] if self.chip else self._local()
+        local = self._local()
         return calibrated(local[0], self.speeds) if local else self.speeds
 
     @property
@@ -85,7 +85,8 @@ class Target:
         return cudnn_obstacle(self.chip) if self.chip and self.platform == "gpu" else None
 
     def _local(self) -> list[Any]:
-        return [d for d in self.hardware if d.process_index == jax.process_index()]
+        ours = [d for d in self.hardware if d.process_index == jax.process_index()]
+        return [] if where.compile_only(self.hardware[0]) else ours
 
     @property
     def devices(self) -> int:
@@ -121,8 +122,12 @@ class Target:
             reserved -= like.size * like.dtype.itemsize - where.bytes_per_device(like)
         if self.chip:
             free = CHIPS[self.chip].usable_memory
+        elif not (local := self._local()):
+            raise ValueError(
+                f'"auto" needs the free memory of {self.name}, which is not attached to this '
+                f'process. Give a size, such as "20GiB", or a device among: {", ".join(CHIPS)}.'
+            )
         else:
-            local = self._local()
             free = min(_free(device, len(self.hardware)) for device in local)
             if len(local) < len(self.hardware):
                 free = _least_of_all_processes(free)
@@ -183,17 +188,8 @@ class Target:
     def _lower(
         self, function: Callable[..., Any], arguments: Sequence[Any], donated: Sequence[int]
     ) -> tuple[Any, Any]:
-        # The arguments may have no devices, so one more, which is not read, brings them.
-        everywhere = NamedSharding(Mesh(np.array(self.hardware), ("all",)), jax.P())
-        anchor = jax.ShapeDtypeStruct((), np.int32, sharding=everywhere)
-        anchored = jax.jit(
-            lambda _, *arguments: function(*arguments),
-            keep_unused=True,
-            donate_argnums=[1 + place for place in donated],
-        )
         try:
-            traced = anchored.trace(anchor, *arguments)
-            return traced, traced.lower()
+            return self._anchored(function, arguments, donated)
         except ValueError as error:
             if "incompatible devices" not in str(error):
                 raise
@@ -203,6 +199,18 @@ class Target:
                     "Give its sharding constraints and shard_maps mesh.abstract_mesh, not mesh."
                 ) from error
         traced = jax.jit(function, donate_argnums=donated).trace(*arguments)
+        return traced, traced.lower()
+
+    def _anchored(
+        self, function: Callable[..., Any], arguments: Sequence[Any], donated: Sequence[int]
+    ) -> tuple[Any, Any]:
+        """The arguments may have no devices, so one more, which is not read, brings them."""
+        anchored = jax.jit(
+            lambda _, *arguments: function(*arguments),
+            keep_unused=True,
+            donate_argnums=[1 + place for place in donated],
+        )
+        traced = anchored.trace(where.anchor(self.hardware), *arguments)
         return traced, traced.lower()
 
 
@@ -262,6 +270,8 @@ def target_of(inputs: Sequence[Any], device: Any, *, arguments: int) -> Target:
     ambient = jax.sharding.get_abstract_mesh()
     count = max(ambient.size, 1, *(s.num_devices for s in shardings if s is not None))
     hardware = unattached(chip, count) if chip else _attached(shardings, device, count)
+    if chip is None and where.compile_only(hardware[0]):
+        chip = chip_of(hardware[0])
     manual = ambient if ambient.manual_axes else None
 
     def type_of(x: Any, sharding: Any) -> Any:

@@ -9,7 +9,7 @@ import jax
 from jax.experimental import topologies
 
 from jaxckpt._base.errors import import_extra
-from jaxckpt._planner.devices.cards import CHIPS, Gpu, Tpu
+from jaxckpt._planner.devices.cards import CHIPS, Gpu, Tpu, kind_of
 
 # Without these, libtpu asks a cloud metadata server what machine it is on.
 _TPU_OFFLINE = {
@@ -17,13 +17,25 @@ _TPU_OFFLINE = {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_WORKER_ID": "0",
 }
+# XLA looks up a sort's scratch memory by the card's name and the version of CUB. For a card that it
+# doesn't know, it would use another sort than on the card itself, which needs far less.
+_SORTS_KNOWN = ("NVIDIA H100 80GB HBM3", "NVIDIA B200")
+_names: dict[Any, str] = {}
 
 
 @functools.cache
 def unattached(name: str, count: int = 1) -> list[Any]:
     """`count` devices of a kind in `CHIPS`. Programs compile for them, but can't run."""
     chip = CHIPS[name]
-    return _gpus(name, chip, count) if isinstance(chip, Gpu) else _tpus(name, chip, count)
+    devices = _gpus(name, chip, count) if isinstance(chip, Gpu) else _tpus(name, chip, count)
+    _names.update(dict.fromkeys(devices, name))
+    return devices
+
+
+def chip_of(device: Any) -> str | None:
+    """The key in `CHIPS` for a device of a topology, if it is known."""
+    name = _names.get(device) or kind_of(device.device_kind)
+    return name if name in CHIPS else None
 
 
 def _gpus(name: str, gpu: Gpu, count: int) -> list[Any]:
@@ -46,14 +58,12 @@ def _config(gpu: Gpu) -> str:
     # Cards for data centres have more threads and shared memory than the others of their time.
     large = minor == 0 and major < 12
     shared_memory = (100 if not large else 164 if major == 8 else 228) << 10
-    # XLA looks up the scratch memory of a sort by the card's full name and the version of CUB.
     return f"""
         platform_name: "CUDA"
-        device_description_str: "{gpu.title}"
+        device_description_str: "{gpu.title if gpu.title in _SORTS_KNOWN else _SORTS_KNOWN[0]}"
         dnn_version_info {{ major: 9 minor: 17 }}
         runtime_version {{ major: 12 minor: 8 }}
         gpu_device_info {{
-            name: "{gpu.title}"
             cub_version: "3.1.2"
             dnn_version: "9.17.1"
             runtime_version: "12.8.0"
