@@ -14,7 +14,9 @@ _Config = TypeVar("_Config")
 
 def is_integer(value: Any, least: int) -> bool:
     """Whether `value` is an integer, and no bool, of at least `least`."""
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= least
+    return (
+        isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) >= least
+    )
 
 
 def is_positive(value: Any) -> bool:
@@ -39,7 +41,7 @@ def check_config(
         if field.type is bool:
             valid, wanted = isinstance(value, bool), "true or false"
         elif field.type is float:
-            valid = (is_positive(value) and value < 1) or (value == 0 and value is not False)
+            valid = isinstance(value, int | float) and value is not False and 0 <= value < 1
             wanted = "a number in [0, 1)"
         else:
             least = 0 if field.name.endswith("_id") else 1

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxckpt._cli import parity, plan, train
+from jaxckpt._cli.interrupts import Interrupted
 
 # A subcommand is a module with a one-line docstring, `add_arguments(parser)` and `run(args)`.
 _COMMANDS = {"train": train, "plan": plan, "parity": parity}
@@ -28,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"jaxckpt {args.command}: error: {error}", file=sys.stderr)
         return 1
+    except Interrupted as stop:
+        print(f"jaxckpt {args.command}: interrupted {stop}", file=sys.stderr)
+        return stop.status
     except KeyboardInterrupt:
         print(f"jaxckpt {args.command}: interrupted", file=sys.stderr)
         return 130

@@ -1,7 +1,11 @@
 """Finding the largest size that fits, when each try costs a compile."""
 
+import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+_Size = TypeVar("_Size")
 
 
 def largest(excess: Callable[[int], float], limit: int, *, fits: int = 0) -> int:
@@ -37,3 +41,22 @@ def largest(excess: Callable[[int], float], limit: int, *, fits: int = 0) -> int
         tries.append((size, excess(size)))
         low, high = (size, high) if tries[-1][1] <= 0 else (low, size)
     return low
+
+
+def round_sizes(least: int, limit: int) -> list[int]:
+    """Sizes up to `limit`, at most an eighth apart, and with many factors of two to slice by.
+
+    Examples:
+        >>> round_sizes(14, 40)
+        [14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40]
+    """
+    sizes = {digits << shift for digits in range(1, 16) for shift in range(limit.bit_length())}
+    return sorted({size for size in sizes if least <= size < limit} | {limit})
+
+
+def last_that_fits(fits: Callable[[_Size], bool], sizes: Sequence[_Size]) -> _Size | None:
+    """Bisects rising sizes. The last is tried first, as slicing often makes any size fit."""
+    if fits(sizes[-1]):
+        return sizes[-1]
+    count = bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda size: not fits(size))
+    return sizes[count - 1] if count else None

@@ -47,7 +47,9 @@ class Layout:
 
     def of_weights(self, x: Any) -> NamedSharding:
         """The sharding of a parameter, or of the optimizer's state for one."""
-        even = [axis for axis, extent in enumerate(x.shape) if extent % self.mesh.size == 0]
+        # Of three axes or more, the first is the layers, and each layer needs every device.
+        axes = range(len(x.shape) > 2, len(x.shape))
+        even = [axis for axis in axes if x.shape[axis] % self.mesh.size == 0]
         if not self.fsdp or len(x.shape) < 2 or not even:
             return NamedSharding(self.mesh, jax.P())
         return NamedSharding(self.mesh, jax.P(*[None] * even[0], _AXIS))
@@ -65,10 +67,22 @@ class Layout:
         return pinned
 
 
-def put(tree: Any, sharding_of: Callable[[Any], NamedSharding]) -> Any:
+def shaped(tree: Any, sharding_of: Callable[[Any], NamedSharding]) -> Any:
+    """The shapes of arrays, with their shardings."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_of(x)), tree
+    )
+
+
+def place(tree: Any, shardings: Any) -> Any:
     """Places arrays that every process holds in full, without sending them to one another."""
 
-    def place(x: Any) -> jax.Array:
-        return jax.make_array_from_callback(x.shape, sharding_of(x), np.asarray(x).__getitem__)
+    def one(x: Any, sharding: Any) -> jax.Array:
+        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
 
-    return jax.tree.map(place, tree)
+    return jax.tree.map(one, tree, shardings)
+
+
+def put(tree: Any, sharding_of: Callable[[Any], NamedSharding]) -> Any:
+    """`place`, with each array's sharding following from its shape."""
+    return place(tree, jax.tree.map(sharding_of, tree))

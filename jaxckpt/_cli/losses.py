@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxckpt._cli.learners import GPT2Learner, LlamaLearner, loss_of
 from jaxckpt.models import FCN, GPT2, Bart, BartConfig, DenseNet, GPT2Config
 
 _cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -19,17 +20,6 @@ class Workload(NamedTuple):
     loss: Callable[..., Any]
     params: Any
     data: Callable[[int], tuple[Any, ...]]
-
-
-def language_loss(model: GPT2) -> Callable[..., Any]:
-    """What `jaxckpt train` differentiates. It returns the loss times `scale`, and the loss."""
-
-    def loss(params: Any, batch: jax.Array, key: jax.Array, scale: jax.Array) -> tuple[Any, Any]:
-        logits: Any = model.apply({"params": params}, batch[:, :-1], train=True, rngs=key)
-        mean = _cross_entropy(logits, batch[:, 1:]).mean()
-        return scale * mean, mean
-
-    return loss
 
 
 def _ints(*shape: int) -> jax.ShapeDtypeStruct:
@@ -50,8 +40,19 @@ def gpt2(config: GPT2Config, dtype: Any, length: int | None) -> Workload:
     model = GPT2(dataclasses.replace(config, n_positions=max(tokens, config.n_positions)), dtype)
     params = jax.eval_shape(model.init, _key(), _ints(1, 1))["params"]
     return Workload(
-        language_loss(model), params, lambda batch: (_ints(batch, tokens + 1), _key(), _floats())
+        loss_of(GPT2Learner(model)),
+        params,
+        lambda batch: (_ints(batch, tokens + 1), _key(), _floats()),
     )
+
+
+def llama(learner: LlamaLearner, length: int) -> Workload:
+    """The step of `jaxckpt train`. Frozen weights, if there are any, follow the data."""
+
+    def data(batch: int) -> tuple[Any, ...]:
+        return (_ints(batch, length + 1), _floats(batch, length)), _key(), _floats()
+
+    return Workload(loss_of(learner), learner.shapes()[0], data)
 
 
 def bart(config: BartConfig, dtype: Any, length: int | None) -> Workload:

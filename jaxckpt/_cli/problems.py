@@ -9,52 +9,106 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
 from jaxckpt._cli import losses
-from jaxckpt._cli.layout import Layout
+from jaxckpt._cli.layout import Layout, shaped
+from jaxckpt._cli.learners import LlamaLearner, check_whole, count_parameters, llama_of, read_config
 from jaxckpt._cli.options import dtype_policy
-from jaxckpt.models import GPT2Config
+from jaxckpt._cli.published import DECODERS
+from jaxckpt.models import GPT2Config, LlamaConfig
+from jaxckpt.models._files import Origin, read_json
+
+_DECODER_LENGTH = 2048
+# The positions of every built-in GPT-2 and BART.
+_POSITIONS = 1024
 
 
 class Problem(NamedTuple):
     """What to plan.
 
     Attributes:
-        at: From a batch size to the loss, followed by its arguments.
+        at: From a batch size and a length, if any, to the loss, followed by its arguments.
         has_aux: Whether the loss returns a pair.
         layout: How a built-in model is spread. A user's arguments carry their own shardings.
         batched: Whether the batch size is ours to choose.
+        length: The tokens in a sequence, if it is a language model.
+        limit: The most that it reads.
+        frozen: The shapes of the weights that are not trained, which are its last arguments.
+        whole: Whether the whole step is planned unless the user gives a budget.
     """
 
-    at: Callable[[int], tuple[Any, ...]]
+    at: Callable[[int, int | None], tuple[Any, ...]]
     has_aux: bool
     layout: Layout
     batched: bool = True
+    length: int | None = None
+    limit: int | None = None
+    frozen: tuple[Any, ...] = ()
+    whole: bool = False
+
+    def like_weights(self, shapes: Any) -> Any:
+        """Shapes with the shardings that weights have."""
+        return _spread(shapes, self.layout, self.layout.of_weights)
 
 
-def problem_of(args: argparse.Namespace) -> Problem:
-    """The problem that the options of `jaxckpt plan` describe."""
-    layout, folder = Layout.over(args.devices or 1, args.sharding), Path(args.model).expanduser()
-    if args.model in losses.BUILT_IN:
-        build = losses.BUILT_IN[args.model]
-    elif folder.is_dir():
-        build = functools.partial(losses.gpt2, GPT2Config.from_pretrained(folder))
-    else:
+def problem_of(args: argparse.Namespace, kind: str) -> Problem:
+    """The problem that the options of `jaxckpt plan` describe, for a model of that kind."""
+    layout = Layout.over(args.devices or 1, args.sharding)
+    if kind == "own":
         return _own(args.model, args.has_aux, layout)
     dtype = dtype_policy(args.dtype or "f32").compute_dtype
-    workload = build(dtype, args.seq_len or args.image_size)
-    loss = layout.pin(workload.loss)
-
-    def spread(shapes: Any, sharding_of: Callable[[Any], Any]) -> Any:
-        if layout.mesh.size == 1:
-            return shapes
-        return jax.tree.map(lambda s: s.update(sharding=sharding_of(s)), shapes)
-
-    params = spread(workload.params, layout.of_weights)
-    return Problem(
-        lambda batch: (loss, params, *spread(workload.data(batch), layout.of_batch)), True, layout
+    if args.model in losses.BUILT_IN:
+        check_whole(args, args.model)
+        build = functools.partial(losses.BUILT_IN[args.model], dtype)
+        if kind == "image":
+            return _ours(lambda _: build(args.image_size), layout)
+        return _ours(build, layout, length=args.seq_len or _POSITIONS, limit=_POSITIONS)
+    origin = Origin(args.model, args.revision)
+    if args.model in DECODERS:
+        config, stored_dtype = LlamaConfig(**DECODERS[args.model]), "bfloat16"
+    else:
+        config, stored = read_config(origin), read_json(origin.locate("config.json"))
+        stored_dtype = stored.get("dtype") or stored.get("torch_dtype")
+    if isinstance(config, GPT2Config):
+        check_whole(args, "a GPT-2")
+        build, limit = functools.partial(losses.gpt2, config, dtype), config.n_positions
+        return _ours(build, layout, length=args.seq_len or limit, limit=limit)
+    learner = LlamaLearner(llama_of(config, args, dtype, stored_dtype=stored_dtype), origin)
+    return _ours(
+        functools.partial(losses.llama, learner),
+        layout,
+        length=args.seq_len or min(learner.limit, _DECODER_LENGTH),
+        limit=learner.limit,
+        frozen=_spread(learner.shapes()[1], layout, layout.of_weights),
+        whole=True,
     )
+
+
+def describe(name: str, problem: Problem, batch: int, length: int | None) -> str:
+    """A line that says what is planned."""
+    params = problem.at(batch, length)[1]
+    details = [f"{count_parameters(params):,} parameters"]
+    details += [f"{count_parameters(problem.frozen):,} more frozen"] * bool(problem.frozen)
+    details += [f"batch {batch}" + (f" x {length:,} tokens" if length else "")] * problem.batched
+    details += [str(problem.layout)] * (problem.layout.mesh.size > 1)
+    return f"Model: {name}, {', '.join(details)}"
+
+
+def _ours(build: Callable[[Any], losses.Workload], layout: Layout, **fields: Any) -> Problem:
+    @functools.lru_cache(1)
+    def at_length(length: int | None) -> tuple[Any, Any, Callable[[int], tuple[Any, ...]]]:
+        loss, params, data = build(length)
+        return layout.pin(loss), _spread(params, layout, layout.of_weights), data
+
+    def at(batch: int, length: int | None) -> tuple[Any, ...]:
+        loss, params, data = at_length(length)
+        frozen = fields.get("frozen", ())
+        return loss, params, *_spread(data(batch), layout, layout.of_batch), *frozen
+
+    return Problem(at, True, layout, **fields)
+
+
+def _spread(shapes: Any, layout: Layout, sharding_of: Callable[[Any], Any]) -> Any:
+    return shapes if layout.mesh.size == 1 else shaped(shapes, sharding_of)
 
 
 def _own(name: str, has_aux: bool, layout: Layout) -> Problem:
@@ -70,7 +124,7 @@ def _own(name: str, has_aux: bool, layout: Layout) -> Problem:
         ) from None
 
     @functools.lru_cache(1)
-    def at(batch: int) -> tuple[Any, ...]:
+    def at(batch: int, length: int | None) -> tuple[Any, ...]:
         result = function(*[batch] * batched)
         if not isinstance(result, tuple | list) or len(result) < 2 or not callable(result[0]):
             raise ValueError(

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -39,12 +40,22 @@ def _connect(address: str, processes: int, index: int) -> None:
     # JAX listens on every interface, which processes on one machine have no need of.
     local = parts[1] in ("localhost", "127.0.0.1", "[::1]")
     bind = address if local else None
-    jax.distributed.initialize(address, processes, index, coordinator_bind_address=bind)
+    # Under Slurm or Open MPI, JAX would give a process only the GPU with its number on the node.
+    # That is right only where a node has several processes.
+    nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", processes))
+    alone = nodes >= processes and os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1") == "1"
+    jax.distributed.initialize(
+        address,
+        processes,
+        index,
+        cluster_detection_method="deactivate" if alone else None,
+        coordinator_bind_address=bind,
+    )
 
 
 @contextlib.contextmanager
 def in_agreement() -> Iterator[dict[str, Any]]:
-    """Fails in every process if the block fails in one, or records other bytes or values there.
+    """Fails in every process if the block fails in one, or records other values there.
 
     Otherwise the rest would wait for it, or train on a mixture without a word.
     """
@@ -68,11 +79,23 @@ def in_agreement() -> Iterator[dict[str, Any]]:
             )
 
 
+def greatest(number: int) -> int:
+    """The greatest of the numbers that the processes give."""
+    return number if jax.process_count() == 1 else int(_from_each_process(number).max())
+
+
+def all_have(value: Any) -> bool:
+    """Whether every process gives the same value."""
+    return jax.process_count() == 1 or not np.ptp(_from_each_process(_checksum(value)))
+
+
+def wait_for_all() -> None:
+    """Returns once every process has called it."""
+    greatest(0)
+
+
 def _checksum(value: Any) -> int:
-    data = (
-        np.ascontiguousarray(value).data if isinstance(value, np.ndarray) else repr(value).encode()
-    )
-    return int.from_bytes(hashlib.sha256(data).digest()[:4], signed=True)
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:4]) >> 1
 
 
 def _from_each_process(numbers: int | list[int]) -> np.ndarray:

@@ -6,10 +6,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import jaxckpt
 from jaxckpt._base.sizes import format_size
+from jaxckpt._cli.fitting import fit
 from jaxckpt._cli.largest import largest
-from jaxckpt._cli.problems import Problem, problem_of
+from jaxckpt._cli.problems import Problem, describe, problem_of
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.devices.placement import bytes_per_device
 from jaxckpt._planner.devices.target import check_device
@@ -20,7 +23,7 @@ class _Step:
     """The gradient step at one batch size."""
 
     def __init__(self, problem: Problem, batch: int, args: argparse.Namespace) -> None:
-        loss, *arguments = problem.at(batch)
+        loss, *arguments = problem.at(batch, problem.length)
         self.batch, self._options = batch, args
         self.plan = functools.partial(
             jaxckpt.plan, loss, *arguments, has_aux=problem.has_aux, device=args.device
@@ -31,9 +34,9 @@ class _Step:
             hint = str(error).replace("Set has_aux=True", "Pass --has-aux")
             raise ValueError(f"The loss of {args.model} can't be traced: {hint}") from error
         self._parameters: tuple[Any, ...] = self._target.types[: planning.program.parameters]
-        self.parameters = sum(like.size for like in self._parameters)
-        copies = 2 + args.optimizer_copies
-        self.resident = copies * sum(map(bytes_per_device, self._parameters))
+        self._copies = 2 if args.optimizer_copies is None else args.optimizer_copies
+        self.resident = (2 + self._copies) * sum(map(bytes_per_device, self._parameters))
+        self.resident += sum(map(bytes_per_device, jax.tree.leaves(problem.frozen)))
 
     @functools.cached_property
     def budget(self) -> int | str:
@@ -41,7 +44,7 @@ class _Step:
         if parse_budget(self._options.budget).word != "auto":
             return self._options.budget
         size = sum(map(bytes_per_device, self._parameters))
-        return self._target.free_memory((1 + self._options.optimizer_copies) * size)
+        return self._target.free_memory((1 + self._copies) * size)
 
     def excess(self, budget: str) -> int:
         """The bytes by which the plan for `budget` is above the user's."""
@@ -55,23 +58,45 @@ class _Step:
         return memory - allowed
 
 
-def size_up(args: argparse.Namespace) -> None:
+def size_up(args: argparse.Namespace, kind: str) -> None:
     """Plans with the options of `jaxckpt plan`, checking the cheap things first."""
-    budget, output = parse_budget(args.budget), args.output and args.output.expanduser()
-    if output:
+    budget = parse_budget(args.budget or args.memory or "auto")
+    if output := args.output and args.output.expanduser():
         _check_output(output)
     check_device(args.device)
-    problem = problem_of(args)
+    problem = problem_of(args, kind)
     if not problem.batched and (args.batch_size or args.largest_batch):
         raise ValueError(f"{args.model} takes no batch size. Give it a parameter for one.")
+    if (args.largest_batch or args.longest_context) and not (budget.size or budget.word == "auto"):
+        search = "--largest-batch" if args.largest_batch else "--longest-context"
+        raise ValueError(
+            f"{search} needs a fixed amount of memory, which {budget.given} is not. Give a size, "
+            "such as 2GiB, or auto."
+        )
+    if args.largest_batch and args.largest_batch < (unit := problem.layout.mesh.size):
+        raise ValueError(f"--largest-batch {args.largest_batch} must be at least --devices {unit}.")
+    gradient_alone = args.budget or args.optimizer_copies is not None
+    if (
+        args.memory
+        or args.host_memory
+        or args.longest_context
+        or (problem.whole and not gradient_alone)
+    ):
+        plan = fit(problem, args)
+    else:
+        args.budget = args.budget or "auto"
+        plan = _plan_gradient(problem, budget, args)
+    if output:
+        plan.save(output)
+        print(f"\nSaved to {output}")
+
+
+def _plan_gradient(problem: Problem, budget: Budget, args: argparse.Namespace) -> jaxckpt.Plan:
     if args.largest_batch:
-        step = _largest_step(problem, budget, args)
+        step = _largest_step(problem, args)
     else:
         step = _Step(problem, problem.layout.batch_size(args.batch_size, 8), args)
-    details = [f"{step.parameters:,} parameters"]
-    details += [f"batch {step.batch}"] * problem.batched
-    details += [str(problem.layout)] * (problem.layout.mesh.size > 1)
-    print(f"Model: {args.model}, {', '.join(details)}")
+    print(describe(args.model, problem, step.batch, problem.length))
     print(f"Parameters, gradients and optimizer: {format_size(step.resident)} per device")
     if budget.word == "auto" and step.budget == 0:
         raise ValueError(
@@ -80,22 +105,13 @@ def size_up(args: argparse.Namespace) -> None:
         )
     plan = step.plan(budget=step.budget)
     print(f"\n{plan}")
-    if output:
-        plan.save(output)
-        print(f"\nSaved to {output}")
+    return plan
 
 
-def _largest_step(problem: Problem, budget: Budget, args: argparse.Namespace) -> _Step:
+def _largest_step(problem: Problem, args: argparse.Namespace) -> _Step:
     """The step at the largest batch that a plan can fit, or at the smallest if there is none."""
-    if budget.size is None and budget.word != "auto":
-        raise ValueError(
-            f"--largest-batch needs a fixed amount of memory, which --budget {budget.given} is "
-            "not. Give a size, such as 2GiB, or auto."
-        )
     unit = problem.layout.mesh.size
     limit = args.largest_batch // unit
-    if not limit:
-        raise ValueError(f"--largest-batch {args.largest_batch} must be at least --devices {unit}.")
     step = functools.lru_cache(4)(lambda n: _Step(problem, n * unit, args))
     plain = largest(lambda n: step(n).excess("100%"), limit)
     # Micro-batches often make the least memory the same for every batch size.

@@ -1,4 +1,4 @@
-"""Train or fine-tune a GPT-2 on a text file, within a memory budget."""
+"""Train or fine-tune a language model on texts or conversations, within a memory limit."""
 
 import argparse
 import math
@@ -6,7 +6,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxckpt._cli.options import add_sharding, count, number, whole
+from jaxckpt._cli.options import (
+    add_memory,
+    add_pretrained,
+    add_sharding,
+    check_pairs,
+    count,
+    number,
+    whole,
+)
 
 # The defaults that depend on whether the model is new or pretrained.
 _NEW: dict[str, Any] = {
@@ -17,6 +25,7 @@ _NEW: dict[str, Any] = {
     "width": 96,
 }
 _PRETRAINED = {"steps": 100, "batch_size": 2, "learning_rate": 5e-5, "output": Path("finetuned")}
+_LORA = {"learning_rate": 2e-4}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,32 +35,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         name = flag.removeprefix("--").replace("-", "_")
         if name in _NEW:
             other = f", or {_PRETRAINED[name]} with --pretrained" if name in _PRETRAINED else ""
+            other += f", or {_LORA[name]} with --lora-rank" if name in _LORA else ""
             text += f" (default: {_NEW[name]}{other})"
         parser.add_argument(flag, type=kind, metavar=metavar, help=text, **more)
 
+    add_memory(parser)
     add(
         "--budget",
         str,
         "SIZE",
         "the gradient step's working memory: a size (2GiB), a share of the plain step's (25%%), "
-        "min, auto, or none to train without a plan (default: 50%%, or min if that is more)",
+        "min, auto, or none to train without a plan (default for a GPT-2: 50%%, or min if "
+        "that is more)",
     )
     add("--plan", Path, "FILE", "a plan that `jaxckpt plan` saved, in place of a budget")
-    add("--text", Path, "FILE", "what to train on (default: Python's language reference)")
+    add(
+        "--text",
+        Path,
+        "FILE",
+        'plain text, or a .jsonl file of records with "text" or "messages" (default: '
+        "Python's language reference)",
+    )
     add("--encoding", str, "NAME", "the text's encoding, if not UTF-8, UTF-16 or UTF-32")
     add("--pretrained", str, "MODEL", "a hub name or a folder (default: a new byte-level model)")
+    add_pretrained(parser)
+    positive = number(float, "a positive number", lambda x: 0 < x < math.inf)
+    add("--lora-alpha", positive, "X", "the adapter counts X / rank times (default: the rank)")
     add("--output", Path, "FOLDER", "where to save the model (with --pretrained: finetuned)")
     parser.add_argument("--overwrite", action="store_true", help="replace a model in --output")
+    add("--save-every", count, "N", "save a checkpoint in --output every N steps")
+    text = "go on from the checkpoint in --output, or start if there is none"
+    parser.add_argument("--resume", action="store_true", help=text)
+    add("--held-out", whole, "N", "sequences to hold out (default: a twentieth, at most 32)")
+    add("--eval-every", count, "N", "also print the held-out loss every N steps")
     add("--steps", count, "N", "optimizer steps")
     add("--batch-size", count, "N", "sequences in a step, on all devices together")
     add(
         "--seq-len",
         count,
         "N",
-        "tokens in a sequence (default: 128, or up to 512 with --pretrained)",
+        "tokens in a sequence (default: 128, or up to 512 with --pretrained, or the "
+        "longest conversation up to 2048)",
     )
-    rate = number(float, "a positive number", lambda x: 0 < x < math.inf)
-    add("--learning-rate", rate, "RATE", "AdamW's peak rate")
+    add("--learning-rate", positive, "RATE", "AdamW's peak rate")
     add("--dtype", str, "DTYPE", "compute in f32, bf16 or fp16 (default: f32)", default="f32")
     add("--layers", count, "N", "blocks of a new model")
     width = number(int, "a positive multiple of 32", lambda n: n > 0 and n % 32 == 0)
@@ -69,13 +95,22 @@ def run(args: argparse.Namespace) -> None:
     """Fills in the defaults and trains."""
     if args.pretrained is not None and (args.layers or args.width):
         raise ValueError("--layers and --width size a new model. Drop them, or drop --pretrained.")
-    if args.plan is not None and args.budget is not None:
-        raise ValueError("--plan has a budget of its own. Drop --budget, or drop --plan.")
     defaults = dict(_NEW if args.pretrained is None else _PRETRAINED)
+    defaults |= _LORA if args.lora_rank else {}
     batch_size = defaults.pop("batch_size")
     for name, default in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, default)
+    check_pairs(
+        args,
+        needs=(
+            ("--revision", "--pretrained"),
+            ("--lora-alpha", "--lora-rank"),
+            ("--save-every", "--output"),
+            ("--resume", "--output"),
+        ),
+        excludes=(("--plan", "--budget"), ("--plan", "--memory"), ("--plan", "--host-memory")),
+    )
     # Flax and optax take seconds to import, which --help shouldn't wait for.
     from jaxckpt._cli.training import train
 

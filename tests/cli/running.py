@@ -13,6 +13,7 @@ from jaxckpt._cli import main
 from jaxckpt.models import GPT2
 
 NEW = ["--layers", "1", "--width", "32", "--seq-len", "64", "--batch-size", "8", "--steps", "12"]
+NEW += ["--held-out", "0"]
 TINY = [*NEW, "--steps", "3"]
 
 
@@ -34,6 +35,10 @@ def train(*options):
 def losses(status, printed):
     assert status == 0, printed
     return [float(loss) for loss in re.findall(r"step +\d+  loss (\S+)", printed)]
+
+
+def held_out_losses(printed):
+    return [float(loss) for loss in re.findall(r"step +\d+  held-out loss (\S+)", printed)]
 
 
 @functools.cache

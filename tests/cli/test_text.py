@@ -20,9 +20,30 @@ def read(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 def test_unicode_encodings_and_line_ends(read, encoding, mark):
-    for text in (CLEAN, "plain words\n", "一二三，最后一行。\n一\n"):  # noqa: RUF001
+    records, chinese = '{"text": "a+b"}\n{"text": "(c)"}\n', "一二三，最后一行。\n一\n"  # noqa: RUF001
+    for text in (CLEAN, "plain words\n", records, chinese):
         for end in ("\n", "\r\n", "\r", "\r\r\n"):
             assert read((mark + text.replace("\n", end)).encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_utf_16_with_no_space_or_line_end(read, encoding):
+    text = "天地玄黄宇宙洪荒日月盈昃辰宿列张寒来暑往秋收冬藏"
+    assert read(text.encode(encoding)) == text
+
+
+def test_a_mark_outranks_a_named_encoding(read):
+    assert read(CLEAN.encode("utf-8-sig"), encoding="cp1252") == CLEAN
+
+
+@pytest.mark.parametrize("end", ["", " "])
+def test_text_in_a_legacy_encoding_is_not_taken_for_utf_16(read, end):
+    for text, encoding in (
+        ("The café sold crème brûlée.\n", "cp1252"),
+        ("Привет, мир.\n", "cp1251"),
+    ):
+        with pytest.raises(ValueError, match="is not utf-8"):
+            read((text * 20 + end).encode(encoding))
 
 
 def test_invisible_differences(read):
@@ -44,10 +65,10 @@ def test_a_legacy_encoding_must_be_named(read):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (gzip.compress(b"words", mtime=0), "is an archive"),
-        (b"some words\0and more", "NUL characters"),
-        (b"some words \0and more", "NUL characters"),
-        (CLEAN.encode("utf-16")[:-1], "is not utf-16"),
+        (gzip.compress(b"words", mtime=0), "not an archive"),
+        (b"some words\0and more\n" * 20, "NUL characters"),
+        (b"some words \0and more\n" * 20, "NUL characters"),
+        (CLEAN.encode("utf-16")[:-1], "is not utf-8: line 1"),
     ],
 )
 def test_files_without_text(read, data, message):

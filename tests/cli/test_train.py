@@ -11,7 +11,7 @@ from jaxckpt import Plan
 from jaxckpt._base.sizes import format_size, parse_size
 from jaxckpt._cli.text import builtin_text
 from jaxckpt.models import GPT2
-from tests.cli.running import NEW, losses, run, train
+from tests.cli.running import NEW, held_out_losses, losses, run, train
 
 RANK = ["--processes", "2", "--process-id", "2"]
 
@@ -42,6 +42,7 @@ def test_a_plan_made_from_shapes_is_trained_with(unplanned, tmp_path):
     status, printed = run("plan", unplanned[0], *sizes, "--budget", "50%", "--output", path)
     assert status == 0, printed
     common = ["--pretrained", unplanned[0], "--plan", path, "--output", tmp_path / "model"]
+    common += ["--held-out", "0"]
     status, printed = train(*common, "--batch-size", "4")
     assert status == 1 and "--plan was made for another step" in printed
     done = train(*common, *sizes, "--steps", "1")
@@ -56,6 +57,7 @@ def test_fine_tuning_in_float16_goes_on_from_the_saved_model(unplanned, tmp_path
     options = ["--text", "text", "--dtype", "fp16", "--steps", "3", "--budget", "none"]
     second = train("--pretrained", folder, *options)
     assert losses(*second)[0] < losses(*first)[0] - 0.5
+    assert len(held_out_losses(second[1])) == 2
     assert "Steps skipped for overflow: 0" in second[1]
     old, new = (GPT2.from_pretrained(path)[1]["wte"]["embedding"] for path in (folder, "finetuned"))
     assert 0 < np.abs(new - old).max() < 1e-3
@@ -79,6 +81,11 @@ def test_fine_tuning_in_float16_goes_on_from_the_saved_model(unplanned, tmp_path
         (["--processes", "2"], "go together"),
         (["--coordinator", "localhost", *RANK], "must be HOST:PORT"),
         (["--coordinator", "localhost:1", *RANK], "--process-id 2 must be less than"),
+        (["--memory", "1GB", "--budget", "min"], "--memory doesn't go with --budget"),
+        (["--bits", "4"], "--bits needs --lora-rank"),
+        (["--lora-rank", "4"], "not a GPT-2"),
+        (["--revision", "v1"], "is a folder, so it has no revision"),
+        (["--held-out", "99999"], "--seq-len 64 with --held-out 99999 needs"),
         (["--layers", "3"], "size a new model"),
         (["--output", "short/model"], "short is a file"),
         (["--pretrained", "./absent"], "There is no folder absent"),
@@ -96,11 +103,40 @@ def test_bad_input_is_explained_and_writes_nothing(
 
 
 def test_a_diverging_run_stops_and_saves_nothing(unplanned, tmp_path):
-    options = ["--learning-rate", "1e30", "--budget", "none", "--output", tmp_path / "model"]
+    options = [
+        "--learning-rate",
+        "1e30",
+        "--held-out",
+        "0",
+        "--budget",
+        "none",
+        "--output",
+        tmp_path / "model",
+    ]
     status, printed = train("--pretrained", unplanned[0], *options)
     assert status == 1
     assert "Lower --learning-rate" in printed
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("environment", "detection"),
+    [
+        ({"SLURM_STEP_NUM_NODES": "2"}, "deactivate"),
+        ({"SLURM_STEP_NUM_NODES": "1"}, None),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, None),
+    ],
+)
+def test_a_process_that_has_a_node_to_itself_keeps_all_its_gpus(
+    monkeypatch, environment, detection
+):
+    def initialize(*args, cluster_detection_method, **options):
+        raise ValueError(f"detection is {cluster_detection_method}")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.setattr(os, "environ", environment)
+    _, printed = train("--coordinator", "localhost:1", "--processes", "2", "--process-id", "1")
+    assert f"detection is {detection}" in printed
 
 
 def test_runs_as_a_module():
@@ -114,7 +150,7 @@ def test_distilgpt2_fine_tunes_at_512_tokens_in_half_the_memory(tmp_path):
     import transformers
 
     common = ["--pretrained", "distilbert/distilgpt2", "--batch-size", "1", "--steps", "2"]
-    common += ["--log-every", "1", "--output", tmp_path, "--overwrite"]
+    common += ["--log-every", "1", "--output", tmp_path, "--overwrite", "--held-out", "0"]
 
     def fine_tune(budget):
         # This much work needs the machine-code optimization that the tests' process turns off.
