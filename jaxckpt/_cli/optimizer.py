@@ -12,9 +12,13 @@ from jaxckpt import precision
 from jaxckpt._cli.layout import place
 
 
+def schedule(peak: float, steps: int) -> optax.Schedule:
+    """A linear warm-up over a twentieth of the steps, and a cosine decay to a tenth of the peak."""
+    return optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 20, steps, peak / 10)
+
+
 def adamw(peak: float, steps: int, *, scaled: bool = False) -> optax.GradientTransformation:
-    """Clipped AdamW, with a linear warm-up over a twentieth of the steps and a cosine decay."""
-    rate = optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 20, steps, peak / 10)
+    """AdamW on `schedule`, with gradients clipped to norm 1, and loss scaling if `scaled`."""
 
     def decays(path: Any, leaf: Any) -> bool:
         # Stacked over the layers, biases and scales have two axes too.
@@ -24,7 +28,7 @@ def adamw(peak: float, steps: int, *, scaled: bool = False) -> optax.GradientTra
     def mask(params: Any) -> Any:
         return jax.tree.map_with_path(decays, params)
 
-    update = optax.adamw(rate, b2=0.95, weight_decay=0.01, mask=mask)
+    update = optax.adamw(schedule(peak, steps), b2=0.95, weight_decay=0.01, mask=mask)
     clipped = optax.chain(optax.clip_by_global_norm(1.0), update)
     return precision.dynamic_loss_scale(clipped) if scaled else clipped
 

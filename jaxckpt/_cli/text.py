@@ -7,8 +7,8 @@ from pathlib import Path
 import charset_normalizer
 
 _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-# The library's default takes text that is dense in punctuation, such as JSON, for noise.
-_MOST_NOISE = 1.0
+# The library's 0.2 takes short JSON in UTF-16 for noise. From 0.5, it takes some cp1252 for UTF-16.
+_MOST_NOISE = 0.35
 
 
 def builtin_text() -> str:
