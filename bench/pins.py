@@ -13,8 +13,8 @@ from pathlib import Path
 from bench import zoo
 from bench.planner_cases import CASES
 from jaxckpt._planner.api.plans import prepare
-from jaxckpt._planner.solve.chunking import Settings
 from jaxckpt._planner.solve.front import pareto_front
+from jaxckpt._planner.solve.settings import Settings
 from jaxckpt._planner.store.planfile import _encode
 
 PINS = Path(__file__).with_name("pins.json")

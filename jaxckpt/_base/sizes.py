@@ -55,6 +55,20 @@ def format_size(size: float) -> str:
     return f"{int(size)} B"
 
 
+def format_seconds(seconds: float) -> str:
+    """Writes a time to three digits.
+
+    Examples:
+        >>> format_seconds(0.56789), format_seconds(49.04), format_seconds(2.5e-5)
+        ('568 ms', '49 s', '25 µs')
+    """
+    rounded = float(f"{seconds:.3g}")
+    for size, unit in ((1, "s"), (1e-3, "ms")):
+        if rounded >= size:
+            return f"{rounded / size:g} {unit}"
+    return f"{rounded / 1e-6:g} µs"
+
+
 def nbytes(aval: Any) -> int:
     """The size of an array or abstract value; 0 for one with no storage, such as a token."""
     if not hasattr(aval, "shape") or not hasattr(aval, "dtype"):

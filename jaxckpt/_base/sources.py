@@ -3,6 +3,7 @@
 An origin is an equation's `source_info`, paired with the origin of the call that it is in, or None.
 """
 
+import itertools
 import linecache
 import os
 import re
@@ -49,6 +50,17 @@ def source_line(origin: Any) -> Line | None:
     """The user's line or, in a model that is all from a library, the library's."""
     outside = (f for f in _frames(origin) if not f.file_name.startswith(_LIBRARIES[:2]))
     return user_line(origin) or next((Line(f.file_name, f.line_num) for f in outside), None)
+
+
+def is_users_barrier(info: Any) -> bool:
+    """Whether the user's code or another library called `optimization_barrier`, not JAX or we."""
+    frames = info.traceback.frames if info.traceback else []
+    callers = (
+        caller.file_name
+        for frame, caller in itertools.pairwise(frames)
+        if frame.function_name == "optimization_barrier"
+    )
+    return any(name.startswith(_MODELS) or not name.startswith(_LIBRARIES[:2]) for name in callers)
 
 
 def module_path(origin: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._planner.analysis.timeline import timeline
 from jaxckpt._planner.api.plans import Plan, prepare
+from jaxckpt._planner.driver.search import cost_model
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.program import check_argnums
 from jaxckpt._planner.frontend.written import AsWritten, Named, in_order
@@ -57,7 +58,8 @@ def report(
     program = planning.program
     record = plan and planning.verified(plan, target)
     if record and record._schedule:
-        flat, schedule = Named(program.step, program.outputs), record._schedule
+        program, schedule = planning.variant(record._variant).program, record._schedule
+        flat = Named(program.step, program.outputs, released=program.released)
         label, memory, extra, checkpoints = "planned step", record.memory, record.extra_flops, ()
     else:
         flat = AsWritten(program.step, program.outputs)
@@ -75,7 +77,7 @@ def report(
         peak=survey.peak,
         kept=survey.kept,
         recomputed=survey.recomputed,
-        timeline=timeline(flat.graph, schedule),
+        timeline=timeline(flat.graph, schedule, cost_model(flat.graph, target, "time")),
         checkpoints=checkpoints,
     )
     return dataclasses.replace(

@@ -16,9 +16,9 @@ from jaxckpt._planner.ir.schedule import (
     Segment,
     Step,
     ends,
-    sliced,
     stacked,
 )
+from jaxckpt._planner.ir.slicing import sliced
 from jaxckpt._report.reports import Arrays
 
 

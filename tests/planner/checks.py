@@ -5,9 +5,10 @@ import numpy as np
 
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.emit.step import PlannedStep
-from jaxckpt._planner.ir.schedule import Chunk, ScanPass
-from jaxckpt._planner.solve.chunking import Settings
+from jaxckpt._planner.ir.check import check
+from jaxckpt._planner.ir.schedule import Barrier, directives
 from jaxckpt._planner.solve.front import pareto_front
+from jaxckpt._planner.solve.settings import Settings
 
 
 def quickly(function, *args):
@@ -42,23 +43,20 @@ def assert_close(actual, expected, tolerance=1e-4):
 def forced_front(loss, *args):
     """The graph of a loss, and its candidates with no value too small to slice."""
     graph = prepare(loss, args, None, 0, False, None)[0].program.graph
-    return graph, pareto_front(graph, Settings(smallest=0), tolerance=0)
+    front = pareto_front(graph, Settings(smallest=0), tolerance=0)
+    for candidate in front:
+        check(graph, candidate.build())
+    return graph, front
 
 
 def run_schedule(graph, schedule, *args):
     """The value and gradient of a loss that closes over no arrays, by one schedule."""
+    check(graph, schedule)
     inputs = jax.tree.leaves(args)
     (value,), gradients = quickly(PlannedStep(graph, schedule).whole, *inputs)(*inputs)
     return value, jax.tree.unflatten(jax.tree.structure(args[0]), gradients)
 
 
 def loops_in(steps):
-    """Each chunk and scan_pass in `steps`, at any depth."""
-    for step in steps:
-        if isinstance(step, Chunk):
-            yield step
-            yield from loops_in(step.steps)
-        elif isinstance(step, ScanPass):
-            yield step
-            for segment in step.segments:
-                yield from loops_in((*segment.forward, *(segment.backward or ())))
+    """Each chunk and scan pass in `steps`, at any depth."""
+    return (step for step in directives(steps) if not isinstance(step, Barrier))

@@ -9,7 +9,7 @@ from jaxckpt._base.costs import flops
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.ir.schedule import Chunk
 from jaxckpt._planner.solve.bodies import SolvedBody
-from jaxckpt._planner.solve.chunking import Settings
+from jaxckpt._planner.solve.settings import Settings
 from tests.planner.checks import (
     assert_close,
     compiled_step,
@@ -89,7 +89,7 @@ def test_repeated_blocks_are_solved_once():
     def distinct(layers):
         model = zoo.decoder(batch=1, **DECODER | {"layers": layers})
         graph = prepare(model.loss, model.shapes, None, 0, False, None)[0].program.graph
-        return SolvedBody(graph, graph.step, Settings(), seeded=False).distinct_blocks
+        return SolvedBody(graph, graph.step, Settings()).distinct_blocks
 
     assert distinct(4) == distinct(12) <= 8
 

@@ -8,8 +8,8 @@ from jax import numpy as jnp
 
 import jaxckpt
 from jaxckpt._planner.ir.schedule import Chunk
-from jaxckpt._planner.solve.chunking import Settings
 from jaxckpt._planner.solve.microbatches import separable
+from jaxckpt._planner.solve.settings import Settings
 from tests.planner.checks import (
     assert_close,
     compiled_step,

@@ -12,7 +12,6 @@ from jax import numpy as jnp
 
 import jaxckpt
 from jaxckpt._planner.driver import planning
-from jaxckpt._planner.store import cache
 from tests.planner.checks import assert_close, compiled_step, memory, normal
 
 SAMPLE = Path(__file__).with_name("format_1.json")
@@ -36,13 +35,8 @@ def saved(plan, tmp_path):
     return tmp_path / "plan.json"
 
 
-def restart(monkeypatch):
-    for name in ("_plannings", "_searches", "_records"):
-        monkeypatch.setattr(planning, name, cache.Recent(8))
-
-
 def test_a_saved_plan_is_used_without_planning(plan, saved, monkeypatch, compiles):
-    restart(monkeypatch)
+    planning.forget()
     loaded = jaxckpt.Plan.load(saved)
     assert loaded == plan and str(loaded) == str(plan)
     step = compiled_step(loaded.apply(loss), *ARGS)
@@ -95,7 +89,7 @@ def test_another_function_or_shape_is_refused(plan, function, args):
         (lambda text: text[:-40], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: text.replace('"memory": ', '"memory": 1'), "checksum"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "newer.*Upgrade"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "newer.*Upgrade"),
         (lambda text: "[1, 2]", "not a jaxckpt plan"),
     ],
 )
@@ -125,7 +119,7 @@ def test_an_interrupted_save_leaves_the_old_file(plan, saved, monkeypatch):
 
 def test_a_restarted_job_does_not_plan_again(tmp_path, monkeypatch, compiles):
     def job(folder):
-        restart(monkeypatch)
+        planning.forget()
         compiles.clear()
         monkeypatch.setenv("JAXCKPT_CACHE_DIR", folder)
         plan = jaxckpt.plan(lambda w, x: jnp.tanh(x @ w[0]).sum(), *ARGS, budget="50%")

@@ -34,7 +34,7 @@ def test_the_stored_schedule_runs(name, monkeypatch):
         pytest.skip("Node numbers hold for one version of JAX, and no plan was saved with this.")
     (loss, args, options), plan = MODELS[name], jaxckpt.Plan.load(path)
     ran, step = [], Planning.step
-    monkeypatch.setattr(Planning, "step", lambda self, it: ran.append(it) or step(self, it))
+    monkeypatch.setattr(Planning, "step", lambda *args: ran.append(args[1]) or step(*args))
     has_aux = options.get("has_aux", False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")

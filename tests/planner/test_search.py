@@ -6,7 +6,7 @@ import types
 import pytest
 
 from jaxckpt._planner.driver.search import Outcome, Search
-from jaxckpt._planner.solve.bodies import Candidate
+from jaxckpt._planner.solve.settings import Candidate
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -15,11 +15,9 @@ def test_a_larger_budget_never_costs_more(seed):
     estimates = [int(1e6 * 0.96**i) for i in range(60)]
     actual = [int(estimate * rng.uniform(0.7, 1.4)) for estimate in estimates]
     graph = types.SimpleNamespace(sizes=[], step=types.SimpleNamespace(gradients=()))
-    search = Search(types.SimpleNamespace(graph=graph), types.SimpleNamespace(devices=1))
+    search = Search(types.SimpleNamespace(graph=graph), types.SimpleNamespace(devices=1), "time")
     search.baseline = Outcome(None, 1_500_000, 0.0)
-    search._candidates = [
-        Candidate(estimate, i, lambda i=i: i) for i, estimate in enumerate(estimates)
-    ]
+    search._all = [Candidate(estimate, i, lambda i=i: i) for i, estimate in enumerate(estimates)]
     search.measure = lambda i: Outcome(i, actual[i], i + 1.0)
 
     least = search.least().memory

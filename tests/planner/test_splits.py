@@ -10,9 +10,9 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.api.plans import prepare
-from jaxckpt._planner.ir.splits import SUM, resized_params, splits
-from jaxckpt._planner.solve.chunking import Settings
+from jaxckpt._planner.ir.ops import SUM, resized_params, splits
 from jaxckpt._planner.solve.microbatches import separable
+from jaxckpt._planner.solve.settings import Settings
 from tests.planner.checks import normal, quickly
 
 INDEX = np.array([[3, 1], [0, 0], [2, 5], [1, 4]])

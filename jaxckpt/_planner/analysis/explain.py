@@ -7,7 +7,8 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._base.sources import source_line
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
-from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step, nodes_of, sliced
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step, nodes_of
+from jaxckpt._planner.ir.slicing import sliced
 
 
 def _line(node: Node) -> str:

@@ -13,6 +13,7 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.api.plans import Plan, as_plan, prepare
 from jaxckpt._planner.devices.target import Target
+from jaxckpt._planner.driver.budget import Options
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.program import check_argnums
 
@@ -97,6 +98,7 @@ def frontier(
     device: Any = None,
     points: int = 8,
     compare: Mapping[str, Callable[..., Any]] | None = None,
+    objective: str = "time",
 ) -> Frontier:
     """The best plans across the whole range of budgets. Each is compiled, which takes a while.
 
@@ -112,17 +114,17 @@ def frontier(
         isinstance(compare, Mapping) and all(map(callable, compare.values()))
     ):
         raise TypeError(f"compare={compare!r} must be a dict from labels to loss functions.")
-    positions = check_argnums(argnums)
+    positions, options = check_argnums(argnums), Options(objective)
     planning, target = prepare(loss, args, kwargs, positions, has_aux, device)
-    search = planning.search(target)
+    search = planning.search(target, options)
     with search.progress():
         outcomes = [search.least()]
         limits = np.geomspace(outcomes[0].memory + 1, search.baseline.memory + 1, points)[1:-1]
         for outcome in (*(search.within(int(limit)) for limit in limits), search.baseline):
             if outcome is not None and outcome.memory > outcomes[-1].memory:
                 outcomes.append(outcome)
-    records = (planning.describe(target, outcome, outcome.memory) for outcome in outcomes)
-    plans = tuple(as_plan(record, positions, has_aux) for record in records)
+    records = (planning.describe(search, outcome, outcome.memory) for outcome in outcomes)
+    plans = tuple(as_plan(planning, record, positions, has_aux) for record in records)
 
     def measured(label: str, step: Callable[..., Any], on: Target) -> Alternative:
         memory, jaxpr, *_ = on.compile(step)

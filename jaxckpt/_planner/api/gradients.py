@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.core import Tracer
 
 from jaxckpt._planner.devices.target import check_device, target_of
-from jaxckpt._planner.driver.budget import Budget, parse_budget
+from jaxckpt._planner.driver.budget import Budget, Options, parse_budget
 from jaxckpt._planner.driver.planning import planning_of
-from jaxckpt._planner.emit.step import as_step, plain_step
-from jaxckpt._planner.frontend.program import Call, check_argnums, trace
-from jaxckpt._planner.ir.schedule import Schedule
+from jaxckpt._planner.emit.rules import as_step
+from jaxckpt._planner.emit.step import plain_step
+from jaxckpt._planner.frontend.program import Call, check_argnums, is_staged, trace
 
 # While `jaxckpt.jit` traces a step, this holds what a gradient with no budget hands its `Program`
 # to, for a function from the inputs to (outputs, gradients). JAX's trace caches are keyed by it.
@@ -26,12 +25,13 @@ def value_and_grad(
     *,
     budget: int | float | str | None = None,
     device: Any = None,
+    objective: str = "time",
 ) -> Callable[..., Any]:
     """As `jax.value_and_grad`, within a memory budget.
 
     It works eagerly and under `jax.jit`, and plans once for each program and set of shapes.
-    `jaxckpt.plan` describes `budget` and `device`. With no budget, `jaxckpt.jit` plans it as part
-    of the whole step, and anywhere else it is the plain gradient.
+    `jaxckpt.plan` describes `budget` and the other options. With no budget, `jaxckpt.jit` plans it
+    as part of the whole step, and anywhere else it is the plain gradient.
 
     Raises:
         BudgetError: At the call, if no plan keeps the budget.
@@ -43,6 +43,20 @@ def value_and_grad(
         >>> float(value), float(gradient)
         (6.0, 3.0)
     """
+    return _stepper(loss, argnums, has_aux, budget, device, Options(objective), value=True)
+
+
+def _stepper(
+    loss: Callable[..., Any],
+    argnums: int | Sequence[int],
+    has_aux: bool,
+    budget: int | float | str | None,
+    device: Any,
+    options: Options,
+    *,
+    value: bool,
+) -> Callable[..., Any]:
+    """As `value_and_grad`. Without the `value` it is another program, with another figure."""
     parsed = None if budget is None else parse_budget(budget)
     positions, device = check_argnums(argnums), check_device(device)
 
@@ -50,29 +64,33 @@ def value_and_grad(
     def step(*args: Any, **kwargs: Any) -> Any:
         if parsed is None and deferral.value is None:
             return jax.value_and_grad(loss, positions, has_aux)(*args, **kwargs)
-        call = trace(loss, args, kwargs, positions, has_aux)
+        call = trace(loss, args, kwargs, positions, has_aux, with_value=value)
         try:
-            function = _within(parsed, call, device) if parsed else deferral.value(call.program)
+            if parsed:
+                function = _within(parsed, call, device, options)
+            else:
+                function = deferral.value(call.program)
             outputs, gradients = function(*call.inputs)
         except BaseException:
             call.capture.discard()
             raise
-        aux = call.capture.finish(outputs)
+        aux = call.finish(outputs)
         return (outputs[0], aux) if has_aux else outputs[0], call.gradient_tree.unflatten(gradients)
 
     return step
 
 
-def _within(budget: Budget, call: Call, device: Any) -> Callable[..., Any]:
+def _within(budget: Budget, call: Call, device: Any, options: Options) -> Callable[..., Any]:
     """The call's step, from the inputs to the outputs and the gradients."""
     program, planning = call.program, planning_of(call.program)
     # Under a jit, arrays that are not tracers become constants of the compiled program.
-    traced = any(isinstance(x, Tracer) for x in call.inputs)
+    traced = is_staged()
     target = target_of(call.inputs, device, arguments=0 if traced else len(call.inputs))
-    schedule: Schedule | None = planning.record(target, budget)._schedule
-    if schedule is not None:
-        return as_step(planning.step(schedule), program.step, program.outputs)
-    return plain_step(program.step, program.outputs) if traced else planning.plain
+    record = planning.record(target, budget, options)
+    if record._schedule is None:
+        return plain_step(program.step, program.outputs) if traced else planning.plain
+    step = planning.variant(record._variant).step(record._schedule, target.quirks)
+    return as_step(step, program.step, program.outputs)
 
 
 def grad(
@@ -82,9 +100,10 @@ def grad(
     *,
     budget: int | float | str | None = None,
     device: Any = None,
+    objective: str = "time",
 ) -> Callable[..., Any]:
     """As `jax.grad`, within a memory budget. See `jaxckpt.value_and_grad`."""
-    both = value_and_grad(loss, argnums, has_aux, budget=budget, device=device)
+    both = _stepper(loss, argnums, has_aux, budget, device, Options(objective), value=False)
 
     @functools.wraps(loss)
     def gradient(*args: Any, **kwargs: Any) -> Any:

@@ -5,20 +5,27 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxckpt._base.sizes import format_size
+from jaxckpt._base.quirks import quirks_of
+from jaxckpt._base.sizes import format_seconds, format_size
 from jaxckpt._base.tables import Printable, Table
+from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.devices.target import Target, check_device, target_of
-from jaxckpt._planner.driver.budget import parse_budget
+from jaxckpt._planner.driver.budget import Options, parse_budget
 from jaxckpt._planner.driver.planning import Planning, planning_of
-from jaxckpt._planner.emit.step import as_loss
-from jaxckpt._planner.frontend.program import check_argnums, trace
-from jaxckpt._planner.store.identity import toolchain
+from jaxckpt._planner.driver.reuse import device_count, platform_of, record_for
+from jaxckpt._planner.emit.guard import expecting_devices
+from jaxckpt._planner.emit.rules import as_loss
+from jaxckpt._planner.frontend.program import Call, check_argnums, is_staged, trace
+from jaxckpt._planner.store import planfile
 from jaxckpt._planner.store.record import Record
+
+# For a plan file with a "scope" key, such as a whole step's: what makes a plan of its fields.
+READERS: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,6 +36,10 @@ class Plan(Printable, Record):
         budget: The budget, in bytes.
         memory: The compiler's figure for the planned step's working memory, per device.
         baseline_memory: The same for the plain step.
+        seconds: The planned step's time, modelled from its compiled program. It is None for a
+            plan that was saved in format 1.
+        baseline_seconds: The same for the plain step.
+        objective: What the plan minimizes: "time" or "flops".
         extra_flops: The share of matmul and convolution FLOPs that is added; 0.12 is 12% more.
         device: The kind of device that the figures are for.
         actions: What the plan does, in words.
@@ -39,65 +50,72 @@ class Plan(Printable, Record):
     _loaded: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
         """Reads a saved plan. Under another JAX version or device, `apply` verifies it again.
 
         Raises:
             ValueError: The file is damaged, is not a plan, or has a newer format.
         """
-        return dataclasses.replace(super().load(path), _loaded=True)
+        saved = planfile.read(path)
+        if "scope" in saved:
+            return READERS[saved["scope"]](saved)
+        return dataclasses.replace(cls._of(saved), _loaded=True)
 
     def apply(self, loss: Callable[..., Any]) -> Callable[..., Any]:
         """Returns `loss` with the planned backward pass, for `jax.value_and_grad` or `jax.grad`.
 
-        Calling it raises a `ValueError` if the function or the shapes are not the plan's.
+        Calling it raises a `ValueError` if the function or the shapes are not the plan's. If the
+        compiled program would differ in any other way, the plan is verified again, and is made
+        again, with a warning, if it no longer holds.
         """
 
         @functools.wraps(loss)
         def planned(*args: Any, **kwargs: Any) -> Any:
             call = trace(loss, args, kwargs, self.argnums, self.has_aux)
             try:
-                program, planning = call.program, planning_of(call.program)
-                schedule = self._for(planning, call.inputs)._schedule
-                function = program.loss
-                if schedule is not None:
-                    step = planning.step(schedule)
-                    function = as_loss(step, program.step, program.loss, program.parameters)
-                outputs = function(*call.inputs)
+                outputs = self._run(call)
             except BaseException:
                 call.capture.discard()
                 raise
-            aux = call.capture.finish(outputs)
+            aux = call.finish(outputs)
             return (outputs[0], aux) if self.has_aux else outputs[0]
 
         return planned
 
-    def _for(self, planning: Planning, inputs: Sequence[Any]) -> Record:
-        """This plan, or its equivalent if the program or the compiler is not quite the same."""
-        exact = planning.check(self)
-        if exact and not self._loaded:
-            return self
-        target = target_of(inputs, None, arguments=len(inputs))
-        if exact and (self.device, self._toolchain) == (target.name, toolchain()):
-            return self
-        return planning.verified(self, target.placed_like(self._placement))
+    def _run(self, call: Call) -> list[Any]:
+        program, planning, inputs = call.program, planning_of(call.program), list(call.inputs)
+        record = record_for(self, planning, inputs, loaded=self._loaded)
+        if (count := device_count(record._placement)) > 1 and is_staged():
+            inputs[0] = expecting_devices(inputs[0], count)
+        if record._schedule is None:
+            return program.loss(*inputs)
+        quirks = quirks_of(platform_of(record))
+        step = planning.variant(record._variant).step(record._schedule, quirks)
+        return as_loss(step, program.step, program.loss, program.parameters)(*inputs)
 
     def _tables(self) -> list[Table]:
         ratio = self.baseline_memory / max(self.memory, 1)
         rows = [
             ("budget", format_size(self.budget)),
             ("plain step", format_size(self.baseline_memory)),
-            ("planned step", f"{format_size(self.memory)} ({ratio:.1f}x less)"),
-            ("extra FLOPs", f"{self.extra_flops:.1%}"),
-            *(("" if i else "the plan", action) for i, action in enumerate(self.actions)),
+            ("planned step", f"{format_size(self.memory)} ({ratio:.1f}x less working memory)"),
         ]
+        if self.seconds and self.baseline_seconds:
+            slower = f"{self.seconds / self.baseline_seconds:.2f}x the plain step's"
+            rows.append(("modelled time", f"{format_seconds(self.seconds)} ({slower})"))
+        rows.append(("extra FLOPs", f"{self.extra_flops:.1%}"))
+        rows += (("" if i else "the plan", action) for i, action in enumerate(self.actions))
         title = f"Plan for {self.device} (working memory, as the compiler reports it)"
         return [Table(title, ("text", "text"), rows)]
 
 
-def as_plan(record: Record, argnums: int | tuple[int, ...], has_aux: bool) -> Plan:
+def as_plan(
+    planning: Planning, record: Record, argnums: int | tuple[int, ...], has_aux: bool
+) -> Plan:
+    """A record as a plan. Its actions cite this program's lines, wherever the record came from."""
     fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(Record)}
-    return Plan(**fields | {"argnums": argnums, "has_aux": has_aux})
+    actions = explain.actions(planning.cited(record._variant), record._schedule)
+    return Plan(**fields | {"argnums": argnums, "has_aux": has_aux, "actions": actions})
 
 
 def prepare(
@@ -154,8 +172,9 @@ def plan(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     device: Any = None,
+    objective: str = "time",
 ) -> Plan:
-    """Finds the way to keep a budget with the fewest extra FLOPs, and has the compiler verify it.
+    """Finds the fastest way to keep a budget, and has the compiler verify it.
 
     Nothing is computed, so `args` may be `jax.ShapeDtypeStruct`s.
 
@@ -170,6 +189,8 @@ def plan(
         has_aux: As in `jax.grad`.
         device: A JAX device to compile for, or the name of one that is not attached, such as
             `"h100"` or `"tpu-v5e"`. By default, the one that the arguments are on.
+        objective: `"time"` for the fastest plan on that device, or `"flops"` for the one with the
+            fewest extra FLOPs.
 
     Raises:
         BudgetError: No plan keeps the budget.
@@ -186,6 +207,6 @@ def plan(
         (True, 0.0)
         >>> step = jax.jit(jax.value_and_grad(plan.apply(loss)))
     """
-    parsed, positions = parse_budget(budget), check_argnums(argnums)
+    parsed, positions, options = parse_budget(budget), check_argnums(argnums), Options(objective)
     planning, target = prepare(loss, args, kwargs, positions, has_aux, device)
-    return as_plan(planning.record(target, parsed), positions, has_aux)
+    return as_plan(planning, planning.record(target, parsed, options), positions, has_aux)

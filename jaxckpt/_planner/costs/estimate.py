@@ -1,5 +1,9 @@
 """What a schedule will cost, by following its buffers as XLA would fuse and free them.
 
+One pass backward decides which values are stored and when each dies. One pass forward gives each
+stored value a kernel, which reads the stored values behind everything that is fused into it. A
+loop's body is followed once, so the time taken is linear in the length of the schedule.
+
 Estimates rank schedules and explain them. Only the compiler's figure ever proves a budget.
 """
 
@@ -8,29 +12,16 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from jaxckpt._planner.costs.model import FLOPS, CostModel
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
-from jaxckpt._planner.ir.schedule import (
-    Barrier,
-    Chunk,
-    ScanPass,
-    Segment,
-    Step,
-    ends,
-    sliced,
-    stacked,
-    widened,
-)
-
-# So small that traffic only breaks ties in FLOPs.
-TRAFFIC_WEIGHT = 1e-7
-# The cost of starting a kernel, as bytes moved: it makes fewer, larger slices the cheaper ones.
-_LAUNCH = 16384
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Segment, Step, ends, stacked
+from jaxckpt._planner.ir.slicing import sliced, widened
 
 
 @dataclasses.dataclass(slots=True)
 class Buffer:
-    """Memory that a value holds from step `born` through step `dies`."""
+    """Memory that a value holds from step `born` through step `dies`, if it is `stored`."""
 
     value: int
     size: int
@@ -41,94 +32,92 @@ class Buffer:
 
 
 class Usage(NamedTuple):
-    """The bytes in use during each step, the buffers behind them, and the work done."""
+    """The bytes in use during each step, the buffers behind them, and the cost of all the steps."""
 
     timeline: list[int]
     buffers: list[Buffer]
-    flops: int
-    traffic: int
+    cost: float
 
     @property
     def peak(self) -> int:
         return max(self.timeline)
 
-    @property
-    def cost(self) -> float:
-        return Work(0, self.flops, self.traffic).cost
-
 
 class Work(NamedTuple):
-    """What a step needs besides its operands and results."""
+    """The bytes that a step needs besides its operands and results, and its cost."""
 
     scratch: int = 0
-    flops: int = 0
-    traffic: int = 0
+    cost: float = 0.0
 
-    @property
-    def cost(self) -> float:
-        return self.flops + TRAFFIC_WEIGHT * self.traffic
+
+# A step with its node if it is one, its operands, and the buffers that it reads and makes.
+_Row = tuple[Step, Node | None, Sequence[int], list[Buffer], list[Buffer]]
 
 
 def usage(
-    graph: Graph, steps: Sequence[Step], *, held: Iterable[int] = (), keep: Iterable[int] = ()
+    graph: Graph,
+    steps: Sequence[Step],
+    costs: CostModel = FLOPS,
+    *,
+    held: Iterable[int] = (),
+    keep: Iterable[int] = (),
 ) -> Usage:
     """Follows `steps`.
 
     Args:
         graph: What they run on.
         steps: The steps.
+        costs: What prices them.
         held: The values that exist at the start, and count until their last use.
         keep: The values that must exist at the end.
     """
-    current = {v: Buffer(v, graph.sizes[v], 0, 0, True) for v in held}
-    buffers, trace = list(current.values()), []
+    sizes = graph.sizes
+    current = {v: Buffer(v, sizes[v], 0, 0, True) for v in held}
+    buffers, rows = list(current.values()), list[_Row]()
     for time, step in enumerate(steps):
-        ins, outs = ends(graph, step)
+        node = graph.nodes[step] if isinstance(step, int) else None
+        ins, outs = (node.ins, node.outs) if node else ends(graph, step)
         read = [current[v] for v in ins if v in current]
-        made = [Buffer(v, graph.sizes[v], time, time) for v in outs]
+        made = [Buffer(v, sizes[v], time, time) for v in outs]
+        if node is None or node.op == "scatter-add":
+            # These add to a running total in place, and a scatter needs no zeros to start from.
+            for buffer in made:
+                buffer.size *= buffer.value not in graph.partial_sums
+            read = [b for b in read if not (node and graph.values[b.value].zero)]
         if isinstance(step, ScanPass) and graph.nodes[step.node].op == LOOP_FORWARD:
-            made[-1].size = residual_size(graph, step.node, step.segments)
-        for buffer in made if graph.partial_sums and _adds_in_place(graph, step) else ():
-            buffer.size *= buffer.value not in graph.partial_sums
-        if isinstance(step, int) and graph.nodes[step].op == "scatter-add":
-            read = [b for b in read if not graph.values[b.value].zero]
-        current.update(zip(outs, made, strict=True))
+            made[-1].size = residual_size(graph, step.node, step.segments, costs)
+        for buffer in made:
+            current[buffer.value] = buffer
         buffers += made
-        trace.append((ins, read, made))
+        rows.append((step, node, ins, read, made))
     for v in keep:
         if v in current:
             current[v].stored, current[v].dies = True, len(steps)
 
-    change, flops, traffic = [0] * (len(steps) + 2), 0, 0
+    change, cost = [0] * (len(steps) + 2), 0.0
     for time in reversed(range(len(steps))):
-        step, (ins, read, made) = steps[time], trace[time]
-        op = graph.nodes[step].op if isinstance(step, int) else ""
-        until = _fuse(op, time, read, made)
+        step, node, _, read, made = rows[time]
+        until = _fuse(node.op if node else "", time, read, made, costs)
         for buffer in read:
             buffer.dies = max(buffer.dies, until)
             buffer.readers += 1
-        work = _work(graph, step)
+        work = _work(graph, step, costs)
         change[time] += work.scratch
         change[time + 1] -= work.scratch
-        flops += work.flops
-        traffic += work.traffic
-        if any(buffer.stored for buffer in made):
-            traffic += _LAUNCH + sum(graph.sizes[v] for v in ins) + sum(b.size for b in made)
+        cost += work.cost
+    cost += _kernels(graph, rows, costs)
     buffers = [b for b in buffers if b.stored and b.size and b.value not in graph.external]
     for buffer in buffers:
         change[buffer.born] += buffer.size
         change[buffer.dies + 1] -= buffer.size
-    return Usage(list(itertools.accumulate(change[:-1])), buffers, flops, traffic)
+    return Usage(list(itertools.accumulate(change[:-1])), buffers, cost)
 
 
-def _adds_in_place(graph: Graph, step: Step) -> bool:
-    return not isinstance(step, int) or graph.nodes[step].op == "scatter-add"
-
-
-def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer]) -> int:
+def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: CostModel) -> int:
     """Decides which of a step's values are stored, and returns how long it needs its operands."""
     if op not in ops.FUSIBLE:
-        for buffer in (*read, *made):
+        on_the_fly = costs.fuses_reductions and op in ops.REDUCTIONS
+        for buffer in made if on_the_fly else (*read, *made):
             buffer.stored = True
         return time
     if op in ops.ALIASES and read:
@@ -142,93 +131,136 @@ def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer]) -> int:
     return max(time - in_place if b.stored else b.dies for b in made)
 
 
-def residual_size(graph: Graph, node: int, segments: Sequence[Segment]) -> int:
-    """The bytes that the loop at `node` stacks, with those of the loops inside it."""
-    total = 0
-    for segment in segments:
-        kept = stacked(graph, node, segment)
-        passes = (step for step in segment.forward if isinstance(step, ScanPass))
-        nested = sum(
-            residual_size(graph, scan_pass.node, scan_pass.segments) for scan_pass in passes
-        )
-        total += segment.count * (sum(graph.sizes[v] for v in kept) + nested)
+def _kernels(graph: Graph, rows: Sequence[_Row], costs: CostModel) -> float:
+    """The cost of the nodes, once it is known which values are stored."""
+    values, sizes, total = graph.values, graph.sizes, 0.0
+    # For each value that is not stored: the stored ones behind it, and its costly nodes' results.
+    fused: dict[int, tuple[set[int], set[int]]] = {}
+    for _, node, ins, _, made in rows:
+        sources, costly = set[int](), set[int]()
+        for v in ins if node else ():
+            if v in fused:
+                sources |= fused[v][0]
+                costly |= fused[v][1]
+            else:
+                sources.add(v)
+        if node and node.op in ops.COSTLY:
+            costly.add(node.outs[0])
+        written = 0
+        for buffer in made:
+            if buffer.stored:
+                fused.pop(buffer.value, None)
+                written += buffer.size
+            else:
+                fused[buffer.value] = sources, costly
+        if node and (written or node.flops):
+            if node.op in ops.FUSIBLE:
+                # A slice or a gather reads no more elements than it writes.
+                most = max(values[v].elements for v in node.outs) * len(node.outs)
+                read = sum(min(sizes[v], most * values[v].itemsize) for v in sources)
+            else:
+                read = sum(sizes[v] for v in sources)
+            elements = sum(values[v].elements for v in costly)
+            total += costs.kernel(graph, node, read + written, elements)
     return total
 
 
-def _work(graph: Graph, step: Step) -> Work:
-    if isinstance(step, ScanPass):
-        return pass_work(graph, step.node, step.segments, graph.nodes[step.node].op == LOOP_FORWARD)
-    if isinstance(step, Chunk):
-        key = "chunk", step.steps, step.axes, step.size
-        return graph.remember(lambda: _chunk_work(graph, step), *key)
-    if isinstance(step, Barrier):
-        return Work()
-    node = graph.nodes[step]
-    return Work(_copies(graph, node), node.flops)
+def residual_size(
+    graph: Graph, node: int, segments: Sequence[Segment], costs: CostModel = FLOPS
+) -> int:
+    """The bytes that the loop at `node` stacks on the device, with those of the loops inside it."""
+    total = 0
+    for segment in segments:
+        # Of what is offloaded, one step's is in use while the next is on its way.
+        count = min(segment.count, 2) if costs.offloaded else segment.count
+        total += count * _row_size(graph, node, segment, costs)
+    return total
 
 
-def _copies(graph: Graph, node: Node) -> int:
-    """The bytes that a node needs for operands in another layout, or for indices."""
-    if node.op == "select_and_scatter_add":
-        return 2 * graph.sizes[node.outs[0]]
-    if node.op == "threefry2x32":
-        return 2 * graph.sizes[node.outs[0]]
-    if node.op == "conv_general_dilated" and node.params["dimension_numbers"][0][0] != 0:
-        return sum(graph.sizes[v] for v in node.ins)
-    if node.op != "dot_general":
-        return 0
-    contracted, batch = node.params["dimension_numbers"]
-    rank = len(graph.values[node.ins[0]].shape)
-    moved = [tuple(axes) != tuple(range(len(axes))) for axes in batch]
-    moved[0] |= min(contracted[0], default=rank) < rank - len(contracted[0])
-    return sum(graph.sizes[v] for v, copied in zip(node.ins, moved, strict=True) if copied)
+def _row_size(graph: Graph, node: int, segment: Segment, costs: CostModel) -> int:
+    def find() -> int:
+        inner = (step for step in segment.forward if isinstance(step, ScanPass))
+        nested = sum(residual_size(graph, scan.node, scan.segments, costs) for scan in inner)
+        return nested + sum(graph.sizes[v] for v in stacked(graph, node, segment))
+
+    key = "row", segment.forward, segment.backward, len(segment.inner), costs
+    return graph.remember(find, *key)
 
 
-def _chunk_work(graph: Graph, chunk: Chunk) -> Work:
-    inner = usage(sliced(graph, chunk, chunk.size), chunk.steps)
-    added = 3 * sum(graph.sizes[v] for v in chunk.sums)
-    flops = inner.flops * chunk.units // chunk.size
-    return Work(
-        inner.peak + accumulators(graph, chunk), flops, (inner.traffic + added) * chunk.count
-    )
+def _work(graph: Graph, step: Step, costs: CostModel) -> Work:
+    """A directive's own work, or a node's scratch memory."""
+    match step:
+        case int():
+            node = graph.nodes[step]
+            scratch = ops.rule(node.op).scratch
+            return Work(scratch(ops.Site.of(node, graph.values)) if scratch else 0)
+        case ScanPass():
+            forward = graph.nodes[step.node].op == LOOP_FORWARD
+            return pass_work(graph, step.node, step.segments, forward, costs)
+        case Chunk():
+            key = "chunk", step.steps, step.axes, step.size, costs
+            return graph.remember(lambda: _chunk_work(graph, step, costs), *key)
+    return Work()
+
+
+def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> Work:
+    one = sliced(graph, chunk, chunk.size)
+    inner = usage(one, chunk.steps, costs)
+    axes = dict(chunk.axes)
+    copied = [2 * one.sizes[v] for v in (*chunk.reads(graph), *chunk.assembled) if v in axes]
+    # Each part is read, and its total is read and written. A total is not shared among devices.
+    added = [3 * one.sizes[part] * chunk.shards for part, _ in chunk.partial_sums]
+    around = costs.iteration(sum(copied) + sum(added), len(copied) + len(added))
+    around += costs.gathering(graph, chunk)
+    cost = inner.cost * chunk.units / chunk.size + around * chunk.count
+    return Work(inner.peak + accumulators(graph, chunk), cost)
 
 
 def accumulators(graph: Graph, chunk: Chunk) -> int:
-    """The bytes, beyond the sums' own, that it takes to add up half-precision terms in single."""
+    """The bytes, beyond the sums' own, that it takes to add up half-precision parts in float32."""
     half = [v for v in widened(graph, chunk) if v not in graph.partial_sums]
     return 2 * sum(graph.sizes[v] for v in half) - graph.working_size(half)
 
 
-def pass_work(graph: Graph, node: int, segments: Sequence[Segment], forward: bool) -> Work:
+def pass_work(
+    graph: Graph, node: int, segments: Sequence[Segment], forward: bool, costs: CostModel
+) -> Work:
     """The work of one direction of a loop. Its scratch memory is on top of all its residuals."""
-    scratch = flops = traffic = freed = 0
+    scratch, cost, freed = 0, 0.0, 0
     for segment in reversed(segments):
         if segment.inner and not forward:
-            there, back = (pass_work(graph, node, segment.inner, ahead) for ahead in (True, False))
-            peak = residual_size(graph, node, segment.inner) + max(there.scratch, back.scratch)
-            iteration = Work(peak, there.flops + back.flops, there.traffic + back.traffic)
+            there, back = (pass_work(graph, node, segment.inner, f, costs) for f in (True, False))
+            peak = residual_size(graph, node, segment.inner, costs)
+            each = Work(peak + max(there.scratch, back.scratch), there.cost + back.cost)
         else:
-            key = "step", int(forward), segment.forward, segment.backward
-            one = graph.remember(
-                lambda segment=segment: _step_work(graph, node, segment, forward), *key
-            )
-            iteration = Work(one.scratch, one.flops * segment.stride, one.traffic * segment.stride)
-        residuals = residual_size(graph, node, [segment])
-        scratch = max(scratch, iteration.scratch - freed)
-        freed += 0 if forward else residuals
-        flops += segment.count * iteration.flops
-        traffic += segment.count * iteration.traffic + residuals
-    return Work(scratch, flops, traffic)
+            one = _step_work(graph, node, segment, forward, costs)
+            each = Work(one.scratch, one.cost * segment.stride)
+        scratch = max(scratch, each.scratch - freed)
+        freed += 0 if forward else residual_size(graph, node, [segment], costs)
+        row = _row_size(graph, node, segment, costs)
+        # A residual is copied into its stack, and out of it again.
+        stacking = costs.iteration(2 * row, len(stacked(graph, node, segment)))
+        waiting = costs.exposed(row, each.cost) if costs.offloaded else 0.0
+        cost += segment.count * (each.cost + stacking + waiting)
+    return Work(scratch, cost)
 
 
-def _step_work(graph: Graph, node: int, segment: Segment, forward: bool) -> Work:
+def _step_work(graph: Graph, node: int, segment: Segment, forward: bool, costs: CostModel) -> Work:
     loop = graph.nodes[node].loop
     assert loop is not None
-    kept = [] if segment.inner else stacked(graph, node, segment)
-    ports = loop.forward if forward else loop.backward
-    held = [*(c.enter for c in ports.carries), *(one for _, one in ports.xs)]
-    if forward:
-        one = usage(graph, segment.forward, held=held, keep=[*loop.body.outputs, *kept])
-    else:
-        one = usage(graph, segment.backward or (), held=[*held, *kept], keep=loop.body.gradients)
-    return Work(one.peak, one.flops, one.traffic)
+
+    def find() -> Work:
+        kept = [] if segment.inner else stacked(graph, node, segment)
+        ports = loop.forward if forward else loop.backward
+        held = [*(c.enter for c in ports.carries), *(one for _, one in ports.xs)]
+        if forward:
+            one = usage(graph, segment.forward, costs, held=held, keep=[*loop.body.outputs, *kept])
+        else:
+            steps, results = segment.backward or (), loop.body.gradients
+            one = usage(graph, steps, costs, held=[*held, *kept], keep=results)
+        rows = [2 * graph.sizes[v] for _, v in (*ports.xs, *ports.ys)]
+        # A step inside a group is an iteration of a loop of its own.
+        free = 0.0 if segment.inner else costs.iteration(0, 0)
+        return Work(one.peak, one.cost + costs.iteration(sum(rows), len(rows)) - free)
+
+    return graph.remember(find, "step", int(forward), segment.forward, segment.backward, costs)

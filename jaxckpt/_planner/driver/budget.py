@@ -1,4 +1,4 @@
-"""Reading a budget."""
+"""Reading a budget, and the options that go with it."""
 
 import dataclasses
 import math
@@ -26,6 +26,20 @@ class Budget:
     def limit(self, baseline: int) -> int | None:
         """The bytes allowed, given the plain step's; None for as few as possible."""
         return self.size if self.share is None else math.floor(self.share * baseline)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How a plan is chosen. `jaxckpt.plan` describes each."""
+
+    objective: str = "time"
+
+    def __post_init__(self) -> None:
+        if self.objective not in ("time", "flops"):
+            raise ValueError(f'objective={self.objective!r} must be "time" or "flops".')
+
+
+DEFAULTS = Options()
 
 
 def parse_budget(budget: Any) -> Budget:

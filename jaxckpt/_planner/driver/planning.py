@@ -3,87 +3,113 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import jax
+from cachetools import LRUCache
 
 from jaxckpt._base.errors import BudgetError
 from jaxckpt._base.jaxpr_key import jaxpr_key
+from jaxckpt._base.quirks import Quirks
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.devices.target import Target
-from jaxckpt._planner.driver.budget import Budget, parse_budget
+from jaxckpt._planner.driver.budget import DEFAULTS, Budget, Options, parse_budget
 from jaxckpt._planner.driver.search import Outcome, Search
 from jaxckpt._planner.emit.step import PlannedStep, plain_step
 from jaxckpt._planner.frontend.program import Program
+from jaxckpt._planner.ir.check import ScheduleError, check
+from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.schedule import Schedule
-from jaxckpt._planner.store import cache
-from jaxckpt._planner.store.identity import Identity, identify, toolchain
-from jaxckpt._planner.store.record import Record
+from jaxckpt._planner.store.cache import on_disk, remembered
+from jaxckpt._planner.store.identity import Identity, constants_of, identify, toolchain
+from jaxckpt._planner.store.record import FORMAT_1, Record
 
 
 class Planning:
-    """All that is derived from one exact program. Calls that trace alike share it."""
+    """All that is derived from one exact program. Calls that trace alike share it.
+
+    Attributes:
+        program: The first such call's.
+        latest: The last one's, whose source lines may be others.
+    """
 
     def __init__(self, program: Program) -> None:
-        self.program = program
-        self._steps = cache.Recent[PlannedStep](4)
+        self.program = self.latest = program
+        self._steps = LRUCache[Hashable, PlannedStep](4)
+        self._variants: dict[str, Planning] = {"": self}
 
     @functools.cached_property
     def identity(self) -> Identity:
-        return identify(self.program.graph, self.program.step, self.program.parameters)
+        return identify(self.program)
 
     @functools.cached_property
     def plain(self) -> Any:
         return jax.jit(plain_step(self.program.step, self.program.outputs))
 
-    def step(self, schedule: Schedule) -> PlannedStep:
-        return self._steps.get(schedule, lambda: PlannedStep(self.program.graph, schedule))
+    def variant(self, name: str) -> "Planning":
+        """The rewrite of this program that a record's schedule refers to."""
+        if name not in self._variants:
+            assert name == FORMAT_1
+            self._variants[name] = Planning(dataclasses.replace(self.program, released=True))
+        return self._variants[name]
 
-    def search(self, target: Target) -> Search:
-        key = self.identity.fingerprint, target.describe(), toolchain()
-        return _searches.get(key, lambda: Search(self.program, target))
+    def cited(self, variant: str = "") -> Graph:
+        """A variant's graph, with the source lines of the latest call."""
+        own = self if self.latest is self.program else Planning(self.latest)
+        return own.variant(variant).program.graph
 
-    def record(self, target: Target, budget: Budget) -> Record:
+    def step(self, schedule: Schedule, quirks: Quirks) -> PlannedStep:
+        make = functools.partial(PlannedStep, self.program.graph, schedule, quirks)
+        return remembered(self._steps, (schedule, quirks), make)
+
+    def _key(self, target: Target) -> Hashable:
+        """All that bears on the compiler's figures."""
+        constants = constants_of(target.constants.values())
+        return self.identity, target.describe(), constants, toolchain()
+
+    def search(self, target: Target, options: Options = DEFAULTS) -> Search:
+        make = functools.partial(Search, self.program, target, options.objective)
+        return remembered(_searches, (self._key(target), options), make)
+
+    def record(self, target: Target, budget: Budget, options: Options = DEFAULTS) -> Record:
         """The plan for a budget, which is found only once."""
-        key = self.identity.fingerprint, target.describe(), toolchain()
+        if budget.word == "auto":
+            graph = self.program.graph
+            reserved = sum(graph.sizes[v] for v in graph.step.outputs + graph.step.gradients)
+            budget = Budget(
+                budget.given, size=target.free_memory(reserved, self.program.parameters)
+            )
+        key = self._key(target), budget.size, budget.share, budget.word, options
+        solve = functools.partial(self._solve, target, budget, options)
+        return remembered(_records, key, lambda: on_disk(key, solve))
 
-        def find() -> Record:
-            resolved = budget
-            if budget.word == "auto":
-                results = self.program.graph.step.outputs + self.program.graph.step.gradients
-                reserved = sum(self.program.graph.sizes[v] for v in results)
-                free = target.free_memory(reserved, self.program.parameters)
-                resolved = Budget(budget.given, size=free)
-            request = resolved.size, resolved.share, resolved.word
-            return cache.on_disk((key, request), lambda: self._solve(target, resolved))
-
-        return _records.get((key, budget.size, budget.share, budget.word), find)
-
-    def _solve(self, target: Target, budget: Budget) -> Record:
-        search = self.search(target)
+    def _solve(self, target: Target, budget: Budget, options: Options) -> Record:
+        search = self.search(target, options)
         with search.progress():
             limit = budget.limit(search.baseline.memory)
             outcome = search.least() if limit is None else search.within(limit)
             if outcome is None:
                 least = search.least()
-                largest = explain.largest_values(self.program.graph, least.schedule)
+                largest = explain.largest_values(self.cited(), least.schedule)
                 mostly = f", mostly {'; '.join(largest)}" if largest else ""
                 raise BudgetError(
                     f"{budget} can't be kept: the least possible is {format_size(least.memory)} "
                     f"({least.memory} bytes){mostly}. Raise the budget or use a smaller batch.",
                     least.memory,
                 )
-        return self.describe(target, outcome, limit)
+        return self.describe(search, outcome, limit)
 
-    def describe(self, target: Target, outcome: Outcome, limit: int | None) -> Record:
+    def describe(self, search: Search, outcome: Outcome, limit: int | None) -> Record:
+        target = search.target
         return Record(
             budget=outcome.memory if limit is None else limit,
             memory=outcome.memory,
-            baseline_memory=self.search(target).baseline.memory,
+            baseline_memory=search.baseline.memory,
             extra_flops=outcome.extra_flops,
             device=target.name,
-            actions=explain.actions(self.program.graph, outcome.schedule),
+            actions=(),
             argnums=0,
             has_aux=False,
             _least=limit is None,
@@ -91,13 +117,19 @@ class Planning:
             _toolchain=toolchain(),
             _identity=self.identity,
             _schedule=outcome.schedule,
+            seconds=outcome.forecast(),
+            baseline_seconds=search.baseline.forecast(),
+            objective=search.objective,
+            _variant="",
+            _constants=constants_of(target.constants.values()),
         )
 
-    def check(self, record: Record) -> bool:
-        """Whether the record's schedule is valid here. Raises if it is for another function."""
-        ours, theirs = self.identity, record._identity
+    def obstacle(self, record: Record) -> str | None:
+        """Why the record's schedule is not valid here, if so. Raises for another function's."""
+        own = self.variant(record._variant)
+        ours, theirs = own.identity, record._identity
         if ours.fingerprint == theirs.fingerprint:
-            return True
+            return remembered(_faults, (ours, record), lambda: self._fault(record))
         # Another version of JAX may write the same function in other primitives.
         same_jax = record._toolchain == toolchain()
         if ours.signature != theirs.signature or (
@@ -108,37 +140,81 @@ class Planning:
                 "shapes or dtypes of its arguments, differ from those it was made for. Make a new "
                 "plan with jaxckpt.plan, or use jaxckpt.value_and_grad, which plans for each shape."
             )
-        return False
+        if same_jax:
+            return "the loss traces differently, as when a Python number has become an array"
+        return f"the loss traces differently with {toolchain()}"
+
+    def _fault(self, record: Record) -> str | None:
+        """What is wrong with a schedule for this graph, such as one that an older planner made."""
+        if record._schedule is None:
+            return None
+        barriers = (node.op == "optimization_barrier" for node in self.program.graph.nodes)
+        if record._variant == FORMAT_1 and any(barriers):
+            return "its schedule drops the loss's own optimization_barrier"
+        try:
+            check(self.variant(record._variant).program.graph, record._schedule)
+        except ScheduleError as error:
+            return f"its schedule would give wrong gradients, as {error}"
+        return None
+
+    def holds(self, record: Record, constants: str) -> bool:
+        """Whether the record is for this very program, with these constants, and this compiler."""
+        return (
+            self.obstacle(record) is None
+            and record._identity == self.variant(record._variant).identity
+            and record._toolchain == toolchain()
+            and record._constants in ("", constants)
+        )
 
     def verified(self, record: Record, target: Target) -> Record:
         """The record with the compiler's figure for `target`, or a new one if that is too high."""
+        options = Options(record.objective)
 
-        def verify() -> Record:
-            search = self.search(target)
-            if self.check(record):
+        def verify() -> tuple[Record, str | None]:
+            obstacle = self.obstacle(record)
+            if obstacle is None:
+                search = self.variant(record._variant).search(target, options)
                 schedule = record._schedule
                 outcome = search.baseline if schedule is None else search.measure(schedule)
                 if outcome.memory <= record.budget:
-                    return dataclasses.replace(record, memory=outcome.memory)
-            new = self.record(target, parse_budget("min" if record._least else record.budget))
-            if (record.device, record._toolchain) != (new.device, new._toolchain):
-                warnings.warn(
-                    f"This plan was made for {record.device} with {record._toolchain}, and does "
-                    f"not carry over to {new.device} with {new._toolchain}. It was made again, and "
-                    f"needs {format_size(new.memory)}. Call jaxckpt.plan here to save that work.",
-                    stacklevel=2,
-                )
-            return new
+                    figures: dict[str, Any] = {
+                        "memory": outcome.memory,
+                        "seconds": outcome.forecast(),
+                        "device": target.name,
+                        "_placement": target.placement(),
+                    }
+                    return dataclasses.replace(record, **figures), None
+                obstacle = f"it needs {format_size(outcome.memory)} here, on {target.name}"
+            budget = parse_budget("min" if record._least else record.budget)
+            return self.record(target, budget, options), obstacle
 
-        return _records.get((self.identity, target.describe(), toolchain(), record), verify)
+        found, obstacle = remembered(_verified, (self._key(target), record), verify)
+        if obstacle:
+            warnings.warn(
+                f"This plan was made for {record.device} with {record._toolchain}, and does not "
+                f"carry over: {obstacle}. It was made again, and needs "
+                f"{format_size(found.memory)}. Call jaxckpt.plan here to save that work.",
+                stacklevel=2,
+            )
+        return found
 
 
-_plannings = cache.Recent[Planning](16)
-_searches = cache.Recent[Search](8)
-_records = cache.Recent[Record](256)
+_plannings = LRUCache[Hashable, Planning](16)
+_searches = LRUCache[Hashable, Search](8)
+_records = LRUCache[Hashable, Record](256)
+_faults = LRUCache[Hashable, str | None](256)
+_verified = LRUCache[Hashable, tuple[Record, str | None]](64)
+
+
+def forget() -> None:
+    """Empties the caches of this process."""
+    for cache in (_plannings, _searches, _records, _faults, _verified):
+        cache.clear()
 
 
 def planning_of(program: Program) -> Planning:
     # The step has no derivative rules left to run, but it does hold its host callbacks.
     key: Any = jaxpr_key(program.step, rules=program.has_effects)
-    return _plannings.get(key and (key, program.parameters), lambda: Planning(program))
+    found = remembered(_plannings, key and (key, program.parameters), lambda: Planning(program))
+    found.latest = program
+    return found

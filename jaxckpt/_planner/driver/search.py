@@ -1,50 +1,89 @@
 """Choosing a candidate of the Pareto front, with the compiler as the judge.
 
 The choice is the cheapest candidate that passes three tests. Each compares the budget with a
-number that does not depend on it, so a larger budget can never cost more:
+number that does not depend on it, so a larger budget never gives a dearer one:
 
-1. An optimistic estimate for the candidate's band of the Pareto front. This needs no compile.
+1. An optimistic estimate for the candidate's band of the front. This needs no compile.
 2. The candidate's estimate, corrected by how far off it was for a compiled one of that band.
 3. The compiler's figure for the candidate itself.
+
+That takes two or three compiles. If nothing passes, the estimates may be at fault, and the smallest
+candidates of every scheme are compiled before the budget is refused.
 """
 
 import contextlib
 import functools
+import logging
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import jax
 from tqdm.auto import tqdm
 
 from jaxckpt._base.costs import flops
+from jaxckpt._base.sizes import format_size
+from jaxckpt._planner import tuning
+from jaxckpt._planner.costs.model import FLOPS, CostModel, Roofline
 from jaxckpt._planner.devices.target import Target
+from jaxckpt._planner.devices.trials import Compiled
 from jaxckpt._planner.emit.step import PlannedStep, plain_step
 from jaxckpt._planner.frontend.program import Program
+from jaxckpt._planner.ir.check import ScheduleError, check
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.printer import pretty
 from jaxckpt._planner.ir.schedule import Schedule
-from jaxckpt._planner.solve.bodies import Candidate
-from jaxckpt._planner.solve.chunking import Settings
-from jaxckpt._planner.solve.front import pareto_front
+from jaxckpt._planner.solve.front import all_candidates, unbeaten
+from jaxckpt._planner.solve.settings import Candidate, Settings
 
-_BAND = 1.5  # The ratio of the largest estimate in a band to the smallest.
-_OPTIMISM = 0.9
-_PATIENCE = 5.0  # Seconds before progress is shown.
+log = logging.getLogger("jaxckpt.planner")
 
 
 class Outcome(NamedTuple):
-    """A schedule, or None for the plain step, with the compiler's figure and its extra FLOPs."""
+    """A schedule, or None for the plain step, with the compiler's figures.
+
+    Attributes:
+        seconds: Its time at the reference speeds, by which plans are chosen.
+        forecast: Gives its time at the attached device's own speeds.
+    """
 
     schedule: Schedule | None
     memory: int
     extra_flops: float
+    seconds: float = 0.0
+    forecast: Callable[[], float] = float
+
+
+def cost_model(graph: Graph, target: Target, objective: str) -> CostModel:
+    """What the solver minimizes for an objective."""
+    if objective == "flops":
+        return FLOPS
+    shardings = (getattr(like, "sharding", None) for like in target.types)
+    sharded = frozenset(
+        v
+        for v, sharding in zip(graph.inputs, shardings, strict=True)
+        if any(getattr(sharding, "spec", ()))
+    )
+    return Roofline(target.speeds, target.devices, sharded, target.platform != "cpu")
 
 
 class Search:
-    """Finds schedules of one program on one target. Nothing is solved or compiled twice."""
+    """Finds schedules of one program on one target. Nothing is solved or compiled twice.
 
-    def __init__(self, program: Program, target: Target) -> None:
-        self.program, self.target = program, target
-        self._outcomes: dict[int, Outcome] = {}
+    Args:
+        program: The program.
+        target: Where it runs.
+        objective: "time" or "flops".
+        original: The search of the program as the user wrote it, if this is a rewrite of that.
+    """
+
+    def __init__(
+        self, program: Program, target: Target, objective: str, original: "Search | None" = None
+    ) -> None:
+        self.program, self.target, self.objective = program, target, objective
+        self._original = original
+        self._outcomes: dict[int, Outcome | None] = {}
         self._bar: tqdm | None = None
 
     @contextlib.contextmanager
@@ -52,7 +91,7 @@ class Search:
         """Shows each stage on stderr, once planning has taken a while."""
         layout = "jaxckpt: {desc} [{elapsed}]"
         with tqdm(
-            delay=_PATIENCE, bar_format=layout, file=sys.stderr, leave=False, mininterval=0
+            delay=tuning.PATIENCE, bar_format=layout, file=sys.stderr, leave=False, mininterval=0
         ) as bar:
             self._bar = bar
             try:
@@ -61,92 +100,142 @@ class Search:
                 self._bar = None
 
     def _say(self, stage: str) -> None:
+        log.info("%s", stage)
         if self._bar is not None:
             self._bar.set_description_str(stage, refresh=False)
             self._bar.update()
 
     @functools.cached_property
     def baseline(self) -> Outcome:
+        """The plain step, as the user wrote it."""
+        if self._original:
+            return self._original.baseline
         self._say("compiling the plain step")
-        memory = self.target.compile(plain_step(self.program.step, self.program.outputs)).memory
-        return Outcome(None, memory, 0.0)
+        step = plain_step(self.program.step, self.program.outputs)
+        return self._judged(None, self.target.compile(step))
 
     @functools.cached_property
-    def _candidates(self) -> list[Candidate]:
+    def _all(self) -> list[Candidate]:
         self._say("choosing what to recompute")
-        return pareto_front(self.program.graph, Settings(devices=self.target.devices))
+        graph, target = self.program.graph, self.target
+        costs = cost_model(graph, target, self.objective)
+        return all_candidates(graph, Settings(costs, target.devices))
+
+    @functools.cached_property
+    def candidates(self) -> list[Candidate]:
+        """The Pareto front, from the cheapest to the smallest."""
+        return unbeaten(self._all, tuning.FRONT_TOLERANCE)
 
     def measure(self, schedule: Schedule) -> Outcome:
-        """Compiles a schedule."""
-        self._say(f"compiling plan {len(self._outcomes) + 1}")
-        memory, jaxpr, *_ = self.target.compile(PlannedStep(self.program.graph, schedule).whole)
-        # A schedule can drop dead work, or the user's own recomputation; that counts as no extra.
-        extra = max(flops(jaxpr) - self.program.flops, 0) / max(self.program.flops, 1)
-        return Outcome(schedule, memory, extra)
+        """Checks and compiles a schedule.
 
-    def _outcome(self, candidate: int) -> Outcome:
-        if candidate not in self._outcomes:
-            self._outcomes[candidate] = self.measure(self._candidates[candidate].build())
-        return self._outcomes[candidate]
+        Raises:
+            ScheduleError: It would not compute the step.
+        """
+        graph = self.program.graph
+        check(graph, schedule)
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("compiling this schedule:\n%s", pretty(graph, schedule))
+        step = PlannedStep(graph, schedule, self.target.quirks)
+        return self._judged(schedule, self.target.compile(step.whole))
+
+    def _judged(self, schedule: Schedule | None, compiled: Compiled) -> Outcome:
+        plain = (self._original or self).program.flops
+        # A schedule can drop dead work, or the user's own recomputation; that counts as no extra.
+        extra = max(flops(compiled.jaxpr) - plain, 0) / max(plain, 1) if schedule else 0.0
+        return Outcome(schedule, compiled.memory, extra, compiled.seconds, compiled.forecast)
+
+    def outcome(self, candidate: Candidate) -> Outcome | None:
+        """The compiler's figures for a candidate, or None if it is dropped."""
+        if id(candidate) not in self._outcomes:
+            self._say(f"compiling plan {len(self._outcomes) + 1}")
+            name = f"{candidate.scheme}, estimated at {format_size(candidate.memory)}"
+            try:
+                found = self.measure(candidate.build())
+                log.info("%s: %s and %.3g s", name, format_size(found.memory), found.seconds)
+            except (ScheduleError, *_JAX_ERRORS) as error:
+                # The plain step compiles, so the fault is in this rewrite of it, and others remain.
+                log.warning("A plan (%s) was dropped: %s", name, error)
+                found = None
+            self._outcomes[id(candidate)] = found
+        return self._outcomes[id(candidate)]
+
+    def _memory(self, candidate: Candidate) -> float:
+        outcome = self.outcome(candidate)
+        return outcome.memory if outcome else math.inf
 
     @functools.cached_property
-    def _bands(self) -> list[list[int]]:
-        bands: list[list[int]] = []
-        for i, candidate in enumerate(self._candidates):
-            if not bands or candidate.memory * _BAND < self._candidates[bands[-1][0]].memory:
+    def _bands(self) -> list[list[Candidate]]:
+        bands: list[list[Candidate]] = []
+        for candidate in self.candidates:
+            if not bands or candidate.memory * tuning.BAND < bands[-1][0].memory:
                 bands.append([])
-            bands[-1].append(i)
+            bands[-1].append(candidate)
         return bands
 
     @functools.cached_property
-    def _last_resorts(self) -> list[int]:
+    def _last_resorts(self) -> list[Candidate]:
         """The candidates that are tried whatever their estimates say."""
-        least = self._candidates[-1].memory
-        near = (
-            next(i for i, candidate in enumerate(self._candidates) if candidate.memory <= least * k)
-            for k in (1.15, 1)
-        )
-        return sorted(set(near))
+        front, least = self.candidates, self.candidates[-1].memory
+        near = next(each for each in front if each.memory <= least * tuning.NEAR_LEAST)
+        return [near, front[-1]]
 
     def within(self, limit: int) -> Outcome | None:
         """The cheapest schedule that needs at most `limit` bytes."""
-        found = self._first_to_pass(limit)
-        if found is None and self.least().memory <= limit:
-            return self.least()
-        return found and found[0]
-
-    def _first_to_pass(self, limit: float) -> tuple[Outcome, float] | None:
-        """The cheapest candidate that passes the tests, and the least limit at which it does."""
         if self.baseline.memory <= limit:
-            return self.baseline, self.baseline.memory
+            return self.baseline
+        found = self._first_to_pass(limit)
+        if found is None:
+            return self.least() if self.least().memory <= limit else None
+        return self.outcome(found[0])
+
+    def _first_to_pass(self, limit: float) -> tuple[Candidate, float] | None:
+        """The cheapest candidate that passes the tests, and the least limit at which it does."""
         for band in self._bands:
-            hope = self._optimistic(self._candidates[band[-1]].memory)
-            for i in band:
-                bar = 0 if i in self._last_resorts else hope
-                if bar <= limit and i not in self._last_resorts:
-                    bar = max(bar, self._predicted(i, band))
-                if bar <= limit and self._outcome(i).memory <= limit:
-                    return self._outcome(i), max(bar, self._outcome(i).memory)
+            hope = self._optimistic(band[-1].memory)
+            for candidate in band:
+                resort = any(candidate is each for each in self._last_resorts)
+                bar = 0 if resort else hope
+                if bar <= limit and not resort:
+                    bar = max(bar, self._predicted(candidate, band))
+                if bar <= limit and self._memory(candidate) <= limit:
+                    return candidate, max(bar, self._memory(candidate))
         return None
 
     def _optimistic(self, estimate: int) -> float:
-        # XLA borrows the gradients' buffers until it writes them.
         graph = self.program.graph
-        borrowed = min(0.4 * estimate, 0.2 * sum(graph.sizes[v] for v in graph.step.gradients))
-        return (_OPTIMISM * estimate - borrowed) / self.target.devices
-
-    def _predicted(self, candidate: int, band: list[int]) -> int:
-        anchor = band[len(band) // 2]
-        estimate = max(self._candidates[anchor].memory, 1)
-        return math.floor(
-            self._candidates[candidate].memory * self._outcome(anchor).memory // estimate
+        gradients = sum(graph.sizes[v] for v in graph.step.gradients)
+        borrowed = min(
+            tuning.BORROWED_OF_ESTIMATE * estimate, tuning.BORROWED_OF_GRADIENTS * gradients
         )
+        return (tuning.OPTIMISM * estimate - borrowed) / self.target.devices
+
+    def _predicted(self, candidate: Candidate, band: list[Candidate]) -> float:
+        anchor = self.outcome(middle := band[len(band) // 2])
+        return candidate.memory * anchor.memory // max(middle.memory, 1) if anchor else 0
+
+    @functools.cached_property
+    def _least(self) -> Outcome:
+        limit, best = min(self.baseline.memory - 1, *map(self._memory, self._last_resorts)), None
+        while found := self._first_to_pass(limit):
+            best, limit = self.outcome(found[0]), math.ceil(found[1]) - 1
+        best = best or self.baseline
+        for candidate in self._other_schemes(best.memory):
+            if self._memory(candidate) < best.memory:
+                best = self.outcome(candidate) or best
+        return best
 
     def least(self) -> Outcome:
         """The schedule that needs the least memory."""
-        resorts = (self.baseline, *map(self._outcome, self._last_resorts))
-        found = self._first_to_pass(min(outcome.memory for outcome in resorts))
-        assert found is not None
-        while smaller := self._first_to_pass(math.ceil(found[1]) - 1):
-            found = smaller
-        return found[0]
+        return self._least
+
+    def _other_schemes(self, memory: int) -> Iterator[Candidate]:
+        """The smallest candidate of each other scheme that could still need less than `memory`."""
+        smallest = {c.scheme: c for c in sorted(self._all, key=lambda c: (-c.memory, -c.cost))}
+        del smallest[self.candidates[-1].scheme]
+        hopeful = (c for c in smallest.values() if self._optimistic(c.memory) < memory)
+        return iter(sorted(hopeful, key=lambda c: c.memory)[: tuning.MOST_FALLBACKS])
+
+
+# What JAX raises for a program that it can't trace, lower or compile.
+_JAX_ERRORS = (TypeError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError)

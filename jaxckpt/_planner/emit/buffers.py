@@ -1,26 +1,52 @@
 """Telling XLA when an array may exist: it would merge repeated work, and start other work early."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 from jax import lax
 from jax import numpy as jnp
 from jax.core import AbstractValue, ShapedArray
 
-from jaxckpt._base.compat import barriers_hold
+from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.schedule import Step
 
 Env = dict[int, Any]
 
 
-def hide(values: Sequence[Any], after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+class Runner(Protocol):
+    """What a loop needs of the `Machine` that it is part of."""
+
+    @property
+    def quirks(self) -> Quirks: ...
+
+    def run(
+        self,
+        graph: Graph,
+        steps: Sequence[Step],
+        env: Env,
+        keep: Iterable[int],
+        *,
+        partial_sums: Sequence[tuple[int, int]] = (),
+    ) -> None: ...
+
+
+def dtype_of(graph: Graph, v: int) -> Any:
+    """The dtype that a value is computed in."""
+    return jnp.float32 if v in graph.wide else graph.avals[v].dtype
+
+
+def hide(
+    values: Sequence[Any], after: Sequence[Any], quirks: Quirks
+) -> tuple[Sequence[Any], Sequence[Any]]:
     """Returns both lists. XLA takes `values` for new ones, which exist only once `after` does."""
     sides = [list(values), list(after)]
     # Under shard_map, tying a shared value to one that varies by device would make it vary too.
     for axes in dict.fromkeys(map(_varying, values)):
         chosen = [[i for i, x in enumerate(side) if _varying(x) == axes] for side in sides]
-        tied = _tie(*([side[i] for i in each] for side, each in zip(sides, chosen, strict=True)))
+        tie = _barrier if quirks.barriers_hold else _dependency
+        tied = tie(*([side[i] for i in each] for side, each in zip(sides, chosen, strict=True)))
         for side, each, new in zip(sides, chosen, tied, strict=True):
             for i, x in zip(each, new, strict=True):
                 side[i] = x
@@ -39,10 +65,12 @@ def varied(x: Any, axes: frozenset[Any]) -> Any:
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def _tie(values: Sequence[Any], after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    if barriers_hold():
-        return lax.optimization_barrier((values, after))
-    # Without a barrier only a true data dependency will do: a test that is true either way.
+def _barrier(values: Sequence[Any], after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    return lax.optimization_barrier((values, after))
+
+
+def _dependency(values: Sequence[Any], after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Without a barrier only a true data dependency will do: a test that is true either way."""
     numbers = [x for x in (*values, *after) if x.size and jnp.issubdtype(x.dtype, jnp.floating)]
     probe = sum(map(_corner, numbers), jnp.float32(0))
     true = lax.cond(jnp.isnan(probe), lambda: True, lambda: lax.optimization_barrier(True))
@@ -61,7 +89,13 @@ def isolated(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def blanks(
-    graph: Graph, values: Iterable[int], env: Env, reads: Iterable[int], *, wide: Iterable[int] = ()
+    graph: Graph,
+    values: Iterable[int],
+    env: Env,
+    reads: Iterable[int],
+    quirks: Quirks,
+    *,
+    wide: Iterable[int] = (),
 ) -> Env:
     """Zeros for a loop to fill, which take no memory before it starts and are its own.
 
@@ -70,20 +104,21 @@ def blanks(
         values: The values to stand for.
         env: The values so far.
         reads: Those that the loop reads.
+        quirks: The target's.
         wide: Those of `values` that are held in single precision.
     """
     values, wide = list(values), set(wide)
     if not values:
         return {}
     arrays = [v for v in reads if graph.values[v].itemsize and v not in graph.literals]
-    computed = [v for v in arrays if v not in graph.inputs and graph.values[v].shape]
+    computed = [v for v in arrays if v not in graph.arguments and graph.values[v].shape]
     after = [env[v] for v in computed or arrays]
     kinds = dict.fromkeys(_varying(graph.avals[v]) for v in values)
-    hidden, _ = hide([varied(jnp.float32(0), axes) for axes in kinds], after)
+    hidden, _ = hide([varied(jnp.float32(0), axes) for axes in kinds], after, quirks)
     zeros, found = dict(zip(kinds, hidden, strict=True)), {}
     for v in values:
         aval, value = graph.avals[v], graph.values[v]
-        dtype = jnp.float32 if v in wide else aval.dtype
+        dtype = jnp.float32 if v in wide else dtype_of(graph, v)
         if jnp.issubdtype(dtype, jax.dtypes.extended):
             zero = varied(jnp.zeros((), dtype), _varying(aval))
         else:

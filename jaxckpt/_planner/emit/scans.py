@@ -1,14 +1,14 @@
 """A loop's segments as scans. They index the stacked values in place, so that none is copied."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.emit import buffers
-from jaxckpt._planner.emit.buffers import Env
+from jaxckpt._planner.emit.buffers import Env, Runner
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Loop
 from jaxckpt._planner.ir.schedule import ScanPass, Segment, Step, stacked
 
@@ -16,39 +16,39 @@ from jaxckpt._planner.ir.schedule import ScanPass, Segment, Step, stacked
 _State = tuple[list[Any], Env]
 
 
-def run_scan_pass(
-    graph: Graph, scan_pass: ScanPass, env: Env, start: Env, run: Callable[..., None]
-) -> Env:
+def run_scan_pass(graph: Graph, scan_pass: ScanPass, env: Env, start: Env, machine: Runner) -> Env:
     """Adds a loop's results to `env`, but returns the stacks that it has added to `start`."""
     node = graph.nodes[scan_pass.node]
     assert node.loop is not None
     ports, residuals = node.half()[0], node.loop.residuals
     outer = {v: env[v] for v in node.ins if v != residuals}
     start = {whole: start[whole] for whole, _ in ports.ys if whole in start}
-    empty = buffers.blanks(graph, (v for v, _ in ports.ys if v not in start), env, outer)
+    empty = buffers.blanks(
+        graph, (v for v, _ in ports.ys if v not in start), env, outer, machine.quirks
+    )
     state = [_typed(graph, c.enter, env[c.initial]) for c in ports.carries], empty | start
-    runner = _Runner(graph, scan_pass.node, node.loop, outer, start.keys(), run)
+    scans = _Scans(graph, scan_pass.node, node.loop, outer, start.keys(), machine)
     if node.op == LOOP_FORWARD:
-        (carry, ys), env[residuals] = runner.forward(scan_pass.segments, 0, state)
+        (carry, ys), env[residuals] = scans.forward(scan_pass.segments, 0, state)
     else:
-        carry, ys = runner.backward(scan_pass.segments, 0, state, env[residuals])
+        carry, ys = scans.backward(scan_pass.segments, 0, state, env[residuals])
     env.update(zip((c.final for c in ports.carries), carry, strict=True))
     env.update((v, ys.pop(v)) for v in empty)
     return ys
 
 
 def _typed(graph: Graph, v: int, x: Any) -> Any:
-    return jnp.asarray(x, graph.avals[v].dtype)
+    return jnp.asarray(x, buffers.dtype_of(graph, v))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Runner:
+class _Scans:
     graph: Graph
     node: int
     loop: Loop
     outer: Env
     added: Collection[int]
-    run: Callable[..., None]
+    machine: Runner
 
     def forward(
         self, segments: Sequence[Segment], start: Any, state: _State
@@ -64,7 +64,7 @@ class _Runner:
                 time, state = carry
                 if segment.inner:
                     residuals = dict(zip(kept, state[0], strict=True))
-                    state, _tapes = self.forward(
+                    state, _stacks = self.forward(
                         [Segment(segment.stride, segment.forward)], time, state
                     )
                 else:
@@ -114,7 +114,7 @@ class _Runner:
         env = self.outer | residuals
         env.update(zip((c.enter for c in ports.carries), state[0], strict=True))
         env.update((one, _row(self.outer[whole], index)) for whole, one in ports.xs)
-        self.run(
+        self.machine.run(
             graph, steps, env, (*(loop.body.outputs if forward else loop.body.gradients), *keep)
         )
         ys = dict(state[1])

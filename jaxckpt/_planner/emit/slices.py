@@ -1,20 +1,20 @@
 """A chunk as a scan over slices."""
 
-from collections.abc import Callable
 from typing import Any
 
 from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.emit import buffers
-from jaxckpt._planner.emit.buffers import Env
+from jaxckpt._planner.emit.buffers import Env, Runner
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Chunk, reads, sliced, widened
+from jaxckpt._planner.ir.schedule import Chunk
+from jaxckpt._planner.ir.slicing import sliced, widened
 
 
-def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..., None]) -> Env:
+def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
     """Adds a chunk's outputs to `env`, but returns the sums for which `start` has a first term."""
-    axes, inputs, sums = dict(chunk.axes), reads(graph, chunk.steps), chunk.sums
+    axes, inputs, sums = dict(chunk.axes), chunk.reads(graph), chunk.sums
     start = {v: x for v, x in start.items() if v in sums}
 
     def fold(x: Any, v: int) -> Any:
@@ -36,7 +36,7 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..
             if v in axes:
                 piece = buffers.take(folded[v], first * unit(v), size * unit(v), axes[v] + shift)
                 local[v] = piece.reshape(part.values[v].shape)
-        run(part, chunk.steps, local, chunk.assembled, partial_sums=chunk.partial_sums)
+        machine.run(part, chunk.steps, local, chunk.assembled, partial_sums=chunk.partial_sums)
         new = {v: local[~v] for v in sums}
         for v in chunk.assembled:
             new[v] = local[v]  # With no axis, every slice computes the same.
@@ -51,7 +51,12 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..
         return (first + chunk.size, one_slice(outputs, first, chunk.size)), None
 
     empty = buffers.blanks(
-        graph, (v for v in chunk.outputs if v not in start), env, inputs, wide=widened(graph, chunk)
+        graph,
+        (v for v in chunk.outputs if v not in start),
+        env,
+        inputs,
+        machine.quirks,
+        wide=widened(graph, chunk),
     )
     outputs = {v: fold(x, v) for v, x in empty.items()} | start
     count, rest = divmod(chunk.units, chunk.size)
@@ -60,5 +65,5 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, run: Callable[..
         outputs = one_slice(outputs, first, rest)
     for v in empty:
         x = outputs.pop(v).reshape(graph.values[v].shape)
-        env[v] = x.astype(graph.avals[v].dtype) if v in sums else x
+        env[v] = x.astype(buffers.dtype_of(graph, v)) if v in sums else x
     return outputs

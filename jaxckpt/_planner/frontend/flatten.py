@@ -24,8 +24,8 @@ from jaxckpt._planner.ir.graph import (
 class Flattener(Inliner):
     """Builds the `graph` of a jaxpr from (*inputs, cotangent) to (*outputs, *gradients)."""
 
-    def __init__(self, step: Jaxpr, outputs: int) -> None:
-        super().__init__()
+    def __init__(self, step: Jaxpr, outputs: int, *, released: bool = False) -> None:
+        super().__init__(released=released)
         env: dict[Any, int] = {}
         cotangent_known = (
             i for i, eqn in enumerate(step.eqns) if any(v is step.invars[-1] for v in eqn.invars)

@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxckpt._planner.ir.graph import Node, Value
-from jaxckpt._planner.ir.splits import splits
+from jaxckpt._planner.ir.ops import splits
 
 
 def batched_form(

@@ -16,6 +16,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.jaxprs import has_effects
+from jaxckpt._base.sources import is_users_barrier, source_line
+from jaxckpt._planner.frontend import released
 from jaxckpt._planner.frontend.expansions import expansion
 from jaxckpt._planner.frontend.indexing import batched_form
 from jaxckpt._planner.ir import ops
@@ -47,15 +49,17 @@ class Inliner:
 
     Attributes:
         avals: The JAX type of each value.
+        released: Whether to build the graph of plan format 1. Every later rewrite must ask.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, released: bool = False) -> None:
+        self.released = released
         self.avals: list[Any] = []
         self._producers: dict[int, Node] = {}
         self._scalars: dict[Hashable, int] = {}
         self._literals: dict[int, Any] = {}
         self._graph = Graph(
-            [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, frozenset()
+            [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, locate=_locate
         )
 
     def _value(self, aval: Any, *, zero: bool = False) -> int:
@@ -103,6 +107,15 @@ class Inliner:
     def _equation(self, scope: Scope, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         name, params = eqn.primitive.name, eqn.params
         where = (eqn.source_info, origin)
+        if (
+            name == "optimization_barrier"
+            and not self.released
+            and is_users_barrier(eqn.source_info)
+        ):
+            # It keeps XLA from simplifying across it. One for each operand does so too, and slices.
+            barrier = Node(name, (), (), eqn=eqn, origin=where)
+            each = (dataclasses.replace(barrier, ins=(v,)) for v in ins)
+            return [self._add(scope, node, [self.avals[node.ins[0]]])[0] for node in each]
         if name in _IDENTITIES:
             return ins
         if name in _CALLS and not _constrains(eqn):
@@ -140,7 +153,7 @@ class Inliner:
             tuple(ins),
             (),
             params,
-            _text(params),
+            settings_of(params),
             equation_flops(eqn),
             has_effects(eqn),
             None,
@@ -155,7 +168,8 @@ class Inliner:
         return producer.ins if producer and joined else (v,)
 
     def _add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
-        mergeable = not node.effectful and (node.op in ops.KNOWN or node.op.startswith("random_"))
+        plain = node.op in released.MERGED if self.released else ops.rule(node.op).mergeable
+        mergeable = not node.effectful and (plain or node.op.startswith("random_"))
         key = (
             (node.op, node.ins, node.settings, tuple(avals), node.eqn.ctx)
             if mergeable
@@ -171,6 +185,10 @@ class Inliner:
         return scope.known[key]
 
 
+def _locate(node: Node) -> str:
+    return str(source_line(node.origin) or "an unknown line")
+
+
 def _constrains(eqn: JaxprEqn) -> bool:
     """Whether a jit sets shardings or layouts, which inlining would lose."""
     keys = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
@@ -178,7 +196,7 @@ def _constrains(eqn: JaxprEqn) -> bool:
     return any(x is not None and type(x).__name__ != "UnspecifiedValue" for x in given)
 
 
-def _text(params: Any) -> str:
+def settings_of(params: Any) -> str:
     """The parameters that are not programs or functions, without addresses or a mesh's devices."""
     simple = {
         key: value

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import numpy as jnp
-from jax.core import eval_jaxpr
-from jax.extend.core import Jaxpr
+from jax.core import ShapedArray, Tracer, eval_jaxpr
+from jax.extend.core import Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt._base.costs import flops
@@ -29,12 +29,25 @@ class Program:
         loss: From the inputs to the outputs: the loss, then every other array that it gives out.
         step: From the inputs and the loss's cotangent to the outputs and the gradients.
         flops: The FLOPs of the plain step.
+        released: Whether its graph is that of plan format 1.
     """
 
     loss: Callable[..., list[Any]]
     step: Jaxpr
     parameters: int
     flops: int
+    released: bool = False
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr) -> "Program":
+        """Any jaxpr without consts, as a program that is all forward and has no gradients."""
+
+        def run(*inputs: Any) -> list[Any]:
+            return eval_jaxpr(jaxpr, (), *inputs)
+
+        avals = (*(var.aval for var in jaxpr.invars), ShapedArray((), np.float32))
+        step = jax.make_jaxpr(lambda *inputs: run(*inputs[:-1]))(*avals).jaxpr
+        return cls(run, step, 0, flops(step))
 
     @property
     def outputs(self) -> int:
@@ -46,16 +59,17 @@ class Program:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return Flattener(self.step, self.outputs).graph
+        return Flattener(self.step, self.outputs, released=self.released).graph
 
 
 class Call(NamedTuple):
-    """A traced call. One of `capture`'s `finish` and `discard` must follow.
+    """A traced call. One of `finish` and `capture.discard` must follow.
 
     Attributes:
         inputs: The program's inputs.
         explicit: How many of them come from the arguments' leaves, not from closures.
         gradient_tree: The structure of the differentiated arguments.
+        passed: For each of the loss's results, the input that it is, or None if it is computed.
     """
 
     program: Program
@@ -63,6 +77,19 @@ class Call(NamedTuple):
     explicit: int
     gradient_tree: Any
     capture: Capture
+    passed: tuple[int | None, ...]
+
+    def finish(self, outputs: Sequence[Any]) -> Any:
+        """Writes the program's outputs back to where the loss put them, and returns its aux."""
+        supply = iter(outputs)
+        return self.capture.finish(
+            [next(supply) if i is None else self.inputs[i] for i in self.passed]
+        )
+
+
+def is_staged() -> bool:
+    """Whether the caller is being traced into a program, as under `jax.jit`."""
+    return isinstance(jax.lax.iota(np.int32, 1), Tracer)
 
 
 def check_argnums(argnums: Any) -> int | tuple[int, ...]:
@@ -82,6 +109,7 @@ def trace(
     has_aux: bool,
     *,
     arrays: tuple[type, ...] = (),
+    with_value: bool = True,
 ) -> Call:
     """Runs `loss` once, abstractly. Arguments that are not differentiated are passed as they are.
 
@@ -92,6 +120,7 @@ def trace(
         argnums: Those of `args` to differentiate.
         has_aux: Whether it returns (loss, anything).
         arrays: The types of leaves to trace in the other arguments too, as `jax.jit` would.
+        with_value: Whether the step computes the loss. If not, it gives 0, and is as `jax.grad`.
     """
     if not callable(loss):
         raise TypeError(f"loss must be a function, not a {type(loss).__name__}.")
@@ -117,20 +146,34 @@ def trace(
         )
         for i in chosen:
             _check_unchanged(passed[i], sent[i], i)
-        value, aux = _split_result(result, has_aux)
-        return [value], aux
+        scalar, aux = _split_result(result, has_aux)
+        return [scalar], aux
 
     call.__name__ = getattr(loss, "__name__", "loss")
     captured = capture(call, traced, watch={"loss": loss, "args": args, "kwargs": kwargs})
     try:
-        program, closed_over = _differentiate(captured.jaxpr, parameters)
+        forward = captured.jaxpr
+        passed = _passed_through(forward.jaxpr, parameters)
+        computed = [var for var, i in zip(forward.jaxpr.outvars, passed, strict=True) if i is None]
+        info = forward.jaxpr.debug_info._replace(result_paths=("",) * len(computed))
+        jaxpr = forward.jaxpr.replace(outvars=computed, debug_info=info)
+        program, rules_read = differentiate(jaxpr, parameters, with_value=with_value)
     except BaseException:
         captured.discard()
         raise
     tree = jax.tree.structure(
         tuple(args[i] for i in chosen) if isinstance(argnums, tuple) else args[chosen[0]]
     )
-    return Call(program, [*traced, *closed_over], len(traced), tree, captured)
+    return Call(
+        program, [*traced, *forward.consts, *rules_read], len(traced), tree, captured, passed
+    )
+
+
+def _passed_through(jaxpr: Jaxpr, parameters: int) -> tuple[int | None, ...]:
+    """State that the loss returns as it came is no output, whether it was traced or closed over."""
+    given = {var: i for i, var in enumerate((*jaxpr.invars, *jaxpr.constvars)) if i >= parameters}
+    aux = (None if isinstance(var, Literal) else given.get(var) for var in jaxpr.outvars[1:])
+    return (None, *aux)
 
 
 def _positions(argnums: int | tuple[int, ...], count: int) -> list[int]:
@@ -210,9 +253,14 @@ def _describe(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _differentiate(forward: Any, parameters: int) -> tuple[Program, list[Any]]:
-    """The program of a loss, and the values that it and its derivative rules close over."""
-    jaxpr, explicit = forward.jaxpr, len(forward.in_avals)
+def differentiate(
+    jaxpr: Jaxpr, parameters: int, *, with_value: bool = True
+) -> tuple[Program, list[Any]]:
+    """The program of a loss, and the values that its derivative rules close over.
+
+    The program's inputs are the jaxpr's own, then its consts, then those values.
+    """
+    explicit = len(jaxpr.invars)
     avals = [var.aval for var in (*jaxpr.invars, *jaxpr.constvars)]
     used = len(avals)
 
@@ -221,13 +269,13 @@ def _differentiate(forward: Any, parameters: int) -> tuple[Program, list[Any]]:
 
     def step(*inputs: Any) -> list[Any]:
         def scalar(*varied: Any) -> tuple[Any, list[Any]]:
-            value, *rest = loss(*varied, *inputs[parameters:-1])
-            return value, rest
+            first, *rest = loss(*varied, *inputs[parameters:-1])
+            return first, rest
 
-        value, pull_back, rest = jax.vjp(scalar, *inputs[:parameters], has_aux=True)
-        return [value, *rest, *pull_back(inputs[-1])]
+        first, pull_back, rest = jax.vjp(scalar, *inputs[:parameters], has_aux=True)
+        return [first if with_value else np.zeros((), first.dtype), *rest, *pull_back(inputs[-1])]
 
-    cotangent = forward.out_avals[0]
+    cotangent = jaxpr.outvars[0].aval
     joint = closed = jax.make_jaxpr(step)(*avals, cotangent)
     if closed.consts:
 
@@ -236,4 +284,4 @@ def _differentiate(forward: Any, parameters: int) -> tuple[Program, list[Any]]:
 
         joint = jax.make_jaxpr(opened)(*avals, *(v.aval for v in closed.jaxpr.constvars), cotangent)
     lean, _ = dce_jaxpr(joint.jaxpr, [True] * len(joint.out_avals), instantiate=True)
-    return Program(loss, lean, parameters, flops(joint.jaxpr)), [*forward.consts, *closed.consts]
+    return Program(loss, lean, parameters, flops(joint.jaxpr)), list(closed.consts)

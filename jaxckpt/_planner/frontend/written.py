@@ -16,9 +16,9 @@ from jaxckpt._planner.ir.schedule import ScanPass, Schedule, Segment, Steps
 class Named(Flattener):
     """Builds the planner's own graph, and notes the `names` that the user gave to its values."""
 
-    def __init__(self, step: Jaxpr, outputs: int) -> None:
+    def __init__(self, step: Jaxpr, outputs: int, *, released: bool = False) -> None:
         self.names: dict[int, str] = {}
-        super().__init__(step, outputs)
+        super().__init__(step, outputs, released=released)
 
     def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         name = name_given_by(eqn)

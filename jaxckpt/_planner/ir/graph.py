@@ -34,8 +34,29 @@ class Value:
         return math.prod(self.shape)
 
     @property
+    def size(self) -> int:
+        return self.elements * self.itemsize
+
+    def resized(self, shape: tuple[int, ...]) -> "Value":
+        return Value(shape, self.dtype, self.itemsize, self.zero, self.sharded)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype or "complex" in self.dtype
+
+    @property
     def is_half(self) -> bool:
         return self.dtype.endswith("float16")
+
+    @property
+    def has_short_range(self) -> bool:
+        """Whether it is a float that overflows and underflows long before float32 does."""
+        return self.is_float and self.itemsize < 4 and self.dtype != "bfloat16"
+
+    @property
+    def is_summable(self) -> bool:
+        """Whether a sum in its dtype may be taken in parts. Floats of 8 bits round too much."""
+        return not self.is_float or self.itemsize > 1
 
     def __str__(self) -> str:
         short = self.dtype.replace("float", "f").replace("uint", "u").replace("int", "i")
@@ -127,6 +148,8 @@ class Graph:
         external: The values that need no working memory, as they are the step's results or
             become them in place.
         partial_sums: Within a slice, the values that are only ever added to a sum.
+        wide: Within a slice, the half-precision parts of sums that are computed in float32.
+        locate: Gives a node's place in the user's code, as "file.py:line".
     """
 
     values: list[Value]
@@ -138,10 +161,24 @@ class Graph:
     literals: Mapping[int, Any]
     external: frozenset[int] = frozenset()
     partial_sums: frozenset[int] = frozenset()
+    wide: frozenset[int] = frozenset()
+    locate: Callable[[Node], str] = lambda node: "an unknown line"
+    _shared: dict[int, int] = dataclasses.field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def sizes(self) -> list[int]:
-        return [value.elements * value.itemsize for value in self.values]
+        return [value.size for value in self.values]
+
+    @functools.cached_property
+    def arguments(self) -> frozenset[int]:
+        return frozenset(self.inputs)
+
+    @property
+    def producers(self) -> dict[int, int]:
+        """The node that writes each value. Slices share it with their graph."""
+        if not self._shared:
+            self._shared.update((v, n) for n, node in enumerate(self.nodes) for v in node.outs)
+        return self._shared
 
     def remember(self, compute: Callable[[], T], *key: Any) -> T:
         """`compute()`, once for each `key`. Steps are compared by identity, as hashing is slow."""

@@ -1,32 +1,14 @@
 """Which values are linear functions of others.
 
-A linear node may be applied to each term of a sum in place of the total, and may run on a
-cotangent of 1 and be scaled afterwards. A gradient-clipping rule, for one, allows neither.
+A linear node may be applied to each slice's part of a sum in place of the total, and may run on a
+cotangent of 1 and be scaled afterwards. That is proved from the primitives' records, which list
+what is allowed: rounding, a fill value or an integer that wraps is not linear.
 """
 
 from collections.abc import Container, Iterable, Iterator
 
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
-
-_ALL, _FIRST, _REST = slice(None), slice(1), slice(1, None)
-# The operands in which each primitive is jointly linear.
-_ADDITIVE = {
-    **dict.fromkeys(ops.VIEWS, _FIRST),
-    **dict.fromkeys(("add", "add_any", "sub", "neg", "concatenate", "stack", "pad"), _ALL),
-    **dict.fromkeys(("slice", "split", "unstack", "rev", "tile", "cumsum", "reduce_sum"), _ALL),
-    **dict.fromkeys(("reduce_window_sum", "sharding_constraint", "reduce_precision"), _ALL),
-    **dict.fromkeys(("div", "convert_element_type", "dynamic_slice", "gather"), _FIRST),
-    **dict.fromkeys(("scatter-add", "scatter"), slice(0, 3, 2)),
-    **dict.fromkeys(("pvary", "reshard", "psum", "psum_invariant"), _ALL),
-    **dict.fromkeys(("all_gather", "reduce_scatter"), _ALL),
-    "select_and_scatter_add": _FIRST,
-    "dynamic_update_slice": slice(2),
-    "select_n": _REST,
-    "carry": _ALL,
-    "stacked": _ALL,
-}
-_MULTIPLICATIVE = ("mul", "dot_general", "conv_general_dilated")
 
 
 def relations(graph: Graph, nodes: Iterable[int]) -> Iterator[Node]:
@@ -55,26 +37,66 @@ def dependents(links: list[Node], sources: Iterable[int]) -> set[int]:
     return found
 
 
-def is_linear(graph: Graph, node: Node, varying: Container[int]) -> bool:
-    """Whether the node is linear in those of its operands that are `varying`."""
+def cotangents(graph: Graph) -> set[int]:
+    """The values that depend on the loss's cotangent."""
+
+    def find() -> set[int]:
+        return dependents(list(relations(graph, graph.step.backward)), [graph.cotangent])
+
+    return graph.remember(find, "cotangents")
+
+
+def is_linear(
+    graph: Graph, node: Node, varying: Container[int], *, rounding: Container[str] = ()
+) -> bool:
+    """Whether a node is linear in those of its operands that are `varying`.
+
+    Args:
+        graph: The graph.
+        node: The node.
+        varying: The values that it must be linear in.
+        rounding: The dtypes to which it may round a float all the same.
+    """
     positions = [i for i, v in enumerate(node.ins) if v in varying]
     if not positions:
         return True
-    if node.effectful or not all("float" in graph.values[v].dtype for v in node.outs):
+    rule, site = ops.rule(node.op), ops.Site.of(node, graph.values)
+    types = (*(site.operands[i] for i in positions), *site.results)
+    if node.effectful or not all(value.is_float and value.is_summable for value in types):
         return False
-    if node.op in _MULTIPLICATIVE:
+    if node.op == "convert_element_type" and site.results[0].dtype in rounding:
+        return True
+    if rule.exact and not rule.exact(site):
+        return False
+    if rule.multiplicative:
         return len(positions) == 1
-    linear = range(len(node.ins))[_ADDITIVE.get(node.op, slice(0))]
+    linear = range(len(node.ins))[rule.additive]
     return all(i in linear for i in positions) and all(
-        i in positions or graph.values[node.ins[i]].zero for i in linear
+        i in positions or site.operands[i].zero for i in linear
     )
 
 
 def can_run_early(graph: Graph, nodes: Iterable[int]) -> bool:
-    """Whether `nodes` may run before the loss's cotangent is known, on a cotangent of 1."""
-    links = list(relations(graph, nodes))
-    scaled = dependents(links, [graph.cotangent])
-    # A loss scale that arrived afterwards would come too late to keep float16 from underflowing.
-    return all(graph.values[v].dtype != "float16" for v in scaled) and all(
-        is_linear(graph, node, scaled) for node in links
+    """Whether `nodes` may run before the loss's cotangent is known, on a cotangent of 1.
+
+    They run again if it turns out to be another, unless `scales` holds. So they must have no
+    effect, and no use for a loss scale, with which they would always run twice.
+    """
+    scaled = cotangents(graph)
+    reached = [node for node in relations(graph, nodes) if not scaled.isdisjoint(node.ins)]
+    return not any(
+        node.effectful or any(graph.values[v].has_short_range for v in node.outs)
+        for node in reached
+    )
+
+
+def scales(graph: Graph, nodes: Iterable[int]) -> bool:
+    """Whether what `nodes` compute on a cotangent of 1 can be scaled to another afterwards."""
+    scaled = cotangents(graph)
+    # These have the range of float32, so they round as well before the scaling as after it.
+    rounding = ("float32", "bfloat16")
+    return all(
+        is_linear(graph, node, scaled, rounding=rounding)
+        and not any(graph.values[v].has_short_range for v in node.outs if v in scaled)
+        for node in relations(graph, nodes)
     )

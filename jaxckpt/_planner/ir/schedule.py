@@ -1,14 +1,42 @@
-"""A schedule: the order in which a graph's nodes run. A node listed again is recomputed."""
+"""A schedule: the order in which a graph's nodes run. A node listed again is recomputed.
 
-import collections
+A step is a node's number, or a `Directive`. Costs and emission each dispatch on the kind of
+directive in one place, which keeps JAX out of this folder.
+"""
+
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.splits import resized_params
 
-_FEW_TERMS, _LARGE_SUM = 8, 1 << 20
+
+class Directive(Protocol):
+    """A step that is more than one node."""
+
+    def reads(self, graph: Graph) -> Sequence[int]:
+        """The values that must exist before it."""
+        ...
+
+    def writes(self, graph: Graph) -> Sequence[int]:
+        """The values that exist after it."""
+        ...
+
+    def nodes(self) -> Iterable[int]:
+        """The nodes that it runs, without entering loops."""
+        ...
+
+    def children(self) -> Iterable["Steps"]:
+        """The lists of steps inside it."""
+        ...
+
+    def renamed(self, nodes: Mapping[int, int], values: Mapping[int, int]) -> "Directive":
+        """The same on another copy of its nodes."""
+        ...
+
+
+Step = int | Directive
+Steps = tuple[Step, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +47,21 @@ class Barrier:
     """
 
     values: tuple[int, ...]
+
+    def reads(self, graph: Graph) -> Sequence[int]:
+        return self.values
+
+    def writes(self, graph: Graph) -> Sequence[int]:
+        return ()
+
+    def nodes(self) -> Iterable[int]:
+        return ()
+
+    def children(self) -> Iterable[Steps]:
+        return ()
+
+    def renamed(self, nodes: Mapping[int, int], values: Mapping[int, int]) -> "Barrier":
+        return Barrier(tuple(values[v] for v in self.values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +76,7 @@ class Chunk:
         partial_sums: The values that each slice adds to a sum, each with that sum.
     """
 
-    steps: tuple["Step", ...]
+    steps: Steps
     axes: tuple[tuple[int, int], ...]
     shards: int
     units: int
@@ -53,11 +96,32 @@ class Chunk:
     @property
     def results(self) -> tuple[int, ...]:
         """What each slice must compute."""
-        return (*self.assembled, *(term for term, _ in self.partial_sums))
+        return (*self.assembled, *(part for part, _ in self.partial_sums))
 
     @property
     def count(self) -> int:
         return -(-self.units // self.size)
+
+    def reads(self, graph: Graph) -> Sequence[int]:
+        return graph.remember(lambda: reads(graph, self.steps), "reads", self.steps)
+
+    def writes(self, graph: Graph) -> Sequence[int]:
+        return self.outputs
+
+    def nodes(self) -> Iterable[int]:
+        return nodes_of(self.steps)
+
+    def children(self) -> Iterable[Steps]:
+        return (self.steps,)
+
+    def renamed(self, nodes: Mapping[int, int], values: Mapping[int, int]) -> "Chunk":
+        return dataclasses.replace(
+            self,
+            steps=renamed(self.steps, nodes, values),
+            axes=tuple((values[v], axis) for v, axis in self.axes),
+            assembled=tuple(values[v] for v in self.assembled),
+            partial_sums=tuple((values[part], values[total]) for part, total in self.partial_sums),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,14 +134,27 @@ class Segment:
     """
 
     count: int
-    forward: tuple["Step", ...]
-    backward: tuple["Step", ...] | None = None
+    forward: Steps
+    backward: Steps | None = None
     inner: tuple["Segment", ...] = ()
 
     @property
     def stride(self) -> int:
         """The steps in one iteration."""
         return sum(segment.count * segment.stride for segment in self.inner) or 1
+
+    def children(self) -> Iterator[Steps]:
+        yield from (self.forward, self.backward or ())
+        for segment in self.inner:
+            yield from segment.children()
+
+    def renamed(self, nodes: Mapping[int, int], values: Mapping[int, int]) -> "Segment":
+        return dataclasses.replace(
+            self,
+            forward=renamed(self.forward, nodes, values),
+            backward=self.backward and renamed(self.backward, nodes, values),
+            inner=tuple(segment.renamed(nodes, values) for segment in self.inner),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,9 +164,20 @@ class ScanPass:
     node: int
     segments: tuple[Segment, ...]
 
+    def reads(self, graph: Graph) -> Sequence[int]:
+        return graph.nodes[self.node].ins
 
-Step = int | Barrier | Chunk | ScanPass
-Steps = tuple[Step, ...]
+    def writes(self, graph: Graph) -> Sequence[int]:
+        return graph.nodes[self.node].outs
+
+    def nodes(self) -> Iterable[int]:
+        return (self.node,)
+
+    def children(self) -> Iterable[Steps]:
+        return (steps for segment in self.segments for steps in segment.children())
+
+    def renamed(self, nodes: Mapping[int, int], values: Mapping[int, int]) -> "ScanPass":
+        return ScanPass(nodes[self.node], tuple(s.renamed(nodes, values) for s in self.segments))
 
 
 class Schedule(NamedTuple):
@@ -102,20 +190,27 @@ class Schedule(NamedTuple):
 def nodes_of(steps: Iterable[Step]) -> Iterator[int]:
     """The nodes that `steps` run, without entering loops."""
     for step in steps:
-        if isinstance(step, Chunk):
-            yield from nodes_of(step.steps)
-        elif not isinstance(step, Barrier):
-            yield step.node if isinstance(step, ScanPass) else step
+        if isinstance(step, int):
+            yield step
+        else:
+            yield from step.nodes()
+
+
+def directives(steps: Iterable[Step]) -> Iterator[Directive]:
+    """Each directive in `steps`, at any depth."""
+    for step in steps:
+        if not isinstance(step, int):
+            yield step
+            for inner in step.children():
+                yield from directives(inner)
 
 
 def ends(graph: Graph, step: Step) -> tuple[Sequence[int], Sequence[int]]:
     """What a step reads, and what it writes."""
-    if isinstance(step, Barrier):
-        return step.values, ()
-    if isinstance(step, Chunk):
-        return graph.remember(lambda: reads(graph, step.steps), "reads", step.steps), step.outputs
-    node = graph.nodes[step.node if isinstance(step, ScanPass) else step]
-    return node.ins, node.outs
+    if isinstance(step, int):
+        node = graph.nodes[step]
+        return node.ins, node.outs
+    return step.reads(graph), step.writes(graph)
 
 
 def reads(graph: Graph, steps: Iterable[Step], then: Iterable[int] = ()) -> list[int]:
@@ -123,13 +218,20 @@ def reads(graph: Graph, steps: Iterable[Step], then: Iterable[int] = ()) -> list
     found: dict[int, None] = {}
     written: set[int] = set()
     for ins, outs in (*(ends(graph, step) for step in steps), (then, ())):
-        found.update((v, None) for v in ins if v not in written)
+        for v in ins:
+            if v not in written:
+                found[v] = None
         written.update(outs)
     return list(found)
 
 
 def writes(graph: Graph, steps: Iterable[Step]) -> set[int]:
     return {v for step in steps for v in ends(graph, step)[1]}
+
+
+def renamed(steps: Steps, nodes: Mapping[int, int], values: Mapping[int, int]) -> Steps:
+    """The same steps on another copy of their nodes."""
+    return tuple(nodes[s] if isinstance(s, int) else s.renamed(nodes, values) for s in steps)
 
 
 def stacked(graph: Graph, node: int, segment: Segment) -> list[int]:
@@ -146,62 +248,3 @@ def stacked(graph: Graph, node: int, segment: Segment) -> list[int]:
         return [v for v in reads(graph, backward, loop.body.gradients) if v in own]
 
     return graph.remember(find, "stacked", segment.forward, segment.backward)
-
-
-def widened(graph: Graph, chunk: Chunk) -> list[int]:
-    """The half-precision sums that a chunk adds up in single precision.
-
-    That takes twice their memory on top, which for weights' gradients can outweigh all that slicing
-    saves. So a large sum of a few terms, which rounds little more than one term does, is left out.
-    """
-    half = (v for v in chunk.sums if graph.values[v].is_half)
-    return [v for v in half if chunk.count > _FEW_TERMS or graph.sizes[v] < _LARGE_SUM]
-
-
-def sliced(graph: Graph, chunk: Chunk, size: int) -> Graph:
-    """The graph as a slice of `size` units sees it."""
-    values, nodes = list(graph.values), list(graph.nodes)
-    for v, axis in chunk.axes:
-        shape = list(values[v].shape)
-        shape[axis] = shape[axis] // chunk.units * size
-        values[v] = dataclasses.replace(values[v], shape=tuple(shape))
-    changed = {v for v, _ in chunk.axes}
-    for n in set(graph.descend(nodes_of(chunk.steps))):
-        node = nodes[n]
-        if not changed.isdisjoint((*node.ins, *node.outs)):
-            params = resized_params(node, graph.values, values)
-            flops = node.flops * size // chunk.units
-            nodes[n] = dataclasses.replace(node, params=params, flops=flops)
-    uses = collections.Counter(
-        (*chunk.results, *(v for n in nodes_of(chunk.steps) for v in nodes[n].ins))
-    )
-    terms = frozenset(term for term, _ in chunk.partial_sums if uses[term] == 1)
-    smaller = dataclasses.replace(
-        graph, values=values, nodes=nodes, external=frozenset(), partial_sums=terms
-    )
-    sizes = smaller.__dict__["sizes"] = list(graph.sizes)
-    for v in changed:
-        sizes[v] = sizes[v] // chunk.units * size
-    return smaller
-
-
-def renamed(steps: Steps, nodes: Mapping[int, int], values: Mapping[int, int]) -> Steps:
-    """The same loop-free steps on another copy of their nodes."""
-
-    def rename(step: Step) -> Step:
-        if isinstance(step, Barrier):
-            return Barrier(tuple(values[v] for v in step.values))
-        if isinstance(step, Chunk):
-            return dataclasses.replace(
-                step,
-                steps=renamed(step.steps, nodes, values),
-                axes=tuple((values[v], axis) for v, axis in step.axes),
-                assembled=tuple(values[v] for v in step.assembled),
-                partial_sums=tuple(
-                    (values[term], values[total]) for term, total in step.partial_sums
-                ),
-            )
-        assert isinstance(step, int)
-        return nodes[step]
-
-    return tuple(map(rename, steps))

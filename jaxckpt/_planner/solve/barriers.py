@@ -1,14 +1,17 @@
-"""The fewest values to hide from the compiler so that recomputation happens, and happens late."""
+"""The fewest values to hide from the compiler so that recomputation happens, and happens late.
+
+XLA merges two equal computations, and starts each as soon as it can. So every repeated node must
+depend on a value that has passed a barrier. One walk over the steps hides the smallest operand of
+each node that doesn't yet.
+"""
 
 from collections.abc import Container, Iterable
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.schedule import Barrier, Step, Steps, nodes_of, writes
 from jaxckpt._planner.solve.blocks import Block
-
-# A weight is hidden too if it is broadcast to this many times its size.
-_SPREAD = 32
 
 
 def with_barriers(graph: Graph, steps: Steps, repeated: Container[int], *, first: bool) -> Steps:
@@ -85,7 +88,7 @@ def _sources(graph: Graph, repeated: Iterable[int], unstored: Container[int]) ->
     hidden: list[int] = []
     fresh: set[int] = set()
     roots: dict[int, list[int]] = {}
-    arguments = set(graph.inputs)
+    arguments = graph.arguments
     for n in repeated:
         node = graph.nodes[n]
         sources = [r for v in node.ins for r in roots.get(v, [v]) if r not in graph.literals]
@@ -105,12 +108,19 @@ def _sources(graph: Graph, repeated: Iterable[int], unstored: Container[int]) ->
 
 def _spread_weights(graph: Graph, steps: Iterable[Step]) -> list[int]:
     """The small arguments that `steps` broadcast. XLA on CPU may store that from the very start."""
-    roots = {v: v for v in graph.inputs if graph.values[v].shape and graph.sizes[v]}
+    roots: dict[int, int] = {}
     found = []
     for node in (graph.nodes[step] for step in steps if isinstance(step, int)):
         if node.op in ops.ELEMENTWISE or node.op in ops.VIEWS:
-            weights = [roots[v] for v in node.ins if v in roots]
-            found += [v for v in weights if _SPREAD * graph.sizes[v] <= graph.sizes[node.outs[0]]]
+            given = (roots.get(v, v) for v in node.ins)
+            weights = [
+                v
+                for v in given
+                if v in graph.arguments and graph.values[v].shape and graph.sizes[v]
+            ]
+            found += [
+                v for v in weights if tuning.SPREAD * graph.sizes[v] <= graph.sizes[node.outs[0]]
+            ]
             if weights and len(node.ins) == 1:
                 roots[node.outs[0]] = weights[0]
     return found

@@ -1,4 +1,12 @@
-"""Cutting a body into a chain of blocks, where few bytes cross."""
+"""Cutting a body into a chain of blocks, where few bytes cross.
+
+Between each two heavy nodes of the forward half, the narrowest place is a possible cut. It is made
+if it is about as narrow as its neighbours, which finds a model's layers without knowing them. Each
+is paired with a cut in the backward half, so that no block's backward nodes read what a later
+block's forward nodes make. That is what lets the chain free or repeat each block by itself.
+
+The time taken is linear in the nodes, but for the values that live across many places.
+"""
 
 import bisect
 import collections
@@ -7,13 +15,9 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Body, Graph
-
-_MOST_DERIVED = 24  # Nodes repeated to get one derived value.
-_LONGEST_GAP = 96  # Nodes with no matmul among them, between two places that may be cut.
-_NEIGHBOURS = 8  # Gaps on each side that a cut is compared with.
-_SKIP = 6  # A value that lives across more gaps than this is a skip connection.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Derived:
             moves = node.op in ops.VIEWS or node.op in ("concatenate", "convert_element_type")
             widens = moves and graph.sizes[node.outs[0]] >= sum(graph.sizes[v] for v in node.ins)
             static = computed.isdisjoint(node.ins) and node.op in ops.FUSIBLE - {"gather"}
-            cheap = (widens or static) and len(recipe) <= _MOST_DERIVED
+            cheap = (widens or static) and len(recipe) <= tuning.MOST_DERIVED
             if cheap and results.isdisjoint(node.outs):
                 self.nodes.add(n)
                 self._recipes.update(dict.fromkeys(node.outs, recipe))
@@ -73,6 +77,10 @@ class Derived:
                 found.update(dict.fromkeys(self._recipes.get(v, ())))
             found[n] = None
         return tuple(found)
+
+    def stored(self, v: int) -> list[int]:
+        """The value or, if it is derived, the values that it is derived from."""
+        return self.sources(self._recipes[v][-1]) if v in self._recipes else [v]
 
     def sources(self, n: int) -> list[int]:
         """The values that a node reads, looking through the derived ones."""
@@ -148,21 +156,21 @@ def _forward_cuts(graph: Graph, lives: _Lifetimes) -> list[int]:
             node.flops
             or node.loop
             or node.effectful
-            or i - max(heavy[-1:], default=0) > _LONGEST_GAP
+            or i - max(heavy[-1:], default=0) > tuning.LONGEST_GAP
         ):
             heavy.append(i)
     lifetimes = [
         (made, lives.last[v], graph.sizes[v])
         for v, made in lives.made.items()
         if v in lives.last
-        and bisect.bisect(heavy, lives.last[v]) - bisect.bisect(heavy, made) <= _SKIP
+        and bisect.bisect(heavy, lives.last[v]) - bisect.bisect(heavy, made) <= tuning.SKIP
     ]
     width = _crossing(len(lives.forward), lifetimes)
     places = []
     for a, b in itertools.pairwise(heavy):
         narrowest = min(width[a + 1 : b + 1])
         # The earliest of the near ties leaves the cheap nodes to the block that can recompute them.
-        places.append(next(p for p in range(a + 1, b + 1) if width[p] <= 1.05 * narrowest))
+        places.append(next(p for p in range(a + 1, b + 1) if width[p] <= tuning.TIE * narrowest))
     widths = [width[p] for p in places]
     largest = [0] * len(places)
     for made, last, size in lifetimes:
@@ -171,15 +179,22 @@ def _forward_cuts(graph: Graph, lives: _Lifetimes) -> list[int]:
 
     cuts = set()
     for i, place in enumerate(places):
-        sides = widths[max(0, i - _NEIGHBOURS) : i][::-1], widths[i + 1 : i + 1 + _NEIGHBOURS]
-        narrow = widths[i] <= 1.25 * max(min(side, default=0) for side in sides)
-        bulge = any(sides) and widths[i] > 1.5 * max(side[0] for side in sides if side)
-        bulge |= all(side and widths[i] > 3 * min(side[:3]) for side in sides)
-        dip = all(side and 1.25 * widths[i] <= side[0] for side in sides)
-        if narrow or dip or (largest[i] >= 0.9 * widths[i] and not bulge):
+        sides = (
+            widths[max(0, i - tuning.NEIGHBOURS) : i][::-1],
+            widths[i + 1 : i + 1 + tuning.NEIGHBOURS],
+        )
+        narrow = widths[i] <= tuning.NARROW * max(min(side, default=0) for side in sides)
+        bulge = any(sides) and widths[i] > tuning.BULGE * max(side[0] for side in sides if side)
+        bulge |= all(
+            side and widths[i] > tuning.DEEP_BULGE * min(side[: tuning.BULGE_REACH])
+            for side in sides
+        )
+        dip = all(side and tuning.NARROW * widths[i] <= side[0] for side in sides)
+        # A cut in a bulge would split a layer, and hold its widest value between the halves.
+        if narrow or dip or (largest[i] >= tuning.ONE_VALUE * widths[i] and not bulge):
             cuts.add(place)
     for i, n in enumerate(lives.forward):
-        if graph.nodes[n].loop:
+        if graph.nodes[n].loop:  # Its segments are its options, so it is a block by itself.
             cuts |= {i, i + 1}
     return sorted(cuts - {0, len(lives.forward)})
 
@@ -211,6 +226,6 @@ def _backward_cuts(graph: Graph, lives: _Lifetimes, cuts: Sequence[int]) -> list
         ):
             high += 1
         # Past the point where the cotangent narrows again, the nodes are an earlier block's.
-        low = min(range(low, min(high, low + _LONGEST_GAP) + 1), key=width.__getitem__)
+        low = min(range(low, min(high, low + tuning.LONGEST_GAP) + 1), key=width.__getitem__)
         pairs.append((place, low))
     return pairs[::-1]

@@ -1,53 +1,66 @@
-"""Solving a body: cut it into blocks, list each kind of block's options once, and chain them."""
+"""Solving a body: cut it into blocks, list each kind of block's options once, and chain them.
+
+Blocks that differ only in their numbering share one menu, so the time to list options grows with
+the kinds of layer, and only the chain's with the depth.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
 
+from jaxckpt._planner import tuning
+from jaxckpt._planner.costs.estimate import usage
+from jaxckpt._planner.ir import decisions
 from jaxckpt._planner.ir.graph import Body, Graph
 from jaxckpt._planner.ir.schedule import Schedule, Steps, renamed
 from jaxckpt._planner.solve import chain
 from jaxckpt._planner.solve.barriers import barrier, stream_barrier
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
-from jaxckpt._planner.solve.chunking import Settings
 from jaxckpt._planner.solve.options import BlockSolver, Menu
-
-# Recomputing everything from the start each time would make the program quadratically long.
-_MOST_PASSES = 4
+from jaxckpt._planner.solve.settings import Candidate, Settings
 
 
-class Candidate(NamedTuple):
-    """A schedule's estimated memory and cost, and a function that builds it."""
+def solved(
+    graph: Graph, body: Body, settings: Settings, *, cotangent_known: bool = False
+) -> list[Candidate]:
+    """A body's candidates, from the cheapest to the smallest.
 
-    memory: int
-    cost: float
-    build: Callable[[], Schedule]
+    Args:
+        graph: The graph.
+        body: The step, or one slice of it.
+        settings: Unless they are `thorough`, a body with no loop just runs in order.
+        cotangent_known: Whether the loss's cotangent is known during the forward half.
+    """
+    nodes = (*body.forward, *body.backward)
+    if settings.thorough or any(graph.nodes[n].loop for n in nodes):
+        return SolvedBody(graph, body, settings, cotangent_known=cotangent_known).candidates()
+    used = usage(graph, nodes, settings.costs, keep=(*body.outputs, *body.gradients))
+    return [Candidate(used.peak, used.cost, lambda: Schedule(body.forward, body.backward))]
 
 
 class SolvedBody:
     """A body as a solved chain of blocks."""
 
     def __init__(
-        self, graph: Graph, body: Body, settings: Settings, *, cotangent_known: bool
+        self, graph: Graph, body: Body, settings: Settings, *, cotangent_known: bool = False
     ) -> None:
         self._graph = graph
         derived = Derived(graph, body)
         self._blocks = cut(graph, body, derived)
         self._menus: list[tuple[Menu, Callable[[Steps], Steps]]] = []
-        solved: dict[Hashable, tuple[Menu, list[int], list[int]]] = {}
+        menus: dict[Hashable, tuple[Menu, list[int], list[int]]] = {}
         stages = []
         for block in self._blocks:
             tail = block is self._blocks[-1]
             key, nodes, values = _pattern(graph, block, derived, unique=tail)
-            if key not in solved:
+            if key not in menus:
                 menu = BlockSolver(graph, block, derived, settings).menu(
                     tail=tail, cotangent_known=cotangent_known
                 )
-                solved[key] = menu, nodes, values
+                menus[key] = menu, nodes, values
                 self._menus.append((menu, lambda steps: steps))
             else:
-                menu, their_nodes, their_values = solved[key]
+                menu, their_nodes, their_values = menus[key]
                 rename = functools.partial(
                     renamed,
                     nodes=dict(zip(their_nodes, nodes, strict=True)),
@@ -55,23 +68,24 @@ class SolvedBody:
                 )
                 self._menus.append((menu, rename))
             once = any(graph.nodes[n].effectful for n in block.forward)
+            # What is saved for a later block waits on the host too, if residuals do.
+            outputs = {} if settings.costs.offloaded else block.outputs
             stages.append(
                 chain.Stage(
                     menu.options,
                     menu.run_usage.peak,
                     math.inf if once or not settings.thorough else menu.run_usage.cost,
-                    [(graph.working_size([v]), until) for v, until in block.outputs.items()],
+                    [(graph.working_size([v]), until) for v, until in outputs.items()],
                     graph.working_size(block.before),
                 )
             )
-        self.distinct_blocks = len(solved)
+        self.distinct_blocks = len(menus)
         self._solution = chain.Solution(stages)
 
     def candidates(self) -> list[Candidate]:
         """The body's schedules, from the cheapest to the smallest."""
         solution, candidates = self._solution, []
-        # A short chain is cheap to compile however often it is run.
-        most = _MOST_PASSES * max(len(self._blocks), 8)
+        most = tuning.MOST_PASSES * max(len(self._blocks), tuning.SHORT_CHAIN)
         for point in reversed(range(len(solution.memory))):
             moves = solution.moves(point)
             if candidates and _rerun(moves) > most:
@@ -133,9 +147,10 @@ def _pattern(
         graph.partial_sums,
         graph.literals,
     )
-    arguments = graph.remember(lambda: set(graph.inputs), "inputs")
+    # Whether a node makes an index depends on later blocks.
+    routers = tuple(n in decisions.routing(graph) for n in nodes)
     values = tuple(
-        (graph.values[v], v in arguments, *(v in role for role in roles)) for v in numbers
+        (graph.values[v], v in graph.arguments, *(v in role for role in roles)) for v in numbers
     )
     passing = graph.working_size(v for v in block.before if v not in numbers)
-    return (len(block.forward), tuple(key), values, passing), nodes, list(numbers)
+    return (len(block.forward), tuple(key), values, passing, routers), nodes, list(numbers)

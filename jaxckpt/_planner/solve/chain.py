@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxckpt._planner import tuning
+
 
 class Option(NamedTuple):
     """One way to run a stage forward, saving residuals, and later backward.
@@ -80,7 +82,11 @@ class Solution:
     """Solves a chain. `memory` and `cost` describe its front, and `moves` gives a point's plan."""
 
     def __init__(
-        self, stages: Sequence[Stage], *, exact: int = 14, tolerance: float = 0.004
+        self,
+        stages: Sequence[Stage],
+        *,
+        exact: int = tuning.EXACT_STAGES,
+        tolerance: float = tuning.CHAIN_TOLERANCE,
     ) -> None:
         self._stages, self._tolerance = stages, tolerance
         count = len(stages)

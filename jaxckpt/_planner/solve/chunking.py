@@ -1,31 +1,23 @@
-"""Running the parts of a node list that hold its largest values in slices."""
+"""Running the parts of a node list that hold its largest values in slices.
+
+The largest value that needn't be whole is the center of a region, which takes in the large values
+next to it. Each of its axes is tried, and the one that needs the least memory wins. What is left
+before and after the region is divided in the same way. Each node stays in the list once, in an
+order that its operands allow. A region costs a proof for each axis, linear in the list's length.
+"""
 
 import dataclasses
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Chunk, Step, Steps, reads, sliced
+from jaxckpt._planner.ir.schedule import Chunk, Step, Steps, reads
+from jaxckpt._planner.ir.slicing import sliced
 from jaxckpt._planner.solve.regions import Region, between, prove
-
-_MOST_REGIONS = 4
-
-
-class Settings(NamedTuple):
-    """What the solver may assume.
-
-    Attributes:
-        devices: How many devices share the step.
-        smallest: No value of fewer bytes is worth a loop.
-        thorough: Whether to look beyond the options that cost no FLOPs and need no loop.
-    """
-
-    devices: int = 1
-    smallest: int = 1 << 16
-    thorough: bool = True
+from jaxckpt._planner.solve.settings import Settings
 
 
 def slice_size(units: int, count: float) -> int:
@@ -81,7 +73,10 @@ class Chunker:
             if v not in whole and graph.sizes[v] >= self._least
         ]
         for center in sorted(centers, key=lambda v: -graph.sizes[v]):
-            if center in tried or sum(isinstance(p, tuple) for p in self._parts) >= _MOST_REGIONS:
+            if (
+                center in tried
+                or sum(isinstance(p, tuple) for p in self._parts) >= tuning.MOST_REGIONS
+            ):
                 continue
             if region := self._around(nodes, keep, center, tried):
                 needed = reads(graph, (*region.inside, *region.after), keep)
@@ -99,12 +94,13 @@ class Chunker:
         held = reads(graph, nodes)
 
         def score(region: Region) -> tuple[float, float]:
-            size = slice_size(region.chunk.units, 16)
+            size = slice_size(region.chunk.units, tuning.TRIAL_SLICES)
             steps = (*region.before, dataclasses.replace(region.chunk, size=size), *region.after)
-            used = usage(graph, steps, held=held, keep=keep)
-            return used.timeline[len(region.before)] * (1 + 0.05 * (size == 1)), used.cost
+            used = usage(graph, steps, self._settings.costs, held=held, keep=keep)
+            # An axis that is used up at this count loses a tie, as it can be cut no finer.
+            return used.timeline[len(region.before)] * (tuning.TIE if size == 1 else 1), used.cost
 
-        for share in (0.3, 0.9):
+        for share in tuning.REGION_SHARES:
             floor = share * graph.values[center].elements
             values, core = _connected(graph, nodes, center, floor)
             found = list(
@@ -133,13 +129,14 @@ class Chunker:
     def steps(self, limit: float) -> Steps:
         """The nodes, sliced so that each region's largest value has at most `limit` bytes."""
         steps: list[Step] = []
-        limit = max(limit, self._settings.smallest / 4)
-        if self.largest <= 1.5 * limit:
+        limit = max(limit, self._settings.smallest / tuning.SLICE_LEVELS[0])
+        small = tuning.NEARLY_SMALL * limit
+        if self.largest <= small:
             return self._nodes
         for i, part in enumerate(self._parts):
             if isinstance(part, list):
                 steps += part
-            elif part[1] <= 1.5 * limit:
+            elif part[1] <= small:
                 steps += part[0].inside
             else:
                 steps.append(self._chunk(i, *part, limit))

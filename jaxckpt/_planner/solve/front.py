@@ -1,32 +1,78 @@
-"""The Pareto front: every schedule worth compiling, from the cheapest to the smallest."""
+"""The Pareto front: every schedule worth compiling, from the cheapest to the smallest.
+
+Each scheme gives its own candidates: the whole batch at once, micro-batches if the examples are
+independent, and two passes if only the loss couples them. The front is what nothing else beats in
+both estimated memory and cost. It does not depend on the budget.
+"""
 
 import functools
 
 import numpy as np
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import accumulators
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.solve.bodies import Candidate, SolvedBody
+from jaxckpt._planner.solve.bodies import solved
 from jaxckpt._planner.solve.chain import pareto
-from jaxckpt._planner.solve.chunking import Settings
-from jaxckpt._planner.solve.microbatches import microbatch_candidates, one_pass, separable
-from jaxckpt._planner.solve.twopass import two_pass_candidates
+from jaxckpt._planner.solve.microbatches import Microbatches, one_pass, separable
+from jaxckpt._planner.solve.settings import Candidate, Settings
+from jaxckpt._planner.solve.twopass import two_passes
 
 
-def pareto_front(graph: Graph, settings: Settings, *, tolerance: float = 0.02) -> list[Candidate]:
+def pareto_front(
+    graph: Graph, settings: Settings, *, tolerance: float = tuning.FRONT_TOLERANCE
+) -> list[Candidate]:
     """The candidates by rising cost, each about `tolerance` or more smaller than the one before."""
-    candidates: list[Candidate] = []
-    if region := separable(graph, settings):
-        candidates += microbatch_candidates(
-            graph, region, settings, functools.partial(one_pass, graph, region)
-        )
-        # Micro-batches divide everything at no cost, unless much of it stays whole.
-        chunk = region.chunk
-        whole = [*chunk.assembled, *(v for n in region.before for v in graph.nodes[n].outs)]
-        overhead = max(accumulators(graph, chunk), *(graph.sizes[v] for v in (*whole, *chunk.sums)))
-        settings = settings._replace(thorough=candidates[0].memory < 8 * overhead)
-    else:
-        candidates += two_pass_candidates(graph, settings)
-    candidates += SolvedBody(graph, graph.step, settings, cotangent_known=False).candidates()
+    return unbeaten(all_candidates(graph, settings), tolerance)
+
+
+def unbeaten(candidates: list[Candidate], tolerance: float) -> list[Candidate]:
+    """The Pareto front of `candidates`."""
     memory, cost = np.array([candidate[:2] for candidate in candidates]).T
     return [candidates[i] for i in pareto(memory, cost, tolerance)[::-1]]
+
+
+def all_candidates(graph: Graph, settings: Settings) -> list[Candidate]:
+    """The candidates of every scheme that the step allows."""
+    scheme = _scheme(graph, settings)
+    if scheme is None:
+        return solved(graph, graph.step, settings)
+
+    def solve(size: int, settings: Settings) -> list[Candidate]:
+        """Size 0 stands for the whole batch."""
+        return scheme.candidates(size, settings) if size else solved(graph, graph.step, settings)
+
+    quick = {size: solve(size, settings._replace(thorough=False)) for size in (0, *scheme.sizes)}
+    # Smaller slices leave less to recompute, so larger ones can only win by costing less.
+    chosen = [scheme.sizes[-1]]
+    for size in reversed(quick):
+        if quick[size][0].cost * (1 + tuning.WORTH_SOLVING) < quick[chosen[-1]][0].cost:
+            chosen.append(size)
+    chosen[1:] = _spread(chosen[1:], tuning.MOST_SOLVED_SIZES - 1)
+    if _overhead(graph, scheme) > tuning.WELL_DIVIDED * quick[scheme.sizes[0]][0].memory:
+        chosen.append(0)
+    thorough = (solve(size, settings) for size in dict.fromkeys(chosen))
+    return [candidate for found in (*quick.values(), *thorough) for candidate in found]
+
+
+def _scheme(graph: Graph, settings: Settings) -> Microbatches | None:
+    if not settings.microbatches:
+        return None
+    if region := separable(graph, settings):
+        around = functools.partial(one_pass, graph, region)
+        return Microbatches(graph, region, around, "micro-batches")
+    return two_passes(graph, settings)
+
+
+def _spread(sizes: list[int], most: int) -> list[int]:
+    """Up to `most` of `sizes`, evenly spaced and with the last."""
+    count = min(len(sizes), most)
+    return [sizes[len(sizes) * (i + 1) // count - 1] for i in range(count)]
+
+
+def _overhead(graph: Graph, scheme: Microbatches) -> int:
+    """The most bytes that slices leave whole in one place."""
+    chunk = scheme.region.chunk
+    before = (v for n in scheme.region.before for v in graph.nodes[n].outs)
+    sizes = (graph.sizes[v] for v in (*chunk.outputs, *before))
+    return max(accumulators(graph, chunk), *sizes)

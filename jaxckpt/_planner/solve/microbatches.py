@@ -1,18 +1,24 @@
-"""Running the whole step on one slice of the examples at a time."""
+"""Running the whole step on one slice of the examples at a time.
+
+The axis of the examples is not given. Each axis of the largest product is followed through the
+step, and the one that takes in most of its work wins. A slice is then solved as a step of its own.
+Its backward half runs before the loss is returned, on a cotangent of 1.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir.graph import Body, Graph
 from jaxckpt._planner.ir.linearity import can_run_early
-from jaxckpt._planner.ir.schedule import Chunk, Schedule, sliced
-from jaxckpt._planner.solve.bodies import Candidate, SolvedBody
-from jaxckpt._planner.solve.chunking import Settings, slice_size
+from jaxckpt._planner.ir.schedule import Chunk, Schedule
+from jaxckpt._planner.ir.slicing import sliced
+from jaxckpt._planner.solve.bodies import solved
+from jaxckpt._planner.solve.chunking import slice_size
 from jaxckpt._planner.solve.regions import Region, between, prove
-
-_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+from jaxckpt._planner.solve.settings import Candidate, Settings
 
 
 def separable(graph: Graph, settings: Settings) -> Region | None:
@@ -60,47 +66,54 @@ def one_pass(graph: Graph, region: Region, chunk: Chunk) -> Schedule:
     return Schedule((*region.before, chunk, *early), late)
 
 
-def microbatch_candidates(
-    graph: Graph, region: Region, settings: Settings, around: Callable[[Chunk], Schedule]
-) -> Iterator[Candidate]:
-    """The candidates that slice `region`, in the schedule that `around` gives for its chunk."""
+class Microbatches:
+    """The candidates that slice `region`, in the schedule that `around` gives for its chunk.
 
-    def chunk_of(size: int, candidate: Candidate) -> Chunk:
-        return dataclasses.replace(region.chunk, size=size, steps=sum(candidate.build(), ()))
+    Attributes:
+        sizes: The sizes of slice that are tried, from the largest to the smallest.
+    """
 
-    def build(size: int, candidate: Candidate) -> Schedule:
-        return around(chunk_of(size, candidate))
+    def __init__(
+        self, graph: Graph, region: Region, around: Callable[[Chunk], Schedule], scheme: str
+    ) -> None:
+        self._graph, self.region, self._around, self._scheme = graph, region, around, scheme
+        sizes = {slice_size(region.chunk.units, count) for count in tuning.MICROBATCHES}
+        self.sizes = sorted(sizes, reverse=True)
 
-    units = region.chunk.units
-    sizes = sorted({slice_size(units, count) for count in _COUNTS}, reverse=True)
-    for size in sizes:
-        candidates = _within_slice(graph, region, size, settings, finest=size == sizes[-1])
+    def candidates(self, size: int, settings: Settings) -> list[Candidate]:
+        """Those with slices of `size` units, from the cheapest to the smallest."""
+        graph, costs = self._graph, settings.costs
+        bare = dataclasses.replace(self.region.chunk, size=size)
+        one = sliced(graph, bare, size)
+        inner = solved(one, self._body, settings, cotangent_known=True)
+
+        def chunk_of(candidate: Candidate) -> Chunk:
+            return dataclasses.replace(bare, steps=sum(candidate.build(), ()))
+
         # One whole schedule tells what is around the slices.
-        chunk = chunk_of(size, candidates[0])
-        steps = sum(around(chunk), ())
-        whole, alone = usage(graph, steps), usage(sliced(graph, chunk, size), chunk.steps)
+        chunk = chunk_of(inner[0])
+        steps = sum(self._around(chunk), ())
+        whole, alone = usage(graph, steps, costs), usage(one, chunk.steps, costs)
         during = whole.timeline.pop([step is chunk for step in steps].index(True)) - alone.peak
-        for candidate in candidates:
-            cost = whole.cost + (candidate.cost - candidates[0].cost) * units / size
-            memory = max(whole.peak, during + candidate.memory)
-            yield Candidate(memory, cost, functools.partial(build, size, candidate))
+        return [
+            Candidate(
+                max(whole.peak, during + candidate.memory),
+                whole.cost + (candidate.cost - inner[0].cost) * chunk.units / size,
+                lambda candidate=candidate: self._around(chunk_of(candidate)),
+                f"{chunk.count} {self._scheme}",
+            )
+            for candidate in inner
+        ]
 
-
-def _within_slice(
-    graph: Graph, region: Region, size: int, settings: Settings, *, finest: bool
-) -> list[Candidate]:
-    """The candidates of one slice. Finer slices cost no FLOPs, so only the finest recomputes."""
-    one, forward = sliced(graph, region.chunk, size), set(graph.step.forward)
-    if not finest and not any(graph.nodes[n].loop for n in region.body):
-        used = usage(one, region.body)
-        return [Candidate(used.peak, used.cost, lambda: Schedule(region.body, ()))]
-    made = {v for n in region.body if n in forward for v in graph.nodes[n].outs}
-    body = Body(
-        tuple(n for n in region.body if n in forward),
-        tuple(n for n in region.body if n not in forward),
-        tuple(v for v in region.chunk.results if v in made),
-        tuple(v for v in region.chunk.results if v not in made),
-    )
-    return SolvedBody(
-        one, body, settings._replace(thorough=finest), cotangent_known=True
-    ).candidates()
+    @functools.cached_property
+    def _body(self) -> Body:
+        """One slice, as a step of its own."""
+        graph, nodes, results = self._graph, self.region.body, self.region.chunk.results
+        forward = set(graph.step.forward)
+        made = {v for n in nodes if n in forward for v in graph.nodes[n].outs}
+        return Body(
+            tuple(n for n in nodes if n in forward),
+            tuple(n for n in nodes if n not in forward),
+            tuple(v for v in results if v in made),
+            tuple(v for v in results if v not in made),
+        )

@@ -3,6 +3,8 @@
 At a given price per byte, the best choice is a minimum cut between the values that the backward
 pass reads and the nodes' costs. Bisecting on the price finds each corner of the lower convex hull
 of (bytes kept, cost). Choices between two corners are left to the chain, which mixes blocks.
+
+Each corner costs one maximum flow, on a graph the size of the block.
 """
 
 import collections
@@ -10,13 +12,16 @@ import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from jaxckpt._planner import tuning
+
 
 class Task(NamedTuple):
-    """A node. Its cost is infinite if it can't be run again."""
+    """A node. Its cost is infinite if it can't be run again, and `brings` runs again with it."""
 
     ins: Sequence[int]
     outs: Sequence[int]
     cost: float
+    brings: Collection[int] = ()
 
 
 class Choice(NamedTuple):
@@ -29,7 +34,11 @@ class Choice(NamedTuple):
 
 
 def choices(
-    tasks: Sequence[Task], sizes: Mapping[int, int], needed: Collection[int], *, most: int = 10
+    tasks: Sequence[Task],
+    sizes: Mapping[int, int],
+    needed: Collection[int],
+    *,
+    most: int = tuning.MOST_CHOICES,
 ) -> list[Choice]:
     """Up to `most` corners of the hull, from the cheapest to the smallest.
 
@@ -38,9 +47,9 @@ def choices(
         sizes: The bytes of each value that takes memory to keep. Any other value is free.
         needed: The values that the backward pass reads.
     """
-    total = sum(task.cost for task in tasks if task.cost < math.inf) + 1
-    least = min((task.cost for task in tasks if task.cost > 0), default=1.0)
-    prices = (min(least, 1.0) / (2 * sum(sizes.values()) + 1), total)
+    finite = [task.cost for task in tasks if 0 < task.cost < math.inf] or [1.0]
+    # At the first price no task is worth all the bytes, and at the second a byte is worth them all.
+    prices = (min(finite) / (2 * sum(sizes.values()) + 1), 2 * sum(finite))
     found = list(dict.fromkeys(_cut(tasks, sizes, needed, price) for price in prices))
     gaps = [(found[0], found[-1])]
     while gaps and len(found) < most:
@@ -75,16 +84,24 @@ def _cut(
         for v in task.ins:
             if v in sizes:
                 join(("task", i), v, math.inf)
+        for other in task.brings:
+            join(("task", i), ("task", other), math.inf)
     side = _source_side(room)
 
-    recomputed, wanted = [], {v for v in needed if v in sizes}
-    for i in reversed(range(len(tasks))):
-        if ("task", i) in side and not wanted.isdisjoint(tasks[i].outs):
-            recomputed.append(i)
-            wanted.difference_update(tasks[i].outs)
-            wanted.update(v for v in tasks[i].ins if v in sizes)
-    size, cost = sum(sizes[v] for v in wanted), sum(tasks[i].cost for i in recomputed)
-    return Choice(frozenset(wanted), tuple(reversed(recomputed)), size, cost)
+    # The cut's side may hold tasks that cost nothing, and that nothing needs.
+    recomputed: set[int] = set()
+    wanted = {v for v in needed if v in sizes}
+    again = {v: i for i, task in enumerate(tasks) if ("task", i) in side for v in task.outs}
+    queue = [again[v] for v in wanted if v in again]
+    for i in queue:
+        if i not in recomputed:
+            recomputed.add(i)
+            read = [v for v in tasks[i].ins if v in sizes]
+            wanted.update(read)
+            queue += [*(again[v] for v in read if v in again), *tasks[i].brings]
+    kept = frozenset(wanted.difference(again))
+    size, cost = sum(sizes[v] for v in kept), sum(tasks[i].cost for i in recomputed)
+    return Choice(kept, tuple(sorted(recomputed)), size, cost)
 
 
 def _source_side(room: dict[Hashable, dict[Hashable, float]]) -> Collection[Hashable]:

@@ -1,4 +1,10 @@
-"""The strategies for one block: what it saves, how finely it is sliced, and how its loops run."""
+"""The strategies for one block: what it saves, how finely it is sliced, and how its loops run.
+
+Each minimum cut gives a forward list of nodes, and a backward list with its recomputation. Each
+pair is sliced at a few levels, and combined with each segmentation of its loops. The last block
+also gets strategies that slice both halves together. All are priced by following their buffers, and
+those that nothing beats are the block's menu: some tens of estimates, each linear in its size.
+"""
 
 import dataclasses
 import functools
@@ -6,8 +12,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt._planner.costs.estimate import TRAFFIC_WEIGHT, Usage, pass_work, residual_size, usage
-from jaxckpt._planner.ir import ops
+from jaxckpt._planner import tuning
+from jaxckpt._planner.costs.estimate import Usage, pass_work, residual_size, usage
+from jaxckpt._planner.ir import decisions, ops
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
 from jaxckpt._planner.ir.linearity import can_run_early
 from jaxckpt._planner.ir.schedule import (
@@ -23,11 +30,9 @@ from jaxckpt._planner.solve import mincut
 from jaxckpt._planner.solve.barriers import with_barriers
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
 from jaxckpt._planner.solve.chain import Option, undominated
-from jaxckpt._planner.solve.chunking import Chunker, Settings
+from jaxckpt._planner.solve.chunking import Chunker
 from jaxckpt._planner.solve.segments import Strategy, segmentations
-
-# Slices per region, at each level of chunking.
-_LEVELS = (4, 16, 64)
+from jaxckpt._planner.solve.settings import Settings
 
 
 class Menu(NamedTuple):
@@ -78,7 +83,7 @@ class BlockSolver:
         options = [self._price(strategy) for strategy in strategies]
         best = undominated(options)
         run = self.run()
-        run_usage = usage(self.graph, run, keep=self._outputs)
+        run_usage = usage(self.graph, run, self.settings.costs, keep=self._outputs)
         return Menu([options[i] for i in best], [strategies[i] for i in best], run, run_usage)
 
     @property
@@ -91,8 +96,7 @@ class BlockSolver:
         """Slicing is no use on values of the size that crosses the block's ends anyway."""
         graph, ends = self.graph, self.carried
         if ends is None:
-            given = {*graph.inputs, *graph.literals}
-            ends = [v for v in reads(graph, self.block.forward) if v not in given]
+            ends = [v for v in reads(graph, self.block.forward) if v in graph.producers]
         return 2 * max((graph.sizes[v] for v in (*self.block.outputs, *ends)), default=0)
 
     def _chunker(self, nodes: Sequence[int], keep: Sequence[int]) -> Chunker:
@@ -105,7 +109,9 @@ class BlockSolver:
     def run(self, wanted: Sequence[int] | None = None) -> Steps:
         """The forward pass that saves nothing, in little memory; only up to `wanted`, if given."""
         chunker = self._chunker(self.block.forward, self._outputs if wanted is None else wanted)
-        return tuple(map(self._without_residuals, chunker.steps(chunker.largest / _LEVELS[-2])))
+        return tuple(
+            map(self._without_residuals, chunker.steps(chunker.largest / tuning.SLICE_LEVELS[-2]))
+        )
 
     def _without_residuals(self, step: Step) -> Step:
         if isinstance(step, int) and (loop := self.graph.nodes[step].loop):
@@ -132,7 +138,7 @@ class BlockSolver:
         guard = functools.partial(
             with_barriers, graph, repeated=self.derived.forward, first=self.carried is None
         )
-        limits = [math.inf, *(largest / count for count in _LEVELS if largest)]
+        limits = [math.inf, *(largest / count for count in tuning.SLICE_LEVELS if largest)]
         return [
             [
                 Strategy(forward.steps(limit), guard(backward.steps(limit)), last.steps(limit))
@@ -160,20 +166,37 @@ class BlockSolver:
                     del producer[v]
         return self.derived.expand(order)
 
-    def _choices(self) -> list[mincut.Choice]:
-        graph, block = self.graph, self.block
-        tasks, sizes = [], {v: graph.sizes[v] for v in self.carried or ()}
+    def _tasks(self) -> list[mincut.Task]:
+        """The forward nodes as the minimum cut sees them."""
+        graph, block, derived = self.graph, self.block, self.derived
+        own = {n: i for i, n in enumerate(block.forward) if n not in derived.nodes}
+        brings: dict[int, set[int]] = {n: set() for n in own}
+        for tie in decisions.ties(graph, (*block.forward, *block.backward)):
+            # A decision of the backward pass always runs there, so what matters is its forks.
+            forks = (derived.stored(v) for v in tie.forks)
+            made = [graph.producers.get(v) for sources in forks for v in sources]
+            if any(n in own for n in made):
+                for n in [tie.decision] if tie.decision in own else own.keys() & made:
+                    brings[n].update(tie.between & own.keys())
+        tied, routing = set[int]().union(*brings.values()), decisions.routing(graph)
+        tasks = []
         for n in block.forward:
             node = graph.nodes[n]
-            if n in self.derived.nodes:
+            if n not in own:
                 tasks.append(mincut.Task((), (), 0.0))
                 continue
-            # A fused node costs little more than reading what it would otherwise have stored.
-            moved = sum(graph.sizes[v] for v in node.outs) * (1 if node.op in ops.FUSIBLE else 8)
-            once = node.effectful or node.loop or self._is_statistic(node)
-            cost = math.inf if once else node.flops + TRAFFIC_WEIGHT * moved
-            tasks.append(mincut.Task(self.derived.sources(n), node.outs, cost))
-            sizes.update((v, graph.sizes[v]) for v in node.outs if v not in block.outputs)
+            saved = n in routing or (self._is_statistic(node) and n not in tied)
+            once = node.effectful or node.loop or saved
+            cost = math.inf if once else self.settings.costs.repeat(graph, node)
+            tasks.append(
+                mincut.Task(derived.sources(n), node.outs, cost, [own[m] for m in brings[n]])
+            )
+        return tasks
+
+    def _choices(self) -> list[mincut.Choice]:
+        graph, block, tasks = self.graph, self.block, self._tasks()
+        made = (v for task in tasks for v in task.outs if v not in block.outputs)
+        sizes = {v: graph.sizes[v] for v in (*(self.carried or ()), *made)}
         own = (n for n in block.backward if n not in self.derived.nodes)
         found = mincut.choices(tasks, sizes, {v for n in own for v in self.derived.sources(n)})
         if not self.settings.thorough:
@@ -183,14 +206,17 @@ class BlockSolver:
         ends = sum(graph.sizes[v] for v in block.outputs)
         distinct = found[:1]
         for choice in found[1:]:
-            if choice.size + ends < 0.97 * (distinct[-1].size + ends):
+            if choice.size + ends < tuning.DISTINCT_CHOICE * (distinct[-1].size + ends):
                 distinct.append(choice)
         return distinct
 
     def _is_statistic(self, node: Node) -> bool:
         """Such a result is nearly free to keep, and computing it again would prevent slicing."""
         sizes = self.graph.sizes
-        return node.op in ops.REDUCTIONS and 32 * sizes[node.outs[0]] <= sizes[node.ins[0]]
+        return (
+            node.op in ops.REDUCTIONS
+            and tuning.STATISTIC * sizes[node.outs[0]] <= sizes[node.ins[0]]
+        )
 
     def _fused(self, cotangent_known: bool) -> Iterator[Strategy]:
         """Strategies that slice both halves together, so that the gradient needs no second pass."""
@@ -200,9 +226,10 @@ class BlockSolver:
             return
         chunker = self._chunker(nodes, [*block.after, *block.results])
         own = set(block.forward) - self.derived.nodes
-        for count in _LEVELS if chunker.largest and own else ():
+        for count in tuning.SLICE_LEVELS if chunker.largest and own else ():
             steps = chunker.steps(chunker.largest / count)
-            end = 1 + max(i for i, step in enumerate(steps) if own.intersection(nodes_of([step])))
+            ahead = (i for i, step in enumerate(steps) if own.intersection(nodes_of([step])))
+            end = 1 + max(ahead, default=-1)
             if cotangent_known or can_run_early(graph, nodes_of(steps[:end])):
                 yield Strategy(steps[:end], steps[end:], steps[:end])
 
@@ -254,33 +281,46 @@ class BlockSolver:
             plain = solver.run(), solver.run(solver.leaving)
         for level in solver.levels():
             strategies = [
-                variant for strategy in level for variant in solver._with_loops(strategy, most=6)
+                variant
+                for strategy in level
+                for variant in solver._with_loops(strategy, most=tuning.MOST_INNER_SEGMENTATIONS)
             ]
             found += segmentations(loop.length, list(dict.fromkeys(strategies)), plain, size)
-        options = []
+        options, costs = [], self.settings.costs
         for segments in found:
-            there, back = (pass_work(graph, node, segments, ahead) for ahead in (True, False))
-            residuals = residual_size(graph, node, segments)
+            there, back = (
+                pass_work(graph, node, segments, ahead, costs) for ahead in (True, False)
+            )
+            residuals = residual_size(graph, node, segments, costs)
             cost = there.cost + back.cost
             options.append(
                 Option(residuals, residuals + there.scratch, residuals + back.scratch, cost, cost)
             )
-        best = sorted(undominated(options, slack=0.02), key=lambda i: -options[i].backward)
+        best = sorted(
+            undominated(options, slack=tuning.FRONT_TOLERANCE), key=lambda i: -options[i].backward
+        )
         return [found[i] for i in best]
 
     def _price(self, strategy: Strategy) -> Option:
-        graph, block = self.graph, self.block
+        graph, block, costs = self.graph, self.block, self.settings.costs
         made, wanted = writes(graph, strategy.forward), reads(graph, strategy.backward, block.after)
-        forward = usage(graph, strategy.forward, keep=[*wanted, *self._outputs])
+        forward = usage(graph, strategy.forward, costs, keep=[*wanted, *self._outputs])
         residuals = [b for b in forward.buffers if b.dies == len(strategy.forward)]
         held = [*(v for v in wanted if v in made), *block.before]
-        backward = usage(graph, strategy.backward, held=held, keep=[*block.after, *block.results])
+        results = [*block.after, *block.results]
+        backward = usage(graph, strategy.backward, costs, held=held, keep=results)
+        # A loop's residuals are one value with no size of its own.
         stacks = sum(b.size for b in residuals if not graph.sizes[b.value])
-        last = usage(graph, strategy.last, keep=wanted)
+        last = usage(graph, strategy.last, costs, keep=wanted)
+        waiting, moving, exposed = forward.timeline[-1], 0, 0.0
+        if costs.offloaded:
+            # A neighbour's residuals are on their way while this block runs.
+            waiting, moving = stacks, waiting - stacks
+            exposed = costs.exposed(moving, forward.cost) + costs.exposed(moving, backward.cost)
         return Option(
-            forward.timeline[-1],
-            forward.peak,
-            backward.peak + stacks,
-            forward.cost + backward.cost,
-            last.cost + backward.cost,
+            waiting,
+            forward.peak + moving,
+            backward.peak + stacks + moving,
+            forward.cost + backward.cost + exposed,
+            last.cost + backward.cost + exposed,
         )

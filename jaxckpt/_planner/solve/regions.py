@@ -13,8 +13,9 @@ from collections.abc import Collection, Sequence
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import dependents, is_linear, relations
+from jaxckpt._planner.ir.ops import SUM
 from jaxckpt._planner.ir.schedule import Chunk, nodes_of
-from jaxckpt._planner.ir.splits import SUM, Split, splits
+from jaxckpt._planner.ir.slicing import DEFERRED_ROUNDING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _Axes:
     def adopt(self, node: Node) -> list[int] | None:
         """Splits a node as its sliced values demand. Returns the newly sliced ones, or None."""
         touched = (*node.ins, *node.outs)
-        for split in self._splits(node):
+        for split in ops.splits(node, self.graph.values):
             wanted: dict[int, int | None] = {}
             pairs = list(zip(touched, (*split.ins, *split.outs), strict=True))
             if all(wanted.setdefault(v, a) == a and self._allows(v, a) for v, a in pairs):
@@ -61,14 +62,6 @@ class _Axes:
         if axis is None or axis == SUM:
             return True
         return v not in self.whole and axis not in self.graph.values[v].sharded
-
-    def _splits(self, node: Node) -> list[Split]:
-        if node.op not in ("carry", "stacked"):
-            return splits(node, self.graph.values)
-        ranks = [len(self.graph.values[v].shape) for v in (*node.ins, *node.outs)]
-        # A stacked value has the steps as its first axis.
-        axes = [[d + rank - min(ranks) for rank in ranks] for d in range(min(ranks))]
-        return [Split(tuple(row[:-1]), (row[-1],)) for row in axes]
 
     def spread(self, links: list[Node], value: int, axis: int) -> bool:
         """Follows an axis through `links`."""
@@ -244,7 +237,9 @@ def _loop_adds_up(graph: Graph, n: int, axes: _Axes) -> bool:
     axes.sums |= dependents(links, axes.sums)
     return all(
         axes.sums.isdisjoint(node.ins)
-        or (not axes.touches(node) and is_linear(graph, node, axes.sums))
+        or (
+            not axes.touches(node) and is_linear(graph, node, axes.sums, rounding=DEFERRED_ROUNDING)
+        )
         for node in links
     )
 

@@ -1,14 +1,17 @@
-"""A loop's segments: different strategies for different steps, and nested groups of steps."""
+"""A loop's segments: different strategies for different steps, and nested groups of steps.
+
+The candidates are each strategy throughout, each two neighbours mixed, and groups of steps that
+save only their first carry, up to a few levels deep. With l levels, n steps hold about
+(l + 1) n^(1 / (l + 1)) carries, for l more forward passes. The segments of each cover the loop.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.ir.schedule import Segment, Steps
-
-_MIXES = 8
-_MOST_NODES = 2400  # Each level of nesting doubles the copies of the body that are compiled.
 
 
 class Strategy(NamedTuple):
@@ -33,22 +36,22 @@ def segmentations(
     """
     yield from ((Segment(length, *body[:2]),) for body in bodies)
     for large, small in itertools.pairwise(bodies):
-        for count in sorted({length * i // _MIXES for i in range(1, _MIXES)} - {0}):
+        for count in sorted({length * i // tuning.MIXES for i in range(1, tuning.MIXES)} - {0}):
             yield Segment(count, *small[:2]), Segment(length - count, *large[:2])
     if plain is None:
         return
 
-    depth = min(4, int(math.log2(max(2, _MOST_NODES / body_nodes))))
+    depth = min(tuning.MOST_LEVELS, int(math.log2(max(2, tuning.MOST_LOOP_NODES / body_nodes))))
     strides: set[tuple[int, ...]] = set()
     stride = float(length)
     while stride > 1:
-        stride = min(stride / 1.3, length / 2)
+        stride = min(stride / tuning.STRIDE_RATIO, length / 2)
         strides.add((math.ceil(stride),))
     for levels in range(2, depth + 1):
         radix = math.ceil(length ** (1 / (levels + 1)))
         strides.add(tuple(radix**level for level in range(levels, 0, -1)))
     for sizes in sorted(strides):
-        if length > sizes[0] and length <= 16 * sizes[0] ** 2:
+        if length > sizes[0] and length <= tuning.SMALLEST_GROUP * sizes[0] ** 2:
             yield from (_nested(length, sizes, body, plain) for body in bodies)
 
 

@@ -7,27 +7,25 @@ costs one forward pass.
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Segment, Step, reads, writes
-from jaxckpt._planner.solve.bodies import Candidate
-from jaxckpt._planner.solve.chunking import Settings, slice_size
-from jaxckpt._planner.solve.microbatches import microbatch_candidates, widest_region
+from jaxckpt._planner.solve.chunking import slice_size
+from jaxckpt._planner.solve.microbatches import Microbatches, widest_region
 from jaxckpt._planner.solve.regions import Region
-
-# The shares of the forward FLOPs, at its end, that may belong to the loss.
-_TAILS = (0, 0.02, 0.1)
+from jaxckpt._planner.solve.settings import Settings
 
 
-def two_pass_candidates(graph: Graph, settings: Settings) -> Iterator[Candidate]:
-    """The candidates of this scheme, if the step allows it."""
+def two_passes(graph: Graph, settings: Settings) -> Microbatches | None:
+    """This scheme, if the step allows it."""
     nodes = graph.nodes
     if any(nodes[n].effectful for n in graph.step.backward):
-        return
+        return None
     heavy = [n for n in graph.step.forward if nodes[n].flops or nodes[n].loop]
     done = list(itertools.accumulate(nodes[n].flops for n in heavy))
-    counts = (1 + sum(work < (1 - tail) * done[-1] for work in done) for tail in _TAILS)
+    counts = (1 + sum(work < (1 - tail) * done[-1] for work in done) for tail in tuning.LOSS_TAILS)
     # A scalar may be a sum over all examples, which the second pass could not compute again.
     arrays = (v for v in reads(graph, graph.step.backward) if graph.sizes[v])
     keep = (*graph.step.outputs, *(v for v in arrays if not graph.values[v].shape))
@@ -37,8 +35,8 @@ def two_pass_candidates(graph: Graph, settings: Settings) -> Iterator[Candidate]
     )
     for first in sorted(filter(None, regions), key=lambda r: len(set(heavy) - set(r.inside))):
         if second := _second_pass(graph, first, settings):
-            yield from _candidates(graph, first, *second, settings)
-            return
+            return _scheme(graph, first, *second)
+    return None
 
 
 def _second_pass(
@@ -68,9 +66,7 @@ def _second_pass(
     return None if any(nodes[n].loop for n in outside) else (loss, region)
 
 
-def _candidates(
-    graph: Graph, first: Region, loss: Sequence[int], second: Region, settings: Settings
-) -> Iterator[Candidate]:
+def _scheme(graph: Graph, first: Region, loss: Sequence[int], second: Region) -> Microbatches:
     bare = tuple(_without_residuals(graph, n) for n in first.body)
 
     def around(chunk: Chunk) -> Schedule:
@@ -80,7 +76,7 @@ def _candidates(
             (*first.before, ahead, *first.after), (*loss, *second.before, chunk, *second.after)
         )
 
-    return microbatch_candidates(graph, second, settings, around)
+    return Microbatches(graph, second, around, "micro-batches in two passes")
 
 
 def _without_residuals(graph: Graph, n: int) -> Step:

@@ -1,42 +1,25 @@
 """Remembering plans, in this process and on disk."""
 
-import collections
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TypeVar
 
+import cachetools
+
+from jaxckpt._base.files import cache_folder
 from jaxckpt._planner.store.hashes import digest
 from jaxckpt._planner.store.record import Record
 
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
-    """The last `size` values that were asked for."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
-
-    def get(self, key: Hashable | None, make: Callable[[], T]) -> T:
-        """The value for `key`, made if need be. A key of None is never remembered."""
-        if key is None:
-            return make()
-        value = self._values.pop(key) if key in self._values else make()
-        self._values[key] = value
-        if len(self._values) > self._size:
-            self._values.popitem(last=False)
-        return value
-
-
-def _folder() -> Path | None:
-    chosen = os.environ.get("JAXCKPT_CACHE_DIR")
-    if chosen is not None:
-        return Path(chosen).expanduser() if chosen else None
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "jaxckpt"
+def remembered(cache: cachetools.Cache[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
+    """The value for `key`, made if need be. A key of None is never remembered."""
+    if key is None:
+        return make()
+    return cachetools.cached(cache, key=lambda: key)(make)()
 
 
 @functools.cache
@@ -47,7 +30,7 @@ def _planner_version() -> str:
 
 def on_disk(key: Hashable, make: Callable[[], Record]) -> Record:
     """The record for `key`. A cache that is damaged or can't be written only costs time."""
-    folder = _folder()
+    folder = cache_folder()
     if folder is None:
         return make()
     path = folder / f"{digest(key, _planner_version())}.json"

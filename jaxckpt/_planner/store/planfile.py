@@ -1,15 +1,20 @@
-"""The saved form of a plan: versioned JSON with a checksum."""
+"""The saved form of a plan: versioned JSON with a checksum.
 
-import hashlib
+A file is one object: "kind", "format", the plan's own keys, and "checksum". That is the first 32
+hex digits of the SHA-256 of all the rest, as `json.dumps` writes it with sorted keys. Format 2 adds
+keys to format 1, and hashes a whole number as an integer, as JSON tools write 0.0 as 0.
+"""
+
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 from jaxckpt._base.files import replacing
-from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Schedule, Segment
+from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Segment
+from jaxckpt._planner.store.hashes import digest_bytes
 
-_KIND, FORMAT = "jaxckpt plan", 1
+_KIND, FORMAT = "jaxckpt plan", 2
 # A node is its number. Any other step is {tag: {key: value}}, and a tuple is a list. Here is each
 # tag with its class, and each key with its field. Tags and keys never change, whatever the classes
 # are called. A new key needs a default, for the files that lack it.
@@ -64,12 +69,18 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         )
     if content.pop("checksum", None) != _checksum(content):
         raise ValueError(f"{path} is damaged or was edited: its checksum is wrong. {again}")
-    fields = {k: _decode(v) for k, v in content.items() if k not in ("kind", "format")}
-    return fields | {"schedule": fields["schedule"] and Schedule(*fields["schedule"])}
+    return {k: _decode(v) for k, v in content.items() if k not in ("kind", "format")}
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+    content = json.loads(json.dumps(content), parse_float=_number)
+    if content.get("format") == 1 and isinstance(content.get("extra_flops"), int):
+        content["extra_flops"] = float(content["extra_flops"])
+    return digest_bytes(json.dumps(content, sort_keys=True).encode())
+
+
+def _number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _encode(value: Any) -> Any:

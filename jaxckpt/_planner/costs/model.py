@@ -1,0 +1,129 @@
+"""The cost of one kernel: in seconds on a device, or in FLOPs."""
+
+import dataclasses
+from typing import Protocol
+
+from jaxckpt._planner import tuning
+from jaxckpt._planner.costs.speeds import Speeds
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.schedule import Chunk
+
+
+class CostModel(Protocol):
+    """What the solver minimizes. Costs add up, and only their ratios matter."""
+
+    @property
+    def fuses_reductions(self) -> bool:
+        """Whether the compiler computes a reduction's operand on the fly."""
+        ...
+
+    @property
+    def offloaded(self) -> bool:
+        """Whether residuals wait on the host, and so cost `exposed` time instead of memory."""
+        ...
+
+    def kernel(self, graph: Graph, node: Node, traffic: int, costly: int) -> float:
+        """A node with all that is fused into it: `traffic` bytes, `costly` calls of exp or log."""
+        ...
+
+    def repeat(self, graph: Graph, node: Node) -> float:
+        """What running a node once more adds, wherever it is fused."""
+        ...
+
+    def iteration(self, traffic: int, kernels: int) -> float:
+        """One iteration of a loop, besides its body: `kernels` copies of `traffic` bytes in all."""
+        ...
+
+    def gathering(self, graph: Graph, chunk: Chunk) -> float:
+        """What each slice pays to fetch the sharded arguments that it reads whole."""
+        ...
+
+    def exposed(self, size: int, work: float) -> float:
+        """What moving `size` bytes to or from the host adds to `work` that runs meanwhile."""
+        ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Flops:
+    """Counts matmul and convolution FLOPs. Memory traffic only breaks ties."""
+
+    fuses_reductions: bool = False
+    offloaded: bool = False
+
+    def kernel(self, graph: Graph, node: Node, traffic: int, costly: int) -> float:
+        return node.flops + tuning.TRAFFIC_WEIGHT * (tuning.LAUNCH_BYTES + traffic)
+
+    def repeat(self, graph: Graph, node: Node) -> float:
+        factor = 1 if node.op in ops.FUSIBLE else tuning.UNFUSED_TRAFFIC
+        return node.flops + tuning.TRAFFIC_WEIGHT * factor * sum(graph.sizes[v] for v in node.outs)
+
+    def iteration(self, traffic: int, kernels: int) -> float:
+        return tuning.TRAFFIC_WEIGHT * traffic
+
+    def gathering(self, graph: Graph, chunk: Chunk) -> float:
+        return 0.0
+
+    def exposed(self, size: int, work: float) -> float:
+        return tuning.TRAFFIC_WEIGHT * size
+
+
+FLOPS = Flops()
+
+
+@dataclasses.dataclass(frozen=True)
+class Roofline:
+    """Counts seconds on one device.
+
+    A graph's shapes are global, and under automatic sharding it doesn't say which are divided. So
+    each kernel is taken to be shared evenly, as it is when the batch is.
+
+    Attributes:
+        speeds: The device's.
+        devices: How many share the step.
+        sharded: The arguments that are spread over them.
+    """
+
+    speeds: Speeds
+    devices: int = 1
+    sharded: frozenset[int] = frozenset()
+    fuses_reductions: bool = False
+    offloaded: bool = False
+
+    def kernel(self, graph: Graph, node: Node, traffic: int, costly: int) -> float:
+        speeds, share = self.speeds, 1 / self.devices
+        if not node.flops:
+            return speeds.fusion(traffic * share, costly * share)
+        rule = ops.rule(node.op)
+        floats = (graph.values[v] for v in (*node.ins, *node.outs) if graph.values[v].is_float)
+        dtype = next((value.dtype for value in floats), "float32")
+        if rule.dimensions:
+            sides = list(rule.dimensions(ops.Site.of(node, graph.values)))
+            longest = sides.index(max(sides))
+            sides[longest] = -(-sides[longest] // self.devices)
+            batch, m, n, k = sides
+            return speeds.matmul(batch, m, n, k, dtype, traffic * share)
+        timed = speeds.attention if rule.unit == "attention" else speeds.convolution
+        return timed(node.flops * share, traffic * share, dtype)
+
+    def repeat(self, graph: Graph, node: Node) -> float:
+        written = sum(graph.sizes[v] for v in node.outs)
+        if node.op not in ops.FUSIBLE:
+            return self.kernel(graph, node, written + sum(graph.sizes[v] for v in node.ins), 0)
+        costly = graph.values[node.outs[0]].elements * (node.op in ops.COSTLY)
+        return self.kernel(graph, node, int(tuning.FUSED_TRAFFIC * written), costly) - (
+            self.speeds.launch
+        )
+
+    def iteration(self, traffic: int, kernels: int) -> float:
+        each = self.speeds.fusion(traffic / self.devices / kernels) if kernels else 0.0
+        return self.speeds.trip + kernels * each
+
+    def gathering(self, graph: Graph, chunk: Chunk) -> float:
+        whole = self.sharded.intersection(chunk.reads(graph)).difference(dict(chunk.axes))
+        return sum(
+            self.speeds.collective("all-gather", graph.sizes[v], self.devices) for v in whole
+        )
+
+    def exposed(self, size: int, work: float) -> float:
+        return max(self.speeds.transfer(size / self.devices) - work, 0.0)

@@ -1,0 +1,72 @@
+"""Applying one node's primitive."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import lax
+from jax import numpy as jnp
+from jax.extend import source_info_util
+
+from jaxckpt._base.convolutions import convolve
+from jaxckpt._base.quirks import Quirks
+from jaxckpt._planner.emit import buffers
+from jaxckpt._planner.emit.buffers import Env
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph, Node
+
+
+def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) -> None:
+    """Adds a node's results to `env`, under the source line and name scopes that it had."""
+    eqn, (info, outer) = node.eqn, node.origin
+    scope = info.name_stack
+    while outer:
+        scope, outer = outer[0].name_stack + scope, outer[1]
+    scope = source_info_util.current_name_stack() + scope
+    apply = _primitive(node)
+    if node.op == "select_and_scatter_add" and quirks.hoists_pooling_indices:
+        apply = functools.partial(buffers.isolated, apply)
+    if node.op == "conv_general_dilated" and looped and quirks.slow_convolutions_in_loops:
+        apply = functools.partial(convolve, params=node.params)
+    operands = [env[v] for v in node.ins]
+    with source_info_util.user_context(info.traceback, name_stack=scope), eqn.ctx.manager:
+        if graph.wide.isdisjoint(node.ins + node.outs):
+            outs = apply(*operands)
+        else:
+            outs = _in_float32(graph, node, apply, operands)
+    env.update(zip(node.outs, outs if eqn.primitive.multiple_results else [outs], strict=True))
+
+
+def _primitive(node: Node, **changes: Any) -> Callable[..., Any]:
+    primitive = node.eqn.primitive
+    return functools.partial(
+        primitive.bind, **primitive.get_bind_params({**node.params, **changes})
+    )
+
+
+def _in_float32(
+    graph: Graph, node: Node, apply: Callable[..., Any], operands: Sequence[Any]
+) -> Any:
+    """Runs a half-precision node that makes or moves part of a sum, without rounding that part."""
+    rule = ops.rule(node.op)
+    if node.op == "convert_element_type":
+        return _primitive(node, new_dtype=jnp.dtype(buffers.dtype_of(graph, node.outs[0])))(
+            *operands
+        )
+    moves = not graph.wide.isdisjoint(node.ins) or bool(operands[rule.additive])
+    if moves:
+        halves = (graph.values[v].is_half for v in node.ins)
+        operands = [
+            lax.convert_element_type(x, jnp.float32) if half else x
+            for x, half in zip(operands, halves, strict=True)
+        ]
+    if node.op == "scatter-add":  # Its parameters hold an addition of the old dtype.
+        names = ("dimension_numbers", "indices_are_sorted", "unique_indices", "mode")
+        return lax.scatter_add(*operands, **{name: node.params[name] for name in names})
+    # GPUs have no kernel for a convolution whose result is wider than its operands.
+    if "preferred_element_type" in node.params and (moves or rule.unit == "matmul"):
+        apply = _primitive(node, preferred_element_type=jnp.dtype(jnp.float32))
+    outs = apply(*operands)
+    if not node.eqn.primitive.multiple_results:
+        return outs.astype(buffers.dtype_of(graph, node.outs[0]))
+    return [x.astype(buffers.dtype_of(graph, v)) for x, v in zip(outs, node.outs, strict=True)]

@@ -1,0 +1,130 @@
+"""Checking that a schedule computes its graph.
+
+The solver's schedules pass by construction, and tests check each one. The driver also checks any
+that it compiles or loads, so that a fault in a solver or a file costs a plan and not a gradient.
+"""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from jaxckpt._planner.ir import decisions, ops, slicing
+from jaxckpt._planner.ir.decisions import Copy
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
+from jaxckpt._planner.ir.linearity import is_linear
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Segment, Step, ends, stacked
+
+# For each value that exists: how it was computed, or None if it was given.
+_Copies = dict[int, Copy | None]
+
+
+class ScheduleError(Exception):
+    """A schedule would not compute its graph."""
+
+
+def check(graph: Graph, schedule: Schedule) -> None:
+    """Raises a `ScheduleError` unless all of these hold.
+
+    - Each value exists before it is read, and the results exist at the end.
+    - Each effect runs once, in the graph's order.
+    - A loop's segments cover its steps.
+    - A slice cuts each node as its rule allows, and applies only linear nodes to its part of a sum.
+    - No comparison sees two copies of one value.
+    """
+    step, checker = graph.step, _Checker(graph)
+    copies: _Copies = dict.fromkeys((*graph.inputs, *graph.literals, graph.cotangent))
+    checker.run(schedule.forward, copies, step.outputs)
+    checker.run(schedule.backward, copies, step.gradients)
+    effects = [n for n in (*step.forward, *step.backward) if graph.nodes[n].effectful]
+    ran = [n for n in checker.effects if n in set(effects)]
+    if ran != effects:
+        raise ScheduleError("its effects don't run once each, in their order")
+
+
+def _is_split(graph: Graph, node: Node, axes: dict[int, int]) -> bool:
+    """Whether a node's rule allows its values to be cut along `axes`, if any of them is."""
+    ins, outs = tuple(map(axes.get, node.ins)), tuple(axes.get(v, ops.SUM) for v in node.outs)
+    untouched = all(v not in axes for v in (*node.ins, *node.outs))
+    return untouched or (ins, outs) in ops.splits(node, graph.values)
+
+
+class _Checker:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.effects: list[int] = []
+        self._ties = collections.defaultdict(list)
+        for tie in decisions.ties(graph, graph.descend(sum(graph.step[:2], ()))):
+            self._ties[tie.decision].append(tie)
+
+    def _fail(self, n: int, problem: str) -> ScheduleError:
+        node = self.graph.nodes[n]
+        return ScheduleError(f"{node.op} at {self.graph.locate(node)} {problem}")
+
+    def _require(self, values: Iterable[int], copies: _Copies) -> None:
+        if missing := [v for v in values if v not in copies]:
+            raise ScheduleError(f"it reads v{missing[0]}, which doesn't exist yet")
+
+    def run(self, steps: Sequence[Step], copies: _Copies, results: Iterable[int]) -> None:
+        for step in steps:
+            self._require(ends(self.graph, step)[0], copies)
+            match step:
+                case int():
+                    self._node(step, copies)
+                case Chunk():
+                    self._chunk(step, copies)
+                case ScanPass():
+                    self._loop(step, copies)
+                    self._node(step.node, copies)
+        self._require(results, copies)
+
+    def _node(self, n: int, copies: _Copies) -> None:
+        node = self.graph.nodes[n]
+        copy = Copy(n, {v: source for v in node.ins if (source := copies[v])})
+        if any(decisions.is_mixed(self.graph, tie, copy) for tie in self._ties.get(n, ())):
+            raise self._fail(n, "compares a saved value with a recomputed one")
+        if node.effectful:
+            self.effects.append(n)
+        copies.update(dict.fromkeys(node.outs, copy))
+
+    def _chunk(self, chunk: Chunk, copies: _Copies) -> None:
+        graph, inner = self.graph, dict(copies)
+        self.run(chunk.steps, inner, chunk.results)
+        parts, nodes, axes = slicing.parts(graph, chunk), set(chunk.nodes()), dict(chunk.axes)
+        for n in graph.descend(nodes):
+            node = graph.nodes[n]
+            rounding = () if n in nodes else slicing.DEFERRED_ROUNDING
+            if node.effectful:
+                raise self._fail(n, "has an effect, and would run once for each slice")
+            if not node.loop and not is_linear(graph, node, parts, rounding=rounding):
+                raise self._fail(n, "is not linear, and is applied to each slice's part of a sum")
+            if not node.loop and not _is_split(graph, node, axes):
+                raise self._fail(n, "can't be sliced along this axis")
+        copies.update((v, inner[v]) for v in chunk.assembled)
+        copies.update((total, inner[part]) for part, total in chunk.partial_sums)
+
+    def _loop(self, scan: ScanPass, copies: _Copies) -> None:
+        node = self.graph.nodes[scan.node]
+        assert node.loop is not None
+        if sum(segment.count * segment.stride for segment in scan.segments) != node.loop.length:
+            raise self._fail(scan.node, "has segments that don't cover its steps")
+        for segment in scan.segments:
+            if segment.inner and node.effectful and node.op == LOOP_FORWARD:
+                raise self._fail(scan.node, "has an effect, and would run its steps again")
+            self._segment(scan.node, segment, copies, again=False)
+
+    def _segment(self, n: int, segment: Segment, outer: _Copies, *, again: bool) -> None:
+        node = self.graph.nodes[n]
+        loop = node.loop
+        assert loop is not None
+        if node.op != LOOP_FORWARD and segment.inner:
+            for inner in segment.inner:
+                self._segment(n, inner, outer, again=True)
+            return
+        ports = node.half()[0]
+        given = outer | dict.fromkeys(one for _, one in ports.xs)
+        ahead = given | dict.fromkeys(carry.enter for carry in loop.forward.carries)
+        leaving = [carry.leave for carry in loop.forward.carries]
+        self.run(segment.forward, ahead, leaving if again else loop.body.outputs)
+        if node.op != LOOP_FORWARD:
+            back = given | {v: ahead[v] for v in stacked(self.graph, n, segment)}
+            back |= dict.fromkeys(carry.enter for carry in ports.carries)
+            self.run(segment.backward or (), back, loop.body.gradients)

@@ -1,0 +1,140 @@
+"""Where a recomputed value must not meet a saved one.
+
+A value that is computed again is not bit for bit the first, as other slices and fusions round
+differently. That is harmless in arithmetic, and not in a decision. The derivative of a maximum
+looks for the elements that equal it, and finds none if only one side was recomputed. A routing
+index that comes out differently no longer matches the rows that were saved under the first.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph, Node
+
+
+class Tie(NamedTuple):
+    """A comparison whose two sides come from the same values, and must see one copy of each.
+
+    Attributes:
+        decision: The comparing node.
+        forks: The values at which the two sides part.
+        between: The nodes from there to the decision.
+    """
+
+    decision: int
+    forks: frozenset[int]
+    between: frozenset[int]
+
+
+def ties(graph: Graph, nodes: Iterable[int]) -> list[Tie]:
+    """The ties whose decisions are among `nodes`."""
+    found = []
+    for n in nodes:
+        node = graph.nodes[n]
+        if ops.rule(node.op).compares and node.op in ops.ELEMENTWISE:
+            found += graph.remember(lambda n=n: list(_ties_at(graph, n)), "ties", n)
+    return found
+
+
+def _ties_at(graph: Graph, decision: int) -> Iterator[Tie]:
+    """Looks at the comparison, and at the arithmetic just before it, as in `x - x.max() == 0`."""
+    queue = [(decision, frozenset[int]())]
+    seen = {decision}
+    for n, path in queue:
+        operands = [v for v in dict.fromkeys(graph.nodes[n].ins) if _is_computed(graph, v)]
+        forks, between = _forks(graph, operands)
+        selects = any(ops.rule(graph.nodes[m].op).selects for m in between)
+        if forks and (selects or n == decision):
+            yield Tie(decision, forks, between | path)
+        for m in (graph.producers[v] for v in operands):
+            if m not in seen and graph.nodes[m].op in ops.ELEMENTWISE | ops.VIEWS:
+                seen.add(m)
+                queue.append((m, path | {m}))
+
+
+def _is_computed(graph: Graph, v: int) -> bool:
+    return v in graph.producers and graph.values[v].is_float
+
+
+def _forks(graph: Graph, operands: Sequence[int]) -> tuple[frozenset[int], frozenset[int]]:
+    """The nearest values that two of `operands` come from, and the nodes on the way.
+
+    The walk stops at a matmul or a loop: sides that part before one are never meant to be equal.
+    """
+    sides = {v: {v} for v in operands}
+    # Values are numbered in the order that they are made, so each is popped after its readers.
+    heap, forks, walked = sorted(-v for v in operands), set[int](), []
+    while len(heap) > 1 or (heap and len(sides[-heap[0]]) > 1):
+        v = -heapq.heappop(heap)
+        node = graph.nodes[graph.producers[v]]
+        if len(sides[v]) > 1:
+            forks.add(v)
+        elif not node.flops and not node.loop:
+            walked.append(graph.producers[v])
+            for u in (u for u in node.ins if _is_computed(graph, u)):
+                if u not in sides:
+                    heapq.heappush(heap, -u)
+                sides.setdefault(u, set()).update(sides[v])
+        if len(set().union(*(sides[-u] for u in heap))) < 2:
+            break
+    below, between = set(forks), set[int]()
+    for n in reversed(walked):
+        if not below.isdisjoint(graph.nodes[n].ins):
+            below.update(graph.nodes[n].outs)
+            between.add(n)
+    return frozenset(forks), frozenset(between)
+
+
+def routing(graph: Graph) -> frozenset[int]:
+    """The nodes that turn floats into integers or flags that end up as indices."""
+
+    def find() -> frozenset[int]:
+        queue = [v for node in graph.nodes for v in node.ins[ops.rule(node.op).indices]]
+        seen, found = set(queue), set[int]()
+        for v in queue:
+            if (n := graph.producers.get(v)) is None:
+                continue
+            floats = {u for u in graph.nodes[n].ins if graph.values[u].is_float}
+            if not floats.isdisjoint(graph.producers):
+                found.add(n)
+            new = set(graph.nodes[n].ins) - floats - seen
+            seen |= new
+            queue += new
+        return frozenset(found)
+
+    return graph.remember(find, "routing")
+
+
+class Copy(NamedTuple):
+    """One computation of a value: its node's number, and the copies that the node read."""
+
+    node: int
+    sources: Mapping[int, "Copy"]
+
+
+def is_mixed(graph: Graph, tie: Tie, decision: Copy) -> bool:
+    """Whether a run of a tie's decision sees two copies of one of its forks."""
+    copies: dict[int, Copy] = {}
+    queue, seen = [decision], set[int]()
+    for copy in queue:
+        for v, source in copy.sources.items():
+            if v in tie.forks and not _alike(graph.nodes, copies.setdefault(v, source), source):
+                return True
+            if v not in tie.forks and source.node in tie.between and id(source) not in seen:
+                seen.add(id(source))
+                queue.append(source)
+    return False
+
+
+def _alike(nodes: Sequence[Node], a: Copy, b: Copy) -> bool:
+    """Whether two copies are one, or differ only by fused nodes, which XLA itself repeats."""
+    queue, seen = [(a, b)], set[tuple[int, int]]()
+    for a, b in queue:
+        if a is not b and (id(a), id(b)) not in seen:
+            if nodes[a.node].op not in ops.FUSIBLE:
+                return False
+            seen.add((id(a), id(b)))
+            queue += [(a.sources[v], b.sources[v]) for v in a.sources.keys() & b.sources.keys()]
+    return True

@@ -1,0 +1,76 @@
+"""Primitives that read or write at places that are computed."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxckpt._planner.ir.ops.record import (
+    FIRST,
+    SUM,
+    Fusion,
+    Rule,
+    Site,
+    Split,
+    all_but,
+    each,
+    following,
+)
+
+
+def _differing(a: Sequence[int], b: Sequence[int]) -> list[int]:
+    return [d for d, (x, y) in enumerate(zip(a, b, strict=True)) if x != y]
+
+
+def _indexed(
+    numbers: Any, table: tuple[int, ...], rows: tuple[int, ...]
+) -> Iterator[tuple[int | None, int | None, int]]:
+    """The independent (table, indices, rows) axes of a gather of `rows`, or a scatter of them."""
+    window, collapsed, addressed, table_batch, index_batch = numbers
+    batched = dict(zip(index_batch, table_batch, strict=True))
+    for i, d in enumerate(d for d in range(len(rows)) if d not in window):
+        yield batched.get(i), i, d
+    spanned = [t for t in range(len(table)) if t not in (*collapsed, *table_batch)]
+    for t, d in zip(spanned, window, strict=True):
+        if t not in addressed and table[t] == rows[d]:
+            yield t, None, d
+
+
+def _gather(site: Site) -> Iterator[Split]:
+    axes = _indexed(site.params["dimension_numbers"], site.ins[0], site.outs[0])
+    return (Split((table, index), (d,)) for table, index, d in axes)
+
+
+def _fills_with_zero(site: Site) -> bool:
+    """Any other value for an index out of bounds, NaN included, is a constant term."""
+    return site.params["mode"].name != "FILL_OR_DROP" or site.params["fill_value"] == 0
+
+
+def _scatter(site: Site) -> Iterator[Split]:
+    axes = _indexed(site.params["dimension_numbers"], site.ins[0], site.ins[2])
+    return (Split((t, index, d), (t,)) for t, index, d in axes if t is not None)
+
+
+def _scatter_add(site: Site) -> Iterator[Split]:
+    for t, index, d in _indexed(site.params["dimension_numbers"], site.ins[0], site.ins[2]):
+        # Each slice's part of a sum would add the operand again, unless that is zero.
+        if t is not None or site.operands[0].zero:
+            yield Split((t, index, d), (SUM if t is None else t,))
+
+
+_READ = Rule(fusion=Fusion.INDEXED, mergeable=True, additive=FIRST, indices=slice(1, None))
+_WRITE = Rule(_scatter, indices=slice(1, 2))
+_TABLE_AND_ROWS = slice(0, 3, 2)
+
+RULES = {
+    "dynamic_slice": _READ.but(
+        splits=all_but(lambda site: _differing(site.params["slice_sizes"], site.ins[0])),
+        resize=following("slice_sizes"),
+    ),
+    "dynamic_update_slice": Rule(
+        all_but(lambda site: _differing(*site.ins[:2])), additive=slice(2), indices=slice(2, None)
+    ),
+    "gather": _READ.but(splits=_gather, resize=following("slice_sizes"), exact=_fills_with_zero),
+    "scatter": _WRITE.but(additive=_TABLE_AND_ROWS),
+    "scatter-add": _WRITE.but(splits=_scatter_add, additive=_TABLE_AND_ROWS),
+    **each("scatter-max scatter-min", _WRITE.but(selects=True)),
+    "scatter-sub": _WRITE,
+}

@@ -1,0 +1,67 @@
+"""Matmuls and convolutions."""
+
+import math
+from collections.abc import Iterator
+
+from jaxckpt._planner.ir.ops.record import SUM, Rule, Site, Split
+
+
+def _free_axes(site: Site) -> list[list[int]]:
+    contracted, batch = site.params["dimension_numbers"]
+    return [
+        [d for d in range(len(shape)) if d not in (*contracted[side], *batch[side])]
+        for side, shape in enumerate(site.ins)
+    ]
+
+
+def _dot(site: Site) -> Iterator[Split]:
+    (contracted, batch), (left, right) = site.params["dimension_numbers"], _free_axes(site)
+    result = [*zip(*batch, strict=True), *((d, None) for d in left), *((None, d) for d in right)]
+    yield from (Split(operands, (d,)) for d, operands in enumerate(result))
+    yield from (Split(operands, (SUM,)) for operands in zip(*contracted, strict=True))
+
+
+def _dot_dimensions(site: Site) -> tuple[int, int, int, int]:
+    (contracted, batch), (left, right) = site.params["dimension_numbers"], _free_axes(site)
+    a, b = site.ins
+
+    def extent(shape: tuple[int, ...], axes: list[int]) -> int:
+        return math.prod(shape[d] for d in axes)
+
+    return extent(a, batch[0]), extent(a, left), extent(b, right), extent(a, contracted[0])
+
+
+def _dot_copies(site: Site) -> int:
+    """XLA on CPU wants the batch axes first, and the left operand's contracted axes last."""
+    contracted, batch = site.params["dimension_numbers"]
+    rank = len(site.operands[0].shape)
+    moved = [tuple(axes) != tuple(range(len(axes))) for axes in batch]
+    moved[0] |= min(contracted[0], default=rank) < rank - len(contracted[0])
+    return sum(value.size for value, copied in zip(site.operands, moved, strict=True) if copied)
+
+
+def _conv(site: Site) -> Iterator[Split]:
+    params = site.params
+    image, kernel, result = params["dimension_numbers"]
+    if params["batch_group_count"] == 1:
+        yield Split((image[0], None), (result[0],))
+    if params["feature_group_count"] == 1:
+        yield Split((image[1], kernel[1]), (SUM,))
+    if params["batch_group_count"] == params["feature_group_count"] == 1:
+        yield Split((None, kernel[0]), (result[1],))
+
+
+def _conv_copies(site: Site) -> int:
+    """A kernel's gradient has its batch axis elsewhere than first, and is transposed for it."""
+    transposed = site.params["dimension_numbers"][0][0] != 0
+    return sum(value.size for value in site.operands) if transposed else 0
+
+
+_PRODUCT = Rule(mergeable=True, multiplicative=True)
+
+RULES = {
+    "dot_general": _PRODUCT.but(
+        splits=_dot, unit="matmul", dimensions=_dot_dimensions, scratch=_dot_copies
+    ),
+    "conv_general_dilated": _PRODUCT.but(splits=_conv, unit="convolution", scratch=_conv_copies),
+}

@@ -1,0 +1,142 @@
+"""The record that holds all that the planner knows about one primitive."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxckpt._planner.ir.graph import Node, Value
+
+SUM = -1
+Axes = tuple[int | None, ...]
+Shapes = Sequence[tuple[int, ...]]
+ALL, FIRST, NONE = slice(None), slice(1), slice(0)
+
+
+class Split(NamedTuple):
+    """An axis, or None for "whole", for each operand; an axis, or `SUM`, for each result.
+
+    It says: give the node the same slice of each of these operand axes, and the other operands
+    whole, and it returns that slice of each result, or that slice's part of a result's sum.
+    """
+
+    ins: Axes
+    outs: Axes
+
+
+class Site(NamedTuple):
+    """A node with the types of its operands and results: all that a rule may look at."""
+
+    node: Node
+    operands: Sequence[Value]
+    results: Sequence[Value]
+
+    @classmethod
+    def of(cls, node: Node, values: Sequence[Value]) -> "Site":
+        return cls(node, [values[v] for v in node.ins], [values[v] for v in node.outs])
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.node.params
+
+    @property
+    def ins(self) -> Shapes:
+        return [value.shape for value in self.operands]
+
+    @property
+    def outs(self) -> Shapes:
+        return [value.shape for value in self.results]
+
+
+class Fusion(enum.Enum):
+    """How XLA combines a primitive with its neighbours."""
+
+    KERNEL = "It runs alone, on operands that are stored."
+    REDUCTION = "Its result is stored. Some compilers compute its operand on the fly."
+    INDEXED = "It is computed inside the loop of its reader."
+    ELEMENTWISE = "The same, and a stored result can take over the buffer of an operand."
+    VIEW = "It only changes how its reader indexes its operand."
+    ALIAS = "It is the same bytes under another shape."
+
+
+SplitRule = Callable[[Site], Iterable[Split]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """What the planner knows about a primitive. Each default is the safe answer.
+
+    Attributes:
+        splits: The axes along which its work is independent.
+        resize: The parameters that change when its values shrink, from the old and the new site.
+        fusion: How XLA combines it with its neighbours.
+        costly: Whether XLA stores its result rather than compute it for several readers.
+        mergeable: Whether its parameters are plain data, so two nodes that read alike are one.
+        additive: The operands in which it is jointly linear.
+        multiplicative: Whether it is linear in each operand alone.
+        exact: Whether that linearity holds at a site with no rounding or fill value of its own.
+        selects: Whether each of its results is a copy of some operand's element, chosen by value.
+        compares: Whether its result jumps when an operand changes in its last bit.
+        indices: The operands that say where it reads or writes.
+        unit: What does its arithmetic: "matmul", "convolution", "attention", or "" for a loop.
+        dimensions: For a matmul, its (batch, m, n, k).
+        scratch: The bytes that it needs for operands in another layout, or for indices.
+    """
+
+    splits: SplitRule = lambda site: ()
+    resize: Callable[[Site, Site], Mapping[str, Any]] | None = None
+    fusion: Fusion = Fusion.KERNEL
+    costly: bool = False
+    mergeable: bool = False
+    additive: slice = dataclasses.field(default_factory=lambda: NONE)
+    multiplicative: bool = False
+    exact: Callable[[Site], bool] | None = None
+    selects: bool = False
+    compares: bool = False
+    indices: slice = dataclasses.field(default_factory=lambda: NONE)
+    unit: str = ""
+    dimensions: Callable[[Site], tuple[int, int, int, int]] | None = None
+    scratch: Callable[[Site], int] | None = None
+
+    def but(self, **changes: Any) -> "Rule":
+        return dataclasses.replace(self, **changes)
+
+
+def each(names: str, rule: Rule) -> dict[str, Rule]:
+    """The same rule for several primitives."""
+    return dict.fromkeys(names.split(), rule)
+
+
+def along(axes: Iterable[int], site: Site) -> Iterator[Split]:
+    """Splits that use one axis throughout. Scalars and operands of extent 1 are broadcast."""
+    ins, outs = site.ins, site.outs
+    for d in axes:
+        operands = tuple(d if d < len(s) and s[d] == outs[0][d] else None for s in ins)
+        yield Split(operands, (d,) * len(outs))
+
+
+def all_but(busy: Callable[[Site], Iterable[int]]) -> SplitRule:
+    """The rule of a primitive that keeps its rank, and works along the `busy` axes alone."""
+
+    def rule(site: Site) -> Iterator[Split]:
+        rank = len(site.results[0].shape)
+        taken = {d % rank for d in busy(site)}
+        return along((d for d in range(rank) if d not in taken), site)
+
+    return rule
+
+
+def dropping(site: Site, dropped: Sequence[int]) -> Iterator[Split]:
+    """The splits of a primitive whose results lack the `dropped` axes of its operand."""
+    kept = [i for i in range(len(site.operands[0].shape)) if i not in dropped]
+    return (Split((i,), (d,) * len(site.results)) for d, i in enumerate(kept))
+
+
+def following(key: str) -> Callable[[Site, Site], dict[str, Any]]:
+    """Resizes a parameter with an entry for each axis: one that covered its axis still does."""
+
+    def resize(old: Site, new: Site) -> dict[str, Any]:
+        extents = zip(old.params[key], old.ins[0], new.ins[0], strict=True)
+        return {key: tuple(now if size == was else size for size, was, now in extents)}
+
+    return resize

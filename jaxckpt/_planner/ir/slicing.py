@@ -1,0 +1,103 @@
+"""A graph as one slice of a chunk sees it: smaller values, and the parts of sums in float32."""
+
+import collections
+import dataclasses
+
+from jaxckpt._planner import tuning
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.linearity import dependents, relations
+from jaxckpt._planner.ir.schedule import Chunk, directives, nodes_of
+
+# A loop inside a slice may round its part of a sum to these. The part stays in float32 all the
+# same, and the total is rounded instead.
+DEFERRED_ROUNDING = ("bfloat16", "float16")
+
+
+def links_of(graph: Graph, chunk: Chunk) -> list[Node]:
+    """The nodes of a chunk, with its loops opened, and links for the sums of inner chunks."""
+
+    def find() -> list[Node]:
+        inner = (step for step in directives(chunk.steps) if isinstance(step, Chunk))
+        added = [(p, total) for step in inner for p, total in step.partial_sums if p != total]
+        links = relations(graph, dict.fromkeys(nodes_of(chunk.steps)))
+        return [*links, *(Node("carry", (part,), (total,)) for part, total in added)]
+
+    return graph.remember(find, "links", chunk.steps)
+
+
+def parts(graph: Graph, chunk: Chunk) -> set[int]:
+    """The values of which a slice computes only its own part of a sum."""
+
+    def find() -> set[int]:
+        cut, links = dict(chunk.axes), links_of(graph, chunk)
+        reducing = (node for node in links if any(v in cut for v in node.ins))
+        return dependents(links, (v for node in reducing for v in node.outs if v not in cut))
+
+    return graph.remember(find, "parts", chunk.steps, chunk.axes)
+
+
+def widened(graph: Graph, chunk: Chunk) -> list[int]:
+    """The half-precision sums that a chunk adds up in float32, in twice their memory on top."""
+    few = chunk.count <= tuning.FEW_PARTS
+    return [
+        v
+        for v in chunk.sums
+        if (value := graph.values[v]).is_half
+        and not (few and value.size >= tuning.LARGE_SUM and not value.has_short_range)
+    ]
+
+
+def _wide_parts(graph: Graph, chunk: Chunk) -> set[int]:
+    """The half-precision parts that reach a float32 sum. Left so, each would be rounded."""
+    own = parts(graph, chunk)
+    if not any(graph.values[v].is_half for v in own):
+        return set()
+    narrow = {v for v in chunk.sums if graph.values[v].is_half}.difference(widened(graph, chunk))
+    upstream = [Node("", node.outs, node.ins) for node in reversed(links_of(graph, chunk))]
+    upstream = [
+        dataclasses.replace(link, outs=tuple(own.intersection(link.outs))) for link in upstream
+    ]
+    wide, kept = (
+        dependents(upstream, (p for p, total in chunk.partial_sums if (total in narrow) == side))
+        for side in (False, True)
+    )
+    # What follows a wide part is wide too, as far as it can be.
+    wide = dependents(links_of(graph, chunk), wide - kept)
+    return {v for v in wide if graph.values[v].is_half}
+
+
+def sliced(graph: Graph, chunk: Chunk, size: int) -> Graph:
+    """The graph as a slice of `size` units sees it."""
+    values, nodes, sizes = list(graph.values), list(graph.nodes), list(graph.sizes)
+    for v, axis in chunk.axes:
+        value = values[v]
+        extent = value.shape[axis] // chunk.units * size
+        values[v] = value.resized((*value.shape[:axis], extent, *value.shape[axis + 1 :]))
+        sizes[v] = sizes[v] // chunk.units * size
+    wide = _wide_parts(graph, chunk)
+    for v in wide:
+        values[v] = dataclasses.replace(values[v], dtype="float32", itemsize=4)
+        sizes[v] *= 2
+    changed = {v for v, _ in chunk.axes}
+    for n in set(graph.descend(nodes_of(chunk.steps))):
+        node = nodes[n]
+        if (node.flops or ops.rule(node.op).resize) and not changed.isdisjoint(
+            node.ins + node.outs
+        ):
+            params = ops.resized_params(node, graph.values, values)
+            flops = node.flops * size // chunk.units
+            nodes[n] = dataclasses.replace(node, params=params, flops=flops)
+    uses = collections.Counter(
+        (*chunk.results, *(v for n in nodes_of(chunk.steps) for v in nodes[n].ins))
+    )
+    smaller = dataclasses.replace(
+        graph,
+        values=values,
+        nodes=nodes,
+        external=frozenset(),
+        partial_sums=frozenset(part for part, _ in chunk.partial_sums if uses[part] == 1),
+        wide=graph.wide | wide,
+    )
+    smaller.__dict__["sizes"] = sizes
+    return smaller

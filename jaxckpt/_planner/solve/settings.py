@@ -1,0 +1,35 @@
+"""What the solver is asked for, and what it answers with."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxckpt._planner import tuning
+from jaxckpt._planner.costs.model import FLOPS, CostModel
+from jaxckpt._planner.ir.schedule import Schedule
+
+
+class Settings(NamedTuple):
+    """What the solver may assume.
+
+    Attributes:
+        costs: What it minimizes. With `costs.offloaded`, residuals are taken to wait on the host.
+        devices: How many devices share the step.
+        smallest: No value of fewer bytes is worth a loop.
+        thorough: Whether to look beyond the options that cost no FLOPs and need no loop.
+        microbatches: Whether the whole step may run in slices, each of which reads every weight.
+    """
+
+    costs: CostModel = FLOPS
+    devices: int = 1
+    smallest: int = tuning.SMALLEST_SLICED
+    thorough: bool = True
+    microbatches: bool = True
+
+
+class Candidate(NamedTuple):
+    """A schedule's estimated memory and cost, a function that builds it, and its scheme's name."""
+
+    memory: int
+    cost: float
+    build: Callable[[], Schedule]
+    scheme: str = "whole batch"

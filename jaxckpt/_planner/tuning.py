@@ -1,0 +1,121 @@
+"""The planner's tuned constants, each with its reason. None of them bears on correctness."""
+
+# Cutting a body into blocks.
+
+# Nodes repeated to get one derived value. A rotary table or a causal mask takes about twenty.
+MOST_DERIVED = 24
+# Nodes with no matmul among them, between two places that may be cut. It gives a long elementwise
+# program some blocks, and is more than any norm or activation has.
+LONGEST_GAP = 96
+# Gaps on each side that a cut is compared with: about the matmuls of one transformer layer.
+NEIGHBOURS = 8
+# A value that lives across more gaps than this is a skip connection, and is ignored in choosing
+# cuts. An attention block's residual crosses six.
+SKIP = 6
+# Widths this close are a tie. They differ by statistics, not by activations.
+TIE = 1.05
+# A place this close to its narrowest neighbour is as good, and one this much narrower is a dip.
+NARROW = 1.25
+# A place is inside a block if it is this much wider than both places beside it, or `DEEP_BULGE`
+# times wider than one of the `BULGE_REACH` nearest on each side, as an MLP's hidden layer is.
+BULGE, DEEP_BULGE, BULGE_REACH = 1.5, 3, 3
+# A place where one value is this share of all that crosses has nothing else in flight.
+ONE_VALUE = 0.9
+
+# A block's options.
+
+# Corners of the hull of (bytes saved, cost). Each costs a search for regions.
+MOST_CHOICES = 10
+# A choice must save this share of the last one's bytes, or less, to be worth that search.
+DISTINCT_CHOICE = 0.97
+# A reduction that shrinks its operand this many times is a statistic, and is always saved.
+STATISTIC = 32
+# Slices for a region, at each level. More than 64 only adds time: what stays whole dominates.
+SLICE_LEVELS = (4, 16, 64)
+# Regions in one list of nodes. Each is a loop to compile, and a block has few large values.
+MOST_REGIONS = 4
+# No value of fewer bytes is worth a loop, whose counters and copies take about as much.
+SMALLEST_SLICED = 1 << 16
+# A region takes in the values next to its center that have this share of its elements. The second
+# share is tried if the first gives no region.
+REGION_SHARES = (0.3, 0.9)
+# A value within this factor of the limit stays whole: two slices save too little for a loop.
+NEARLY_SMALL = 1.5
+# Regions are compared at this many slices, the middle level.
+TRIAL_SLICES = 16
+# A weight is hidden behind a barrier too if it is broadcast to this many times its size.
+SPREAD = 32
+
+# Sums over slices.
+
+# A bfloat16 sum of this many parts has about twice the rounding error of one part. A large one
+# stays in bfloat16, as a float32 copy of all the gradients would outweigh what slicing saves.
+FEW_PARTS, LARGE_SUM = 8, 1 << 20
+
+# Loops.
+
+# A loop may change strategy at each eighth of its steps. Finer mixes gain under 2% of its cost.
+MIXES = 8
+# Each level of nesting doubles the copies of the body that are compiled. This many nodes in all
+# compile in seconds.
+MOST_LOOP_NODES, MOST_LEVELS = 2400, 4
+# The ratio between the group sizes that are tried. Memory is flat near the best one.
+STRIDE_RATIO = 1.3
+# Groups smaller than the square root of this share of the steps keep more carries than they save.
+SMALLEST_GROUP = 16
+# Segmentations of an inner loop that an outer one combines with its own.
+MOST_INNER_SEGMENTATIONS = 6
+
+# The chain.
+
+# Up to this many blocks the chain is solved exactly, in cubic time. Longer ones use a grid.
+EXACT_STAGES = 14
+# Points of a subproblem this close in memory are one. It bounds a front at a few hundred points.
+CHAIN_TOLERANCE = 0.004
+# Forward passes in a schedule, on average. Recomputing from the start each time would make the
+# program quadratically long. A chain shorter than `SHORT_CHAIN` is cheap to compile anyway.
+MOST_PASSES, SHORT_CHAIN = 4, 8
+
+# Whole schemes.
+
+# The numbers of micro-batches that are tried: steps of 1.5 at most, up to the finest slicing.
+MICROBATCHES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+# Recomputation inside larger micro-batches is solved for only if they are this much cheaper than
+# the next smaller ones that were. Less is within the error of the estimates.
+WORTH_SOLVING = 0.02
+# It is solved for at most this many sizes, as each takes as long as the whole step.
+MOST_SOLVED_SIZES = 4
+# If what stays whole is under this share of the largest micro-batches' memory, they divide it well.
+WELL_DIVIDED = 1 / 8
+# The shares of the forward FLOPs, at its end, that may belong to a loss that couples examples.
+LOSS_TAILS = (0, 0.02, 0.1)
+# Candidates this close in memory are one. It is below the error of the estimates.
+FRONT_TOLERANCE = 0.02
+
+# Costs.
+
+# When FLOPs are the objective, a byte moved counts as this many. It only breaks ties.
+TRAFFIC_WEIGHT = 1e-7
+# Starting a kernel then counts as this many bytes, so that fewer, larger slices are cheaper.
+LAUNCH_BYTES = 16384
+# Running a node that can't be fused again moves about this many times the bytes of its result.
+UNFUSED_TRAFFIC = 8
+# A fused node that is run again adds this share of the time that its result would take to move.
+FUSED_TRAFFIC = 0.25
+
+# The search.
+
+# The ratio of the largest estimate in a band to the smallest. Within it, one compile corrects all.
+BAND = 1.5
+# The compiler's figure is seldom under this share of the estimate.
+OPTIMISM = 0.9
+# XLA uses the gradients' buffers as scratch until it writes them. That has been seen to save up to
+# these shares of the estimate, and of the gradients.
+BORROWED_OF_ESTIMATE, BORROWED_OF_GRADIENTS = 0.4, 0.2
+# A candidate this close to the least estimate often compiles to less, as it has fewer loops.
+NEAR_LEAST = 1.15
+# Other schemes whose smallest candidate is compiled before a budget is refused. Errors in the
+# estimates are alike within a scheme, and differ between two.
+MOST_FALLBACKS = 2
+# Seconds before progress is shown.
+PATIENCE = 5.0
