@@ -81,7 +81,7 @@ def _linear_jvp(primals: Arrays, tangents: Arrays, **params: Any) -> Any:
 
 
 def _linear_transpose(grads: Arrays, *args: Any, split: int, pull: Map, **_: Any) -> list[Any]:
-    found = pull(list(args[:split]), [ad.instantiate_zeros(g) for g in grads])
+    found = pull(list(args[:split]), _nonzero(grads))
     wanted = map(ad.is_undefined_primal, args[split:])
     return [None] * split + [g if want else None for g, want in zip(found, wanted, strict=True)]
 

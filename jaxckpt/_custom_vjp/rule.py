@@ -96,7 +96,7 @@ class Rule:
             [tangents[i] for i in wanted],
             avals,
             push=functools.partial(self._push, wanted=wanted, avals=avals),
-            pull=lambda saved, grads: self.backward(saved, grads, wanted),
+            pull=lambda saved, grads: self.backward(saved, _filled(grads, avals), wanted),
         )
         if count > self.outputs:
             moving = [t if i in self.inputs else None for i, t in enumerate(tangents)]
@@ -126,6 +126,10 @@ class Rule:
 @dataclasses.dataclass(frozen=True)
 class _Needs:
     flags: tuple[bool, ...]
+
+
+def _filled(grads: Arrays, avals: Arrays) -> list[Any]:
+    return [zeros(aval) if g is None else g for g, aval in zip(grads, avals, strict=True)]
 
 
 def zeros(aval: Any) -> jax.Array:

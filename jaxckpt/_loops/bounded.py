@@ -1,41 +1,52 @@
-"""A reverse-differentiable while loop, as a nest of checkpointed scans.
+"""A reverse-differentiable while loop, whose time follows the steps that it takes."""
 
-Every block sits in a conditional, so once the loop has ended, the rest is skipped a whole block
-at a time, and the work follows the steps taken rather than `max_steps`.
-"""
-
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
 from jax import numpy as jnp
-from jax.custom_batching import custom_vmap
+from jax.core import eval_jaxpr
 
+from jaxckpt._base.aliases import required
 from jaxckpt._checkpoint import checkpoint
-from jaxckpt._loops.levels import Checkpoints, Levels, check_count, choose_levels
-from jaxckpt._loops.nested import checkpointed_scan, runs_effects
+from jaxckpt._checkpoint.call import NOT_GIVEN
+from jaxckpt._loops.derivatives import Loop
+from jaxckpt._loops.levels import Checkpoints, carries_allowed, check_count
+from jaxckpt._loops.nested import runs_effects
+from jaxckpt._loops.reversal import MOST_STEPS, REVERSIBLE
 
 Carry = TypeVar("Carry")
 
+# Every slot is filled once however few steps run, so their default number stops growing here.
+# These reverse a thousand steps with about three more forward passes, and a million with five.
+_DEFAULT_SLOTS = 32
+
 
 def while_loop(
-    cond: Callable[[Carry], Any],
-    body: Callable[[Carry], Carry],
-    init: Carry,
+    cond: Callable[[Carry], Any] = NOT_GIVEN,
+    body: Callable[[Carry], Carry] = NOT_GIVEN,
+    init: Carry = NOT_GIVEN,
     *,
     max_steps: int,
     checkpoints: Checkpoints = None,
+    cond_fun: Callable[[Carry], Any] = NOT_GIVEN,
+    body_fun: Callable[[Carry], Carry] = NOT_GIVEN,
+    init_val: Carry = NOT_GIVEN,
 ) -> Carry:
-    """`jax.lax.while_loop` with a bound on its steps, which makes it reverse-differentiable.
+    """`jax.lax.while_loop` with a bound on its steps, and a reverse-mode derivative.
 
     Args:
         cond: A function from the carry to a boolean scalar: whether to go on.
         body: A function from the carry to the next one.
         init: The first carry.
-        max_steps: The loop stops after this many steps, even if `cond` still holds.
-        checkpoints: The most carries to keep at once, as for `scan` over `max_steps` steps.
+        max_steps: The loop stops after this many steps, even if `cond` still holds. A generous
+            bound costs no time.
+        checkpoints: The most carries to keep at once. The default is about `2 * sqrt(max_steps)`,
+            up to 32, and "min" is about `2 * log2(max_steps)`, up to the same.
+        cond_fun: `jax.lax.while_loop`'s name for `cond`.
+        body_fun: Its name for `body`.
+        init_val: Its name for `init`.
 
     Returns:
         The last carry.
@@ -46,8 +57,11 @@ def while_loop(
         >>> float(jax.grad(halve)(10.0))
         0.0625
     """
-    max_steps = check_count(max_steps, argument="max_steps", least=0)
-    levels = choose_levels(max_steps, checkpoints)
+    cond = required(NOT_GIVEN, cond=cond, cond_fun=cond_fun)
+    body = required(NOT_GIVEN, body=body, body_fun=body_fun)
+    init = required(NOT_GIVEN, init=init, init_val=init_val)
+    max_steps = min(check_count(max_steps, argument="max_steps", least=0), MOST_STEPS)
+    slots = _slots(min(max_steps, REVERSIBLE), checkpoints)
     # New lambdas keep jit from reusing an earlier trace.
     goes_on, advance = jax.jit(lambda carry: cond(carry)), jax.jit(lambda carry: body(carry))
     # This raises lax.while_loop's own errors, and finds the dtypes that it gives Python scalars.
@@ -60,39 +74,36 @@ def while_loop(
         carry = advance(state[1])
         return goes_on(carry), carry
 
+    state = goes_on(init), init
     if runs_effects(plain.jaxpr):
-        once = checkpoint(step, prevent_cse=False)
-        state = (goes_on(init), init)
-        return lax.fori_loop(0, max_steps, lambda _, s: lax.cond(s[0], once, _keep, s), state)[1]
+        return _keeping_every_carry(step, state, max_steps)[1]
+    # What the functions close over becomes arguments, so that the loop's rules can see it.
+    closed = jax.make_jaxpr(step)(state)
+    first, shape = jax.tree.flatten(state)
+    jaxpr, size = closed.jaxpr, len(first)
+    loop = Loop(lambda args: eval_jaxpr(jaxpr, args[size:], *args[:size]), size, max_steps, slots)
+    return shape.unflatten(loop([*first, *map(jnp.asarray, closed.consts)]))[1]
 
-    def nest(state: tuple[Any, Any], first: Any, levels: Levels) -> tuple[Any, Any]:
-        def block(state: tuple[Any, Any], offset: jax.Array) -> tuple[Any, None]:
-            start = first + offset
-            running = state[0] & (start < max_steps)
-            if len(levels) == 1:
-                # Under vmap, cond also keeps a finished lane's NaNs out of the gradient.
-                return lax.cond(running, step, _keep, state), None
-            return lax.cond(_any(running), lambda s: nest(s, start, levels[1:]), _keep, state), None
 
-        return checkpointed_scan(block, state, math.prod(levels[1:]) * jnp.arange(levels[0]))[0]
+def _slots(max_steps: int, checkpoints: Checkpoints) -> int:
+    if checkpoints is None or isinstance(checkpoints, str):
+        slots = min(carries_allowed(max_steps, checkpoints), _DEFAULT_SLOTS)
+    elif check_count(checkpoints, argument="checkpoints", least=1) >= _DEFAULT_SLOTS:
+        slots = int(checkpoints)
+    else:
+        slots = min(carries_allowed(max_steps, checkpoints, stacklevel=4), _DEFAULT_SLOTS)
+    return max(min(slots, max_steps), 1)
 
-    return nest((goes_on(init), init), 0, levels)[1]
+
+def _keeping_every_carry(step: Callable[[Any], Any], state: Any, max_steps: int) -> Any:
+    if max_steps >= REVERSIBLE:
+        raise ValueError(
+            f"max_steps={max_steps} is too many for a loop with a host callback or a ref update, "
+            "which keeps a carry for each. Lower it, or move the effect out of the loop."
+        )
+    once = checkpoint(step, prevent_cse=False)
+    return lax.fori_loop(0, max_steps, lambda _, s: lax.cond(s[0], once, lambda s: s, s), state)
 
 
 def _promote(value: Any, like: jax.ShapeDtypeStruct) -> Any:
-    return value if jax.typeof(value).dtype == like.dtype else jnp.asarray(value, like.dtype)
-
-
-def _keep(state: Any) -> Any:
-    return state
-
-
-@custom_vmap
-def _any(flag: jax.Array) -> jax.Array:
-    """Whether `flag` holds in any lane of any enclosing vmap, so that a cond on it stays a cond."""
-    return flag
-
-
-@_any.def_vmap
-def _(axis_size: int, in_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _any(flags.any()), False
+    return jnp.asarray(value, None if jax.typeof(value).dtype == like.dtype else like.dtype)

@@ -4,7 +4,8 @@ A loop of `a * b * c` steps can run as `a` blocks of `b` blocks of `c` steps. Wi
 around each block and step, the backward pass holds `a + b + c` carries, and each level costs one
 more forward pass. This is the multi-level scheme of Chen et al., "Training Deep Nets with
 Sublinear Memory Cost" (2016). Binomial checkpointing needs fewer carries for the same work, but
-its loops have no fixed length, so JAX could neither differentiate them nor count their work.
+its loops have no fixed length, so their work can't be counted. `while_loop`, which has none either,
+uses it.
 """
 
 import math
@@ -25,9 +26,15 @@ def choose_levels(length: int, checkpoints: Checkpoints) -> Levels:
         >>> choose_levels(10_000, None), choose_levels(10_007, None), choose_levels(1000, 30)
         ((100, 100), (101, 100), (10, 10, 10))
     """
-    nests = [_balanced(length, depth) for depth in range(1, max(length.bit_length(), 1) + 1)]
+    allowed = carries_allowed(length, checkpoints, stacklevel=4)
+    nest = next(nest for nest in _nests(length) if sum(nest) <= allowed)
+    return _exact(length, len(nest), allowed) or nest
+
+
+def carries_allowed(length: int, checkpoints: Checkpoints, *, stacklevel: int = 3) -> int:
+    """Reads the `checkpoints` argument of a loop of `length` steps."""
     # Each level also has a running carry, so the deepest nests save nothing.
-    least = sum(min(nests, key=lambda nest: sum(nest) + len(nest)))
+    least = sum(min(_nests(length), key=lambda nest: sum(nest) + len(nest)))
     if checkpoints is None:
         # A tenth more than two even levels need, which often admits an exact split.
         allowed = max(math.ceil(2.2 * math.sqrt(length)), least)
@@ -41,11 +48,10 @@ def choose_levels(length: int, checkpoints: Checkpoints) -> Levels:
             warnings.warn(
                 f"checkpoints={allowed} is too few for {length} steps, so {least} are kept. "
                 'Pass checkpoints="min" to ask for the fewest possible.',
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
             allowed = least
-    nest = next(nest for nest in nests if sum(nest) <= allowed)
-    return _exact(length, len(nest), allowed) or nest
+    return allowed
 
 
 def check_count(value: object, *, argument: str, least: int) -> int:
@@ -57,6 +63,10 @@ def check_count(value: object, *, argument: str, least: int) -> int:
     if value < least:
         raise ValueError(f"{argument}={value} must be at least {least}.")
     return int(value)
+
+
+def _nests(length: int) -> list[Levels]:
+    return [_balanced(length, depth) for depth in range(1, max(length.bit_length(), 1) + 1)]
 
 
 def _balanced(length: int, depth: int) -> Levels:

@@ -27,8 +27,10 @@ def scan(
     init: Carry,
     xs: Any = None,
     length: int | None = None,
-    *,
     reverse: bool = False,
+    unroll: int | bool = 1,
+    _split_transpose: bool = False,
+    *,
     checkpoints: Checkpoints = None,
 ) -> tuple[Carry, Any]:
     """`jax.lax.scan`, whose gradient keeps only a few of the carries and recomputes the others.
@@ -39,6 +41,8 @@ def scan(
         xs: A tree of arrays to scan over along their leading axis, or None.
         length: The number of steps, if `xs` doesn't give it.
         reverse: Whether to go from the last element to the first.
+        unroll: How many steps each turn of the innermost loop runs. True is all of its steps.
+        _split_transpose: Passed on to the innermost `jax.lax.scan`.
         checkpoints: The most carries to keep at once. The default, about `2 * sqrt(length)`,
             costs one forward pass more than a checkpoint per step. "min" is the fewest possible,
             about `2 * log2(length)`; a smaller number gives that too, with a warning.
@@ -54,19 +58,25 @@ def scan(
     """
     # jit traces `f` once for all the levels. A new lambda keeps it from reusing an earlier trace.
     step = jax.jit(lambda carry, x: f(carry, x))
-    plain = jax.make_jaxpr(lambda: lax.scan(step, init, xs, length))()  # Raises lax.scan's errors.
+    options: dict[str, Any] = {"reverse": reverse, "unroll": unroll}
+    if _split_transpose:
+        options["_split_transpose"] = True
+    # This raises lax.scan's own errors.
+    plain = jax.make_jaxpr(lambda: lax.scan(step, init, xs, length, **options))()
     xs = jax.tree.map(jnp.asarray, xs)
     length = len(jax.tree.leaves(xs)[0]) if length is None else int(length)
     levels = choose_levels(length, checkpoints)
     if runs_effects(plain.jaxpr):
-        return lax.scan(checkpoint(step, prevent_cse=False), init, xs, length, reverse=reverse)
+        return lax.scan(
+            checkpoint(step, prevent_cse=_unrolls(options)), init, xs, length, **options
+        )
     if len(levels) == 1:
-        return checkpointed_scan(step, init, xs, length, reverse=reverse)
+        return _checkpointed_scan(step, init, xs, length, **options)
 
     def read_and_step(carry: Any, index: jax.Array, x: Any) -> tuple[Any, Any]:
         return step(carry, jax.tree.map(lambda a, b: _same(_element(a, index), b), xs, x))
 
-    return _nest(read_and_step, init, xs, 0, length, levels, reverse)
+    return _nest(read_and_step, init, xs, 0, length, levels, options)
 
 
 def runs_effects(loop: Jaxpr) -> bool:
@@ -81,12 +91,18 @@ def runs_effects(loop: Jaxpr) -> bool:
     return found
 
 
-def checkpointed_scan(
-    body: Callable[..., Any], carry: Any, xs: Any, length: int | None = None, reverse: bool = False
+def _checkpointed_scan(
+    body: Callable[..., Any], carry: Any, xs: Any, length: int | None = None, **options: Any
 ) -> tuple[Any, Any]:
     """One level: a scan whose gradient keeps only the carry of each step."""
-    # The compiler can't merge work across loops, so the checkpoint needs no barrier.
-    return lax.scan(jax.checkpoint(body, prevent_cse=False), carry, xs, length, reverse=reverse)
+    step = jax.checkpoint(body, prevent_cse=_unrolls(options))
+    return lax.scan(step, carry, xs, length, **options)
+
+
+def _unrolls(options: dict[str, Any]) -> bool:
+    """Whether a checkpoint needs a barrier. The compiler can't merge work across loops."""
+    unroll = options.get("unroll", False)
+    return unroll if isinstance(unroll, bool) else unroll != 1
 
 
 def _element(array: jax.Array, index: jax.Array) -> jax.Array:
@@ -109,23 +125,23 @@ _same.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _nest(
-    step: _Step, carry: Any, xs: Any, first: Any, length: int, levels: Levels, reverse: bool
+    step: _Step, carry: Any, xs: Any, first: Any, length: int, levels: Levels, options: Any
 ) -> tuple[Any, Any]:
     """Runs the `length` steps from index `first`, whose elements are `xs`."""
     if len(levels) == 1:
         elements = (first + jnp.arange(length), xs)
-        return checkpointed_scan(lambda c, pair: step(c, *pair), carry, elements, reverse=reverse)
-    size = math.prod(levels[1:])
+        return _checkpointed_scan(lambda c, pair: step(c, *pair), carry, elements, **options)
+    size, reverse = math.prod(levels[1:]), options["reverse"]
     count, rest = divmod(length, size)
     if count == 0:
-        return _nest(step, carry, xs, first, rest, levels[1:], reverse)
+        return _nest(step, carry, xs, first, rest, levels[1:], options)
 
     def block(carry: Any, start: Any, size: int = size) -> tuple[Any, Any]:
         part = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), xs)
-        return _nest(step, carry, part, first + start, size, levels[1:], reverse)
+        return _nest(step, carry, part, first + start, size, levels[1:], options)
 
     starts = (rest if reverse else 0) + size * jnp.arange(count)
-    carry, ys = checkpointed_scan(block, carry, starts, reverse=reverse)
+    carry, ys = _checkpointed_scan(block, carry, starts, reverse=reverse)
     ys = jax.tree.map(lambda y: y.reshape(count * size, *y.shape[2:]), ys)
     if rest == 0:
         return carry, ys
