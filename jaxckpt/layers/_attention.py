@@ -1,31 +1,51 @@
-"""Attention's arguments, and the choice between our tiles and the device's fused kernel."""
+"""Attention's arguments."""
 
 import functools
-from typing import Any
+import numbers
+from typing import Any, Literal
 
 import jax
-from jax import lax
 from jax import numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxckpt.layers._arrays import accumulator, as_array, as_float, broadcastable, check_count
+from jaxckpt._base.aliases import required
+from jaxckpt.layers._arrays import (
+    accumulator,
+    as_array,
+    as_float,
+    broadcastable,
+    check_count,
+    check_shape,
+)
 from jaxckpt.layers._attention_tiles import Tiling, tiled_attention
 from jaxckpt.layers._sharding import on_mesh
 
 _TILE_SCORES = 2**20
+# The score that JAX gives a masked key, as a share of the largest float.
+_MASKED = -0.7
+
+_tiled = jax.jit(tiled_attention, static_argnames="tiling")
 
 
 def attention(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    *,
-    mask: ArrayLike | None = None,
+    q: ArrayLike | None = None,
+    k: ArrayLike | None = None,
+    v: ArrayLike | None = None,
     bias: ArrayLike | None = None,
-    is_causal: bool = False,
+    mask: ArrayLike | None = None,
+    *,
     scale: float | jax.Array | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
+    return_residual: bool = False,
     chunk_size: int | None = None,
-) -> jax.Array:
+    query: ArrayLike | None = None,
+    key: ArrayLike | None = None,
+    value: ArrayLike | None = None,
+) -> Any:
     """`jax.nn.dot_product_attention`, in memory linear in the length.
 
     As there, a query that may attend to no key gets the mean of all the values.
@@ -34,23 +54,37 @@ def attention(
         q: Queries, `(batch, queries, heads, features)`. All three may omit the batch axis.
         k: Keys, `(batch, keys, key_heads, features)`. Each serves `heads // key_heads` heads.
         v: Values, `(batch, keys, key_heads, value_features)`.
-        mask: Booleans that broadcast to `(batch, heads, queries, keys)`. True may attend.
         bias: Added to the scores, to which it broadcasts like `mask`. It has a gradient.
-        is_causal: Whether query `i` attends only to keys up to `i`.
+        mask: Booleans that broadcast to `(batch, heads, queries, keys)`. True may attend.
         scale: What the scores are multiplied by. The default is `features ** -0.5`.
-        chunk_size: Scores are computed in tiles of this many queries and keys. By default it
-            follows from the shapes, and cuDNN's fused attention is used where it applies.
+        is_causal: Whether query `i` attends only to keys up to `i`.
+        query_seq_lengths: Integers, `(batch,)`. Queries past these lengths give zeros.
+        key_value_seq_lengths: Integers, `(batch,)`. Keys past these lengths are masked.
+        local_window_size: Query `i` attends only to keys `i - left` to `i + right`. Give
+            `(left, right)`, or one number for both.
+        implementation: "cudnn" hands the call to cuDNN's fused kernel, with the limits that it has
+            in JAX. Otherwise the scores are computed in tiles, on any device.
+        return_residual: Whether to return each query's log-sum-exp too, with no gradient.
+        chunk_size: A tile has this many queries and keys. The default follows from the shapes.
+        query: JAX's name for `q`.
+        key: Its name for `k`.
+        value: Its name for `v`.
 
     Returns:
-        `(batch, queries, heads, value_features)`, in the common dtype of `q`, `k` and `v`.
+        `(batch, queries, heads, value_features)`, in the common dtype of `q`, `k` and `v`. With
+        `return_residual`, that and the log-sum-exp, `(batch, queries, heads)`.
 
     Examples:
         >>> x = jnp.ones((2, 16, 4, 8))
         >>> attention(x, x[:, :, :2], x[:, :, :2], is_causal=True).shape
         (2, 16, 4, 8)
     """
-    q, k, v = as_float(q, "q"), as_float(k, "k"), as_float(v, "v")
+    q = as_float(required(None, q=q, query=query), "q")
+    k = as_float(required(None, k=k, key=key), "k")
+    v = as_float(required(None, v=v, value=value), "v")
     _check_shapes(q, k, v)
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f'implementation={implementation!r} must be "xla", "cudnn" or None.')
     dtype, unbatched = jnp.result_type(q, k, v), q.ndim == 3
     q, k, v = ((x[None] if unbatched else x).astype(dtype) for x in (q, k, v))
     (batch, queries, heads, features), keys = q.shape, k.shape[1]
@@ -62,6 +96,8 @@ def attention(
                 f"mask has dtype {mask.dtype}, but must be boolean. Pass an additive mask as bias."
             )
     if bias is not None:
+        bias = as_array(bias, "bias")
+        bias = bias.astype(accumulator(q)) if jnp.issubdtype(bias.dtype, jnp.integer) else bias
         bias = broadcastable(as_float(bias, "bias"), scores, "bias", axes)
     constant = max(features, 1) ** -0.5
     if isinstance(scale, int | float):
@@ -69,43 +105,73 @@ def attention(
     elif scale is not None:
         factor = broadcastable(as_float(scale, "scale"), (), "scale", "a scalar")
         q, constant = (q.astype(accumulator(q)) * factor).astype(dtype), 1.0
-    fuse = chunk_size is None and mask is None and bias is None and _has_fused_kernel(q, k, v)
-    if chunk_size is None:
-        chunk_size = _default_chunk(*scores)
-    tiling = Tiling(check_count(chunk_size, "chunk_size"), bool(is_causal), constant)
+    query_lengths = _lengths(query_seq_lengths, batch, "query_seq_lengths")
+    key_lengths = _lengths(key_value_seq_lengths, batch, "key_value_seq_lengths")
+    window = _window(local_window_size)
+    size = _default_chunk(*scores) if chunk_size is None else check_count(chunk_size, "chunk_size")
 
-    if 0 in scores:
-        out = jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[3]))
+    if implementation == "cudnn":
+        fused: Any = jax.nn.dot_product_attention
+        found = fused(
+            *(q, k, v, bias, mask),
+            scale=constant,
+            is_causal=is_causal,
+            query_seq_lengths=query_lengths,
+            key_value_seq_lengths=key_lengths,
+            local_window_size=window,
+            implementation="cudnn",
+            return_residual=return_residual,
+        )
     else:
-        attend = functools.partial(_attend, tiling=tiling, fuse=fuse)
-        out = on_mesh(attend, q, k, v, bias, mask, like=(q, 3))
-    return out[0] if unbatched else out
+        left, right = window or (None, None)
+        tiling = Tiling(size, left, min(right or 0, 0) if is_causal else right, constant)
+        found = _in_tiles(q, k, v, bias, mask, query_lengths, key_lengths, tiling)
+        found = found if return_residual else found[0]
+    return jax.tree.map(lambda x: x[0], found) if unbatched else found
 
 
-@functools.partial(jax.jit, static_argnames=("tiling", "fuse"))
-def _attend(q: Any, k: Any, v: Any, bias: Any, mask: Any, *, tiling: Tiling, fuse: bool) -> Any:
-    tiled = functools.partial(tiled_attention, bias=bias, mask=mask, tiling=tiling)
-    if not fuse:
-        return tiled(q, k, v)
-    fused = functools.partial(
-        jax.nn.dot_product_attention,
-        scale=tiling.scale,
-        is_causal=tiling.is_causal,
-        implementation="cudnn",
-    )
-    # A machine with a GPU may still run this call on its CPU.
-    return lax.platform_dependent(q, k, v, cuda=fused, default=tiled)
+def _in_tiles(
+    q: Any, k: Any, v: Any, bias: Any, mask: Any, rows: Any, columns: Any, tiling: Tiling
+) -> tuple[jax.Array, jax.Array]:
+    """The output and the log-sum-exp, given the lengths of the scores' `rows` and `columns`."""
+    # The masks stay apart, as together they could be as large as the scores.
+    masks = [] if mask is None else [mask]
+    if columns is not None:
+        masks.append((jnp.arange(k.shape[1])[None] < columns[:, None])[:, None, None])
+    if 0 in (*q.shape[:3], k.shape[1]):
+        out = jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[3]))
+        lse = jnp.full(q.shape[:3], -jnp.inf, accumulator(q))
+    else:
+        attend = functools.partial(_tiled, tiling=tiling)
+        out, lse = on_mesh(attend, q, k, v, bias, masks, like=((q, 3), (q, 3)))
+    if rows is not None:
+        real = (jnp.arange(q.shape[1])[None] < rows[:, None])[:, :, None]
+        out, lse = jnp.where(real[..., None], out, 0), jnp.where(real, lse, -jnp.inf)
+    return out, jnp.maximum(lse, _MASKED * jnp.finfo(lse.dtype).max).astype(q.dtype)
 
 
-def _has_fused_kernel(q: jax.Array, k: jax.Array, v: jax.Array) -> bool:
-    """Whether this call is one that cuDNN takes on every GPU from Ampere on."""
-    if q.dtype not in (jnp.float16, jnp.bfloat16) or k.shape != v.shape:
-        return False
-    if q.shape[3] % 8 or q.shape[3] > 128 or q.shape[1] % 2 or k.shape[1] % 2:
-        return False
-    # AMD's GPUs give a name such as "gfx942" here.
-    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    return major.isdigit() and int(major) >= 8
+def _lengths(lengths: Any, batch: int, argument: str) -> jax.Array | None:
+    if lengths is None:
+        return None
+    array = as_array(lengths, argument)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{argument} has dtype {array.dtype}, but must hold integers.")
+    check_shape(array, (batch,), argument, "(batch,)")
+    return array.astype(jnp.int32)
+
+
+def _window(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    pair = size if isinstance(size, tuple | list) else (size, size)
+    if len(pair) != 2 or not all(isinstance(side, numbers.Integral) for side in pair):
+        raise TypeError(
+            f"local_window_size={size!r} must be a Python int or a pair (left, right) of them, and "
+            "static under jax.jit."
+        )
+    # No sequence is longer, and the tiles' int32 positions can't overflow.
+    left, right = (max(min(int(side), 2**30), -(2**30)) for side in pair)
+    return left, right
 
 
 def _default_chunk(batch: int, heads: int, queries: int, keys: int) -> int:

@@ -2,8 +2,8 @@
 
 The forward pass keeps each query's running maximum and sum of exponentials, and the backward pass
 computes each tile again from them. The two are kept apart, since their sum in log space rounds
-away under a bias such as -1e30. One scan visits the tiles, and a causal one only those on or
-below the diagonal.
+away under a bias such as -1e30. One scan visits the tiles, except those that lie wholly outside the
+window.
 
 Arrays here are (batch, key heads, heads per key head, length, features).
 """
@@ -16,43 +16,55 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
+from jaxckpt._custom_vjp import custom_vjp
 from jaxckpt.layers._arrays import accumulator
 from jaxckpt.layers._chunks import Chunk, sum_to
+from jaxckpt.layers._forward_mode import by_autodiff
 
 
 class Tiling(NamedTuple):
-    """The static options of a call."""
+    """The static options of a call. Query `i` may attend to keys `i - left` to `i + right`."""
 
     size: int
-    is_causal: bool
+    left: int | None
+    right: int | None
     scale: float
 
 
 def tiled_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, mask: Any, tiling: Tiling
-) -> jax.Array:
-    """Attention on checked, non-empty arguments of rank 4."""
+    q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, masks: Any, tiling: Tiling
+) -> tuple[jax.Array, jax.Array]:
+    """Attention on checked, non-empty arguments of rank 4, under all of `masks`.
+
+    Returns:
+        The output, and each query's log-sum-exp, which has no gradient and is -inf without keys.
+    """
 
     def group(x: jax.Array) -> jax.Array:
         key_heads = min(k.shape[2], x.shape[1])
         return x.reshape(len(x), key_heads, x.shape[1] // key_heads, *x.shape[2:])
 
     values = group(v.swapaxes(1, 2))
-    extras = jax.tree.map(group, (bias, mask))
-    out, total = _attend(group(q.swapaxes(1, 2)), group(k.swapaxes(1, 2)), values, *extras, tiling)
-    if mask is not None or bias is not None:
-        out = jnp.where(total == 0, values.mean(3, keepdims=True), out)
-    return out.reshape(len(q), q.shape[2], *out.shape[3:]).swapaxes(1, 2)
+    extras = jax.tree.map(group, (bias, masks))
+    out, lse = _attend(group(q.swapaxes(1, 2)), group(k.swapaxes(1, 2)), values, *extras, tiling)
+    if masks or bias is not None or tiling.left is not None or (tiling.right or 0) < 0:
+        out = jnp.where(lse == -jnp.inf, values.mean(3, keepdims=True), out)
+    out, lse = (x.reshape(len(q), q.shape[2], *x.shape[3:]).swapaxes(1, 2) for x in (out, lse))
+    return out, lax.stop_gradient(lse[..., 0])
 
 
-def _scan_tiles(step: Any, carry: Any, q: Any, k: Any, bias: Any, mask: Any, tiling: Tiling) -> Any:
+def _scan_tiles(
+    step: Any, carry: Any, q: Any, k: Any, bias: Any, masks: Any, tiling: Tiling
+) -> Any:
     """Scans `step(carry, rows, columns, scores)` over the tiles. Masked scores are -inf."""
     lengths = np.array([q.shape[3], k.shape[3]])
     counts = -(-lengths // tiling.size)
     sizes = -(-lengths // counts)
     starts = np.indices(counts.tolist()).reshape(2, -1).T * sizes
-    if tiling.is_causal:
-        starts = starts[starts[:, 1] < starts[:, 0] + sizes[0]]
+    if tiling.right is not None:
+        starts = starts[starts[:, 1] < starts[:, 0] + sizes[0] + tiling.right]
+    if tiling.left is not None:
+        starts = starts[starts[:, 0] < starts[:, 1] + sizes[1] + tiling.left]
 
     def visit(carry: Any, start: jax.Array) -> tuple[Any, None]:
         # A last tile that would overhang is moved back, and what it then repeats is masked.
@@ -65,11 +77,13 @@ def _scan_tiles(step: Any, carry: Any, q: Any, k: Any, bias: Any, mask: Any, til
             scores += columns.of(rows.of(bias, 3), 4).astype(scores.dtype)
         i = rows.start + jnp.arange(rows.size).reshape(1, 1, 1, -1, 1)
         j = columns.start + jnp.arange(columns.size).reshape(1, 1, 1, 1, -1)
-        conditions = [j <= i] if tiling.is_causal else []
+        conditions = [columns.of(rows.of(mask, 3), 4) for mask in masks]
+        if tiling.right is not None:
+            conditions.append(j <= i + tiling.right)
+        if tiling.left is not None:
+            conditions.append(j >= i - tiling.left)
         if (lengths % sizes).any():
             conditions += [i >= start[0], j >= start[1]]
-        if mask is not None:
-            conditions.append(columns.of(rows.of(mask, 3), 4))
         if conditions:
             scores = jnp.where(functools.reduce(jnp.logical_and, conditions), scores, -jnp.inf)
         return step(carry, rows, columns, scores), None
@@ -82,7 +96,7 @@ def _dot(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, a.astype(b.dtype), b, preferred_element_type=accumulator(b))
 
 
-def _forward(q: Any, k: Any, v: Any, bias: Any, mask: Any, tiling: Tiling) -> tuple[Any, ...]:
+def _forward(q: Any, k: Any, v: Any, bias: Any, masks: Any, tiling: Tiling) -> tuple[Any, ...]:
     """The output, and each query's largest score and sum of exponentials relative to it."""
     wide = accumulator(q)
 
@@ -97,29 +111,28 @@ def _forward(q: Any, k: Any, v: Any, bias: Any, mask: Any, tiling: Tiling) -> tu
     total = jnp.zeros_like(q, wide, shape=(*q.shape[:4], 1))
     out = jnp.zeros_like(q, wide, shape=(*q.shape[:4], v.shape[4]))
     start = out, total + jnp.finfo(wide).min, total
-    out, peak, total = _scan_tiles(step, start, q, k, bias, mask, tiling)
+    out, peak, total = _scan_tiles(step, start, q, k, bias, masks, tiling)
     return (out / jnp.where(total == 0, 1, total)).astype(q.dtype), peak, total
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
-def _attend(q: Any, k: Any, v: Any, bias: Any, mask: Any, tiling: Tiling) -> tuple[Any, Any]:
-    """The output, which is 0 for a query with no keys, and a constant that is 0 only there."""
-    return _forward(q, k, v, bias, mask, tiling)[::2]
+@custom_vjp
+def _attend(ctx: Any, q: Any, k: Any, v: Any, bias: Any, masks: Any, tiling: Tiling) -> Any:
+    """The output, which is 0 for a query with no keys, and the log-sum-exp as a constant."""
+    out, peak, total = _forward(q, k, v, bias, masks, tiling)
+    arguments = {"q": q, "k": k, "v": v, "bias": bias, "masks": masks, "tiling": tiling}
+    ctx.save(arguments=arguments, results=(out, peak, total))
+    return out, peak + jnp.log(total)
 
 
-def _attend_forward(*args: Any) -> Any:
-    q, k, v, bias, mask = jax.tree.map(lambda primal: primal.value, args[:5])
-    out, peak, total = _forward(q, k, v, bias, mask, args[5])
-    # A bias can be as large as the scores, so its gradient is made only on demand.
-    learned = bias if bias is not None and args[3].perturbed else None
-    return (out, total), (q, k, v, bias, mask, learned, out, peak, total)
+@_attend.jvp
+def _(ctx: Any, tangents: Any) -> Any:
+    return by_autodiff(_forward, ctx, tangents, **ctx.saved.arguments)[0], None
 
 
-def _attend_backward(tiling: Tiling, saved: Any, grads: Any) -> Any:
-    q, k, v, bias, mask, learned, out, peak, total = saved
-    dout, wide = grads[0], accumulator(q)
-    if isinstance(dout, jax.custom_derivatives.SymbolicZero):
-        return (None,) * 5
+@_attend.backward
+def _(ctx: Any, grads: Any) -> Any:
+    q, k, v, bias, masks, tiling = ctx.saved.arguments.values()
+    (out, peak, total), dout, wide = ctx.saved.results, grads[0], accumulator(q)
     share = 1 / jnp.where(total == 0, 1, total)
     expected = (dout.astype(wide) * out).sum(4, keepdims=True)
 
@@ -138,10 +151,7 @@ def _attend_backward(tiling: Tiling, saved: Any, grads: Any) -> Any:
         dq, dk = rows.add(dq, dq_part * tiling.scale, 3), columns.add(dk, dk_part * tiling.scale, 3)
         return dq, dk, columns.add(dv, dv_part, 3), dbias
 
-    primals = q, k, v, learned
+    # A bias can be as large as the scores, so its gradient is made only on demand.
+    primals = q, k, v, bias if ctx.needs_grad["bias"] else None
     zeros = jax.tree.map(lambda x: jnp.zeros_like(x, wide), primals)
-    sums = _scan_tiles(step, zeros, q, k, bias, mask, tiling)
-    return *jax.tree.map(lambda g, x: g.astype(x.dtype), sums, primals), None
-
-
-_attend.defvjp(_attend_forward, _attend_backward, symbolic_zeros=True)
+    return _scan_tiles(step, zeros, q, k, bias, masks, tiling)

@@ -15,6 +15,7 @@ from jax import lax
 from jax import numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxckpt._custom_vjp import custom_vjp
 from jaxckpt.layers._arrays import (
     accumulator,
     as_array,
@@ -24,6 +25,7 @@ from jaxckpt.layers._arrays import (
     check_shape,
 )
 from jaxckpt.layers._chunks import Chunk, fold_chunks
+from jaxckpt.layers._forward_mode import by_autodiff
 from jaxckpt.layers._sharding import on_mesh
 
 # The kernel's gradient is updated this many classes at a time, as a matmul can't add in place.
@@ -134,7 +136,7 @@ def _loss(
     options = options._replace(chunk=options.chunk // groups)
     if reduce:
         return _total(head, labels.reshape(shape), weights.reshape(shape), options)
-    return _each(head, labels.reshape(shape), options).reshape(labels.shape) * weights
+    return _each(*head, labels.reshape(shape), options).reshape(labels.shape) * weights
 
 
 def _run(
@@ -209,6 +211,8 @@ def _flags(needs: _Head) -> _Head:
     return _Head(*(need is not None for need in needs))
 
 
+# This forward pass does more work for each argument that is differentiated. Only JAX's rule runs
+# late enough to know which those are, and so to spare a frozen kernel its gradient.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _total(head: _Head, labels: jax.Array, weights: jax.Array, options: _Options) -> jax.Array:
     return (_losses(head, labels, options) * weights).sum()
@@ -227,18 +231,24 @@ def _total_backward(_: _Options, saved: Any, g: Any) -> Any:
     return _cast(grads, saved[2]), None, dweights
 
 
-def _each_forward(head: _Head, labels: Any, options: _Options) -> Any:
-    head, needs = _unwrap(head)
-    return _losses(head, labels.value, options), (head, labels.value, needs)
-
-
-def _each_backward(options: _Options, saved: Any, g: Any) -> Any:
-    if isinstance(g, jax.custom_derivatives.SymbolicZero):
-        return None, None
-    head, labels, needs = saved
-    return _cast(_run(head, labels, g, _flags(needs), options)[1], needs), None
-
-
 _total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
-_each = jax.custom_vjp(_losses, nondiff_argnums=(2,))
-_each.defvjp(_each_forward, _each_backward, symbolic_zeros=True)
+
+
+@custom_vjp
+def _each(ctx: Any, hidden: Any, kernel: Any, bias: Any, labels: Any, options: _Options) -> Any:
+    ctx.save(head=_Head(hidden, kernel, bias), labels=labels, options=options)
+    return _losses(ctx.saved.head, labels, options)
+
+
+@_each.backward
+def _(ctx: Any, g: jax.Array) -> Any:
+    s, needs = ctx.saved, _Head(*(ctx.needs_grad[name] for name in _Head._fields))
+    return _run(s.head, s.labels, g, needs, s.options)[1]._asdict()
+
+
+@_each.jvp
+def _(ctx: Any, tangents: Any) -> Any:
+    def losses(**head: Any) -> jax.Array:
+        return _losses(_Head(**head), ctx.saved.labels, ctx.saved.options)
+
+    return by_autodiff(losses, ctx, tangents, **ctx.saved.head._asdict())

@@ -14,8 +14,10 @@ from jax import lax
 from jax import numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxckpt._custom_vjp import custom_vjp
 from jaxckpt.layers._arrays import accumulator, as_float, check_count, check_shape
 from jaxckpt.layers._chunks import Chunk
+from jaxckpt.layers._forward_mode import by_autodiff
 from jaxckpt.layers._sharding import on_mesh
 
 _PIXELS = (0, 1, 2)
@@ -208,19 +210,27 @@ def _moments_vjp(x: jax.Array, moments: Moments, dmoments: Moments) -> jax.Array
     return dmean + 2 * dvariance * (x - _channels(moments[0]))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _block(x: jax.Array, layers: _Layers, given: Any, epsilon: float) -> Any:
-    return _forward(x, layers, given, epsilon)[0]
-
-
-def _block_forward(x: jax.Array, layers: _Layers, given: Any, epsilon: float) -> Any:
+@custom_vjp
+def _block(ctx: Any, x: jax.Array, layers: _Layers, given: Any, epsilon: float) -> Any:
     out, hidden = _forward(x, layers, given, epsilon)
     out = lax.optimization_barrier(out)
-    return out, (out, hidden, layers, given)
+    ctx.save(out=out, hidden=hidden, layers=layers, given=given, epsilon=epsilon)
+    return out
 
 
-def _block_backward(epsilon: float, saved: Any, grads: Any) -> Any:
-    (features, used), hidden, layers, given = saved
+@_block.jvp
+def _(ctx: Any, tangents: Any) -> Any:
+    s = ctx.saved
+    x = s.out[0][..., : len(s.layers[0][0].scale)]
+    return by_autodiff(
+        _forward, ctx, tangents, x=x, layers=s.layers, given=s.given, epsilon=s.epsilon
+    )[0]
+
+
+@_block.backward
+def _(ctx: Any, grads: Any) -> Any:
+    s = ctx.saved
+    (features, used), hidden, layers, given, epsilon = s.out, s.hidden, s.layers, s.given, s.epsilon
     dx, dused = grads[0].astype(accumulator(features)), grads[1]
     dlayers, dgiven = [list(layer) for layer in layers], [list(layer) for layer in used]
     done = dx
@@ -236,14 +246,7 @@ def _block_backward(epsilon: float, saved: Any, grads: Any) -> Any:
             if not given:
                 g += _moments_vjp(inputs[j], moments, dgiven[i][j])
         dx = Chunk((_zero_after(done) > 1).astype(jnp.int32), channels).add(dx, g, 3)
-    grads, primals = (
-        (dx[..., : len(layers[0][0].scale)], dlayers, given and dgiven),
-        (features, layers, given),
-    )
-    return jax.tree.map(lambda g, x: g.astype(x.dtype), grads, primals)
-
-
-_block.defvjp(_block_forward, _block_backward)
+    return dx[..., : len(layers[0][0].scale)], dlayers, given and dgiven
 
 
 @functools.partial(jax.jit, static_argnames="epsilon")

@@ -18,8 +18,10 @@ from jax import numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import ArrayLike
 
+from jaxckpt._custom_vjp import custom_vjp
 from jaxckpt.layers._arrays import accumulator, as_float, broadcastable, check_count
 from jaxckpt.layers._chunks import Chunk, fold_chunks, sum_to
+from jaxckpt.layers._forward_mode import by_autodiff
 from jaxckpt.layers._sharding import on_mesh
 
 
@@ -172,7 +174,7 @@ def _filter_chunk(
     return stages
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnames=("sweeps", "chunk_size"))
 def _forward(
     x: jax.Array, pair: Sequence[jax.Array], sweeps: Sequence[_Sweep], chunk_size: int
 ) -> jax.Array:
@@ -186,9 +188,14 @@ def _forward(
     return fold_chunks(step, jnp.zeros_like(x), x.shape[1], chunk_size)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(sweeps: Sequence[_Sweep], chunk_size: int, saved: Any, dy: jax.Array) -> Any:
-    x, pair = saved
+@functools.partial(jax.jit, static_argnames=("sweeps", "chunk_size"))
+def _backward(
+    dy: jax.Array,
+    x: jax.Array,
+    pair: Sequence[jax.Array],
+    sweeps: Sequence[_Sweep],
+    chunk_size: int,
+) -> Any:
     shared = [w.shape[1] == 1 for w in pair]
     pair = _if_shared(_lay_out, pair, shared)
 
@@ -210,5 +217,13 @@ def _backward(sweeps: Sequence[_Sweep], chunk_size: int, saved: Any, dy: jax.Arr
     return dx, tuple(_if_shared(_restore, dpair, shared))
 
 
-_filter = jax.custom_vjp(_forward, nondiff_argnums=(2, 3))
-_filter.defvjp(lambda x, pair, *options: (_filter(x, pair, *options), (x, pair)), _backward)
+@custom_vjp
+def _filter(
+    ctx: Any, x: jax.Array, pair: Sequence[jax.Array], sweeps: Sequence[_Sweep], chunk_size: int
+) -> jax.Array:
+    ctx.save(x=x, pair=pair, sweeps=sweeps, chunk_size=chunk_size)
+    return _forward(x, pair, sweeps, chunk_size)
+
+
+_filter.backward(lambda ctx, dy: _backward(dy, **vars(ctx.saved)))
+_filter.jvp(lambda ctx, tangents: by_autodiff(_forward, ctx, tangents, **vars(ctx.saved)))

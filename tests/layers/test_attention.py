@@ -11,6 +11,7 @@ from jaxckpt.layers import attention
 from tests.layers.checks import assert_close, assert_same, gradient_memory, normal, uniform
 
 plain = jax.nn.dot_product_attention
+LENGTHS = np.array([6, 3], np.int32)
 
 
 def qkv(queries=7, keys=7, heads=4, key_heads=2, features=3):
@@ -26,6 +27,9 @@ def qkv(queries=7, keys=7, heads=4, key_heads=2, features=3):
         ((11, 5, 2, 2), {"is_causal": True}),
         ((1, 9, 2, 1), {"mask": uniform(2, 1, 1, 9) < 0.5}),
         ((8, 1, 1, 1), {}),
+        ((13, 13, 2, 1), {"local_window_size": (3, 1)}),
+        ((13, 6, 2, 1), {"local_window_size": 2, "is_causal": True}),
+        ((7, 9, 2, 1), {"query_seq_lengths": LENGTHS, "key_value_seq_lengths": LENGTHS - 3}),
         ((7, 7, 4, 2), {"mask": uniform(2, 4, 7, 7) < 0.3, "is_causal": True}),
         ((7, 7, 4, 2), {"mask": np.zeros((7, 1), bool)}),
         ((7, 7, 4, 2), {"bias": np.where(np.tri(7, k=-1), 0, np.float32(-1e30))}),
@@ -76,33 +80,46 @@ def test_memory_is_a_twentieth():
     assert 20 * gradient_memory(attention, *shapes) <= gradient_memory(plain, *shapes)
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "options", "fused"),
-    [
-        ("9.0", jnp.bfloat16, {"is_causal": True}, True),
-        ("7.5", jnp.bfloat16, {}, False),
-        ("gfx942", jnp.bfloat16, {}, False),
-        ("9.0", jnp.float32, {}, False),
-        ("9.0", jnp.bfloat16, {"mask": np.tri(4, dtype=bool)}, False),
-    ],
-)
-def test_hands_over_to_cudnn_where_it_applies(monkeypatch, capability, dtype, options, fused):
-    asked = []
+def test_a_window_skips_the_tiles_outside_it():
+    def count(**options):
+        fun = functools.partial(attention, chunk_size=4, **options)
+        return flops(jax.make_jaxpr(fun)(*qkv(32, 32)).jaxpr)
 
+    assert count(local_window_size=(4, 0)) / count() == 15 / 64
+
+
+def test_the_traced_program_does_not_depend_on_the_attached_device(monkeypatch):
+    def traced():
+        args = (x.astype(jnp.bfloat16) for x in qkv(4, 4, features=8))
+        return str(jax.make_jaxpr(lambda *args: attention(*args, is_causal=True))(*args))
+
+    here = traced()
+    monkeypatch.setattr(
+        jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability="9.0")]
+    )
+    assert traced() == here
+
+
+def test_cudnn_gets_every_option(monkeypatch):
     def fake(*args, implementation, **kwargs):
         asked.append(implementation)
         return plain(*args, **kwargs)
 
-    device = types.SimpleNamespace(compute_capability=capability)
-    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    asked = []
     monkeypatch.setattr(jax.nn, "dot_product_attention", fake)
-    args = [x.astype(dtype) for x in qkv(4, 4, features=8)]
-    ours, reference = (functools.partial(f, **options) for f in (attention, plain))
-    if fused:  # The CPU's own branch runs.
-        assert_same(ours, reference, *args, tolerance=3e-2)
-    else:
-        jax.eval_shape(ours, *args)
-    assert set(asked) == ({"cudnn"} if fused else set())
+    args = *qkv(), normal(7, 7), uniform(7, 7) < 0.9
+    options = {"is_causal": True, "scale": 0.3, "local_window_size": 2, "return_residual": True}
+    options |= {"query_seq_lengths": LENGTHS, "key_value_seq_lengths": LENGTHS + 1}
+    assert_close(attention(*args, implementation="cudnn", **options), plain(*args, **options))
+    assert asked == ["cudnn"]
+
+
+def test_the_residual_is_jaxs():
+    options = {"query_seq_lengths": LENGTHS, "mask": np.tri(7, k=-1, dtype=bool)}
+    found = [f(*qkv(), return_residual=True, **options)[1] for f in (attention, plain)]
+    np.testing.assert_allclose(*found, rtol=1e-5, atol=1e-6, strict=True)
+    grads = jax.grad(lambda q: attention(q, q, q, return_residual=True)[1].sum())(qkv()[0])
+    assert not grads.any()
 
 
 @pytest.mark.parametrize(
@@ -116,6 +133,11 @@ def test_hands_over_to_cudnn_where_it_applies(monkeypatch, capability, dtype, op
         ({"mask": normal(7, 7)}, TypeError, "as bias"),
         ({"mask": np.ones((2, 7, 7), bool)}, ValueError, "mask has shape"),
         ({"bias": normal(7, 6)}, ValueError, "bias has shape"),
+        ({"query": normal(2, 7, 4, 3)}, TypeError, "q and query are the same"),
+        ({"v": None}, TypeError, "v is missing"),
+        ({"query_seq_lengths": np.ones(3, int)}, ValueError, "query_seq_lengths has shape"),
+        ({"local_window_size": (1, 2, 3)}, TypeError, "local_window_size"),
+        ({"implementation": "flash"}, ValueError, "implementation"),
         ({"scale": normal(3)}, ValueError, "scale has shape"),
     ],
 )

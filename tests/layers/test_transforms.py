@@ -19,6 +19,14 @@ def test_finite_differences_to_second_order(case):
 
 
 @each_layer
+def test_forward_over_reverse_is_reverse_over_reverse(case):
+    gradient = jax.grad(lambda x: jnp.sin(case.layer(x, case.params)).sum())
+    direction = case.x[::-1]
+    forward = jax.jit(lambda x: jax.jvp(gradient, (x,), (direction,))[1])(case.x)
+    assert_close(forward, jax.jit(lambda x: jax.vjp(gradient, x)[1](direction)[0])(case.x), 1e-3)
+
+
+@each_layer
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 4e-2), (jnp.float16, 5e-3)])
 def test_half_precision(case, dtype, tolerance):
     args = jax.tree.map(lambda x: x.astype(dtype), (case.x, case.params))
