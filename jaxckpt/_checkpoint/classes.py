@@ -12,9 +12,10 @@ Wrap = Callable[[Any, Options], Any]
 
 
 def with_checkpointed_methods(
-    target: Any, methods: str | Sequence[str], wrap: Wrap, options: Options
+    target: Any, methods: str | Sequence[str] | None, wrap: Wrap, options: Options
 ) -> Any:
     """For a class, a subclass of the same name. For an instance, a second handle on its state."""
+    methods = "__call__" if methods is None else methods
     names = (methods,) if isinstance(methods, str) else tuple(methods)
     if isinstance(target, type):
         return _subclass(target, names, wrap, options)
