@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._checkpoint.jaxprs import Flat, as_function, chained, opened, split
-from jaxckpt._checkpoint.names import warn_of_unmatched_names
+from jaxckpt._checkpoint.names import warn_of_idle_names
 from jaxckpt._checkpoint.policy import Policy, PolicyLike, as_policy, everything
 from jaxckpt._checkpoint.program import run_checkpointed
 from jaxckpt._loops.levels import check_count
@@ -67,7 +67,7 @@ def checkpoint_sequential(
     captured = capture(call, watch=Snapshot({"x": x, "functions": chain}))
     try:
         jaxpr = opened(captured.jaxpr)
-        warn_of_unmatched_names(kept, jaxpr, "checkpoint_sequential")
+        warn_of_idle_names(kept, jaxpr, "checkpoint_sequential")
         offsets = _offsets(jaxpr.eqns, len(chain))
         if segments is None:
             starts = choose_cuts(*_costs(_parts(jaxpr, offsets)))

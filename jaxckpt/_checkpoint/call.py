@@ -16,7 +16,7 @@ import jax
 
 from jaxckpt._checkpoint.dynamic import call_dynamic
 from jaxckpt._checkpoint.eager import copy_numpy_operands, is_eager
-from jaxckpt._checkpoint.names import warn, warn_of_unmatched_names
+from jaxckpt._checkpoint.names import warn, warn_of_idle_names
 from jaxckpt._checkpoint.policy import Policy, PolicyLike, as_policy, everything
 from jaxckpt._checkpoint.program import run_checkpointed, uses_remat3
 from jaxckpt._values import Snapshot, capture, innermost
@@ -82,6 +82,8 @@ def call_checkpointed(
     before = Snapshot(roots, parents=parents)
     eager = is_eager()
     if options.dynamic and eager:
+        if any(term._offloads for term in options.policy._terms()):
+            warn(f"With dynamic=True, {label} keeps only its inputs, and offloads nothing.")
         with _one_level_deeper(label):
             return call_dynamic(before, label)
 
@@ -110,7 +112,7 @@ def call_checkpointed(
                 f"The body of {label} runs after the call has returned, so the checkpoint saves no "
                 "memory. Checkpoint the functions that it calls."
             )
-        warn_of_unmatched_names(options.policy, captured.jaxpr.jaxpr, label)
+        warn_of_idle_names(options.policy, captured.jaxpr.jaxpr, label)
         merged = _depth.get() >= _MAX_REMAT3_NESTING and uses_remat3()
         policy = everything if merged else options.policy
         # Eager passes are separate programs, which no compiler can merge.

@@ -10,15 +10,17 @@ from typing import Any, ClassVar, TypeAlias
 
 import jax
 from jax.ad_checkpoint import Offloadable, Recompute
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primitives
 
 from jaxckpt._base.sizes import nbytes, parse_size
+from jaxckpt._checkpoint.ties import FIND_THEIR_RESULT
 
 PolicyLike: TypeAlias = "Policy | Callable[..., Any] | str | None"
 # False: recompute the value. True: keep it on the device. Otherwise, where to move it.
 Fate: TypeAlias = bool | Offloadable
 
 _STOCK = jax.checkpoint_policies
+_VIEWS = ("broadcast_in_dim", "reshape")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Policy(abc.ABC):
 
     # Whether JAX, which shows a policy one operation at a time, can apply this rule exactly.
     _by_operation: ClassVar[bool] = True
+    _offloads: ClassVar[bool] = False
 
     @abc.abstractmethod
     def _fate(self, value: Value) -> Fate: ...
@@ -55,12 +58,23 @@ class Policy(abc.ABC):
         if not isinstance(primitive, Primitive):
             raise TypeError(f"{self!r} is already a policy. Pass it without calling it.")
 
+        if primitive.name in FIND_THEIR_RESULT and self._keeps_no_comparison(operands):
+            return False
+        # That derivative reads the maximum reshaped. A policy by size keeps a view's source anyway.
+        if primitive.name in _VIEWS and any(isinstance(t, _SmallerThan) for t in self._terms()):
+            return False
+
         def size() -> int:
             results, _ = primitive.abstract_eval(*operands, **params)
             return sum(map(nbytes, results if primitive.multiple_results else [results]))
 
         named = [params["name"]] if primitive.name == "name" else []
         return self._fate(Value(primitive, operands, params, named, size))
+
+    def _keeps_no_comparison(self, operands: Sequence[Any]) -> bool:
+        """Whether JAX would compare recomputed operands with their maximum, if that were kept."""
+        operand = max(operands, key=nbytes)
+        return not self(primitives.eq_p, operand, operand)
 
     def __or__(self, other: PolicyLike) -> "Policy":
         return _Either(self, as_policy(other))
@@ -137,6 +151,7 @@ class _SmallerThan(Policy):
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Offload(Policy):
     _by_operation = False
+    _offloads = True
     policy: Policy
 
     def _fate(self, value: Value) -> Fate:

@@ -5,22 +5,19 @@ Three things keep that from being one call:
 - An effect or host callback must not run again, so the program is cut there, and only the pure
   stretches between the cuts are checkpointed.
 - Recomputing a scan as a whole stores every step's intermediates, so its body is checkpointed too.
-- JAX shows a policy each operation alone, without its result's size or later names. For a policy
-  that needs those, the values to keep are chosen here, and tagged.
+- Some policies need more than JAX shows them, so `keeping` chooses for them, and tags the values.
 """
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.ad_checkpoint import Offloadable, checkpoint_name
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import (
     ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
-    DropVar,
     Jaxpr,
     JaxprEqn,
     Var,
@@ -44,11 +41,9 @@ from jaxckpt._checkpoint.jaxprs import (
     rewritten,
     split,
 )
-from jaxckpt._checkpoint.names import name_given_by
-from jaxckpt._checkpoint.policy import Policy, Value, everything, nothing
+from jaxckpt._checkpoint.keeping import Keeping
+from jaxckpt._checkpoint.policy import Policy, everything
 from jaxckpt._values import trace_flat
-
-_TAG = "jaxckpt:"
 
 
 def run_checkpointed(closed: ClosedJaxpr, policy: Policy, prevent_cse: bool) -> Sequence[Any]:
@@ -58,8 +53,9 @@ def run_checkpointed(closed: ClosedJaxpr, policy: Policy, prevent_cse: bool) -> 
     jaxpr = opened(closed)
     key = jaxpr_key(jaxpr)
     if key is None:
-        direct = _as_one_operation(jaxpr, policy, prevent_cse)
-        return (direct or _checkpointed(jaxpr, policy, prevent_cse))(*closed.consts)
+        keeping = Keeping(jaxpr, policy)
+        direct = _as_one_operation(jaxpr, keeping, prevent_cse)
+        return (direct or _checkpointed(jaxpr, keeping, prevent_cse))(*closed.consts)
     # Equal layers share one program, which JAX then differentiates and compiles only once.
     keyed = _Keyed((key, jaxpr.debug_info.func_src_info, uses_remat3()), jaxpr)
     return _cached(keyed, policy, prevent_cse)(*closed.consts)
@@ -78,40 +74,41 @@ class _Keyed:
 
 @functools.lru_cache(maxsize=256)
 def _cached(keyed: _Keyed, policy: Policy, prevent_cse: bool) -> Flat:
-    jaxpr = keyed.jaxpr
-    if direct := _as_one_operation(jaxpr, policy, prevent_cse):
+    jaxpr, keeping = keyed.jaxpr, Keeping(keyed.jaxpr, policy)
+    if direct := _as_one_operation(jaxpr, keeping, prevent_cse):
         return direct
     avals = [var.aval for var in jaxpr.invars]
-    closed = trace_flat(_checkpointed(jaxpr, policy, prevent_cse), avals, "checkpoint")
+    closed = trace_flat(_checkpointed(jaxpr, keeping, prevent_cse), avals, "checkpoint")
     return functools.partial(eval_jaxpr, closed.jaxpr, closed.consts)
 
 
-def _as_one_operation(jaxpr: Jaxpr, policy: Policy, prevent_cse: bool) -> Flat | None:
+def _as_one_operation(jaxpr: Jaxpr, keeping: Keeping, prevent_cse: bool) -> Flat | None:
     """A shortcut for when `_checkpointed` would trace the program again only to wrap it."""
-    params = _remat_params(policy, prevent_cse, uses_remat3())
-    awkward = (has_effects(e) or _holds_heavy_scan(e) for e in jaxpr.eqns)
-    if params is None or not _by_operation(policy) or any(awkward):
+    if keeping.tags or any(has_effects(e) or _holds_heavy_scan(e) for e in jaxpr.eqns):
+        return None
+    params = _remat_params(keeping.for_jax, prevent_cse, uses_remat3())
+    if params is None:
         return None
     return functools.partial(primitives.remat_p.bind, **{**params, "jaxpr": jaxpr})
 
 
 @functools.lru_cache(maxsize=256)
-def _remat_params(policy: Policy, prevent_cse: bool, remat3: bool) -> dict[str, Any] | None:
+def _remat_params(policy: Any, prevent_cse: bool, remat3: bool) -> dict[str, Any] | None:
     """The parameters of the operation that `remat` makes, if it makes only that one."""
-    probe = remat(lambda x: [-x], policy=_for_jax(policy), prevent_cse=prevent_cse)
+    probe = remat(lambda x: [-x], policy=policy, prevent_cse=prevent_cse)
     eqns = trace_flat(probe, [0.0], "probe").jaxpr.eqns
     return eqns[0].params if [e.primitive for e in eqns] == [primitives.remat_p] else None
 
 
-def _checkpointed(jaxpr: Jaxpr, policy: Policy, prevent_cse: bool) -> Flat:
+def _checkpointed(jaxpr: Jaxpr, keeping: Keeping, prevent_cse: bool) -> Flat:
     """The program as a function, with its effects outside the checkpoints."""
     steps = []
     for part, pure in _cut(jaxpr):
         if pure:
-            run = _recomputable(part, policy)
-            steps.append((part, remat(run, policy=_for_jax(policy), prevent_cse=prevent_cse)))
+            run = _recomputable(part, keeping, outermost=True)
+            steps.append((part, remat(run, policy=keeping.for_jax, prevent_cse=prevent_cse)))
         else:
-            within = functools.partial(_checkpointed, policy=policy, prevent_cse=prevent_cse)
+            within = functools.partial(_checkpointed, keeping=keeping, prevent_cse=prevent_cse)
             eqns = [rewritten(eqn, within) for eqn in part.eqns]
             steps.append((part, as_function(part_of(part, part.invars, part.outvars, eqns))))
     return chained(jaxpr, steps)
@@ -138,19 +135,17 @@ def _cut(jaxpr: Jaxpr) -> list[tuple[Jaxpr, bool]]:
     return [(piece, number % 2 == 0) for piece, number in zip(pieces, numbers, strict=True)]
 
 
-def _recomputable(jaxpr: Jaxpr, policy: Policy) -> Flat:
+def _recomputable(jaxpr: Jaxpr, keeping: Keeping, *, outermost: bool = False) -> Flat:
     """A pure program as a function, with its scans' bodies checkpointed and kept values tagged."""
-    tagging = not _by_operation(policy)
     eqns = []
     for eqn in jaxpr.eqns:
         if _is_heavy_scan(eqn):
             # XLA merges nothing across the steps of a loop.
-            eqn = rewritten(eqn, lambda body: _checkpointed(body, policy, False))
-        elif tagging or _holds_heavy_scan(eqn):
-            eqn = rewritten(eqn, lambda body: _recomputable(body, policy))
+            eqn = rewritten(eqn, lambda body: _checkpointed(body, keeping, False))
+        elif keeping.tags or _holds_heavy_scan(eqn):
+            eqn = rewritten(eqn, lambda body: _recomputable(body, keeping))
         eqns.append(eqn)
-    jaxpr = part_of(jaxpr, jaxpr.invars, jaxpr.outvars, eqns)
-    return _tagged(jaxpr, policy) if tagging else as_function(jaxpr)
+    return keeping.tagged(part_of(jaxpr, jaxpr.invars, jaxpr.outvars, eqns), outermost=outermost)
 
 
 def _is_heavy_scan(eqn: JaxprEqn) -> bool:
@@ -174,56 +169,3 @@ def _bytes_made(jaxpr: Jaxpr) -> int:
         max([sum(nbytes(var.aval) for var in eqn.outvars), *map(_bytes_made, inner_jaxprs(eqn))])
         for eqn in jaxpr.eqns
     )
-
-
-def _by_operation(policy: Policy) -> bool:
-    return all(term._by_operation for term in policy._terms())
-
-
-def _for_jax(policy: Policy) -> Callable[..., Any] | None:
-    if policy == nothing:
-        return None
-    return policy if _by_operation(policy) else _keep_tagged
-
-
-def _keep_tagged(primitive: Any, *_: Any, **params: Any) -> bool | Offloadable:
-    if primitive.name != "name" or not params["name"].startswith(_TAG):
-        return False
-    route = params["name"].split(":")[1:]
-    return Offloadable(*route) if len(route) == 2 else True
-
-
-def _tagged(jaxpr: Jaxpr, policy: Policy) -> Flat:
-    """The program as a function that tags the values that `policy` keeps."""
-    # Naming a value makes a new variable. All the names belong to the operation that made it.
-    origin: dict[Any, Any] = {}
-    names = collections.defaultdict(list)
-    for eqn in jaxpr.eqns:
-        if (given := name_given_by(eqn)) is not None and isinstance(eqn.invars[0], Var):
-            source = origin[eqn.outvars[0]] = origin.get(eqn.invars[0], eqn.invars[0])
-            names[source].append(given)
-
-    def tag_for(eqn: JaxprEqn, var: Any) -> str | None:
-        if isinstance(var, DropVar) or not nbytes(var.aval):
-            return None
-        given = names[origin.get(var, var)]
-        if eqn.primitive.name in BODIES and not given:
-            return None  # It was judged inside, by the operation that made it.
-        primitive, params = eqn.primitive, eqn.params
-        if var in origin:
-            primitive, params = primitives.name_p, {"name": name_given_by(eqn)}
-        avals = [x.aval for x in eqn.invars]
-        fate = policy._fate(Value(primitive, avals, params, given, lambda: nbytes(var.aval)))
-        if isinstance(fate, Offloadable):
-            return f"{_TAG}{fate.src}:{fate.dst}"
-        return f"{_TAG}kept" if fate else None
-
-    def step(eqn: JaxprEqn) -> tuple[Jaxpr, Flat]:
-        part = part_of(jaxpr, operands(eqn), eqn.outvars, [eqn])
-        tags = [tag_for(eqn, var) for var in eqn.outvars]
-        return part, lambda *args: [
-            value if tag is None else checkpoint_name(value, tag)
-            for value, tag in zip(eval_jaxpr(part, (), *args), tags, strict=True)
-        ]
-
-    return chained(jaxpr, [step(eqn) for eqn in jaxpr.eqns])

@@ -94,6 +94,65 @@ def test_offloading_works_eagerly():
     assert_same(jax.grad(checkpoint(block, policy=offload(dots)))(*ARGS), jax.grad(block)(*ARGS))
 
 
+def stored_by_a_stack(layer):
+    """The memory spaces of the stacked activations that a scan of checkpointed layers keeps."""
+    step = checkpoint(lambda x, w: (layer(x, w), None), policy=offload(names("x")))
+    backward = jax.make_jaxpr(lambda *args: jax.vjp(lambda *a: lax.scan(step, *a)[0], *args)[1])
+    stored = backward(jnp.ones((2, 3)), jnp.ones((5, 3, 3))).out_avals
+    return [aval.memory_space.name for aval in stored if aval.shape == (5, 2, 3)]
+
+
+def mix(x, w):
+    return x + jnp.tanh(x @ w)
+
+
+def calling_the_host(x, w):
+    x = jaxckpt.name(x, "x")
+    return mix(x, jax.pure_callback(lambda w: w, w, lax.stop_gradient(w)) * w)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: mix(jaxckpt.name(x, "x"), w),
+        lambda x, w: jaxckpt.name(mix(jaxckpt.name(x, "x"), w), "x"),
+        lambda x, w: mix(jaxckpt.name(x, "x"), w) * jnp.sin(x),
+        lambda x, w: jax.jit(lambda x, w: mix(jaxckpt.name(x, "x"), w))(x, w),
+        calling_the_host,
+    ],
+    ids=["input", "both ends", "read unnamed", "jitted", "across a callback"],
+)
+def test_a_named_input_moves_to_the_host(layer):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert stored_by_a_stack(layer) == ["Host"]
+
+
+def test_an_input_named_in_a_call_moves_for_the_readers_outside_it():
+    named = jax.jit(lambda x: jaxckpt.name(x, "x") + 1)
+    assert set(stored_by_a_stack(lambda x, w: named(x) * jnp.sin(x) @ w)) == {"Host"}
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "jitted"])
+def test_a_named_result_that_stays_on_the_device_warns(inner):
+    with pytest.warns(UserWarning, match="can't offload 'x'.*start each with"):
+        assert stored_by_a_stack(inner(lambda x, w: jaxckpt.name(mix(x, w), "x"))) == ["Device"]
+
+
+def test_a_name_in_a_forward_rule_moves_to_the_host():
+    @jax.custom_vjp
+    def exp(x):
+        return jaxckpt.name(jnp.exp(x), "y")
+
+    exp.defvjp(lambda x: (jaxckpt.name(jnp.exp(x), "y"),) * 2, lambda y, g: (g * y,))
+    fun = checkpoint(lambda x, a, *_: exp(x @ a).sum(), policy=offload(names("y")))
+    assert (kept(fun), kept(fun, "Host")) == (set(), {"wide"})
+
+
+def test_a_dynamic_checkpoint_warns_that_it_offloads_nothing():
+    with pytest.warns(UserWarning, match="dynamic=True.*offloads nothing"):
+        checkpoint(block, policy=offload(dots), dynamic=True)(*ARGS)
+
+
 def test_everything_but_a_name_recomputes_that_value_only():
     def extra(policy):
         step = jax.value_and_grad(checkpoint(block, policy=policy), (0, 1, 2, 3))
