@@ -62,15 +62,17 @@ def domain_transform():
 
 
 def rips():
-    import gph
+    from gudhi.sklearn.rips_persistence import RipsPersistence
+
+    forward = RipsPersistence([0, 1], homology_coeff_field=2).fit_transform
 
     def loss(points):
         return sum(jnp.square(jnp.diff(d.bars)).sum() for d in layers.rips_persistence(points))
 
     for count in (300, 1000):
         points = normal(count, 3)
-        peers = {"giotto-ph": functools.partial(gph.ripser_parallel, np.asarray(points), maxdim=1)}
-        title = f"Rips, {count} points, H0 and H1; giotto-ph is forward only"
+        peers = {"GUDHI": functools.partial(forward, [np.asarray(points)])}
+        title = f"Rips, {count} points, H0 and H1; GUDHI is forward only"
         compare(title, {"jaxckpt": loss}, (points,), repeats=10, peers=peers)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxckpt import parity
 from jaxckpt._base.errors import import_extra
 
-_EXTRAS = {"torch": "torch", "transformers": "torch", "gph": "rips"}
+_EXTRAS = {"torch": "torch", "transformers": "torch", "gudhi": "rips", "sklearn": "rips"}
 
 
 class Pair(NamedTuple):

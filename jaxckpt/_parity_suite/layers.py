@@ -14,7 +14,7 @@ from jaxckpt._parity_suite.case import Case, Pair, kernel, load
 
 
 def _attention(rng: Generator) -> Pair:
-    """Causal, with two queries' heads to a key's, in a shape that cuDNN's fused kernel takes."""
+    """Causal, with two query heads to a key head."""
 
     def theirs(q: Any, k: Any, v: Any) -> Any:
         k, v = (x.repeat_interleave(2, 2) for x in (k, v))
@@ -136,5 +136,5 @@ CASES = {
     "custom-vjp": Case(_custom_vjp),
     "dense-block": Case(_dense_block),
     "domain-transform": Case(_domain_transform),
-    "rips-persistence": Case(_rips_persistence, needs=("torch", "gph")),
+    "rips-persistence": Case(_rips_persistence, needs=("torch", "gudhi", "sklearn")),
 }

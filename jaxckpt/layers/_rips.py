@@ -1,6 +1,6 @@
 """Differentiable Vietoris-Rips persistence (Carrière et al., 2021).
 
-Every birth and death is the length of one edge. giotto-ph finds those edges on the host, and JAX
+Every birth and death is the length of one edge. GUDHI finds those edges on the host, and JAX
 measures them again, which is all that a derivative of any order needs.
 """
 
@@ -82,7 +82,7 @@ def rips_persistence(
         >>> loops.bars[loops.mask]
         Array([[4., 5.]], dtype=float32)
     """
-    _giotto()
+    _gudhi()
     points = as_float(points, "points")
     if metric not in ("euclidean", "precomputed"):
         raise ValueError(f'metric={metric!r} must be "euclidean" or "precomputed".')
@@ -112,8 +112,10 @@ def _is_length(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0
 
 
-def _giotto() -> Any:
-    return import_extra("gph", extra="rips", needed_by="rips_persistence")
+def _gudhi() -> Any:
+    return import_extra(
+        "gudhi.sklearn.rips_persistence", extra="rips", needed_by="rips_persistence"
+    )
 
 
 def _diagrams(points: jax.Array, options: _Options) -> tuple[Diagram, ...]:
@@ -166,27 +168,34 @@ def _find_edges(points: Any, *, options: _Options) -> tuple[np.ndarray, np.ndarr
     lengths = squareform(points, checks=False) if options.precomputed else pdist(points)
     if not np.all(lengths >= 0 if options.precomputed else np.isfinite(points)):
         return edges, overflow, np.array(False)
-    limit = options.max_edge_length
-    if np.isinf(lengths).any():
-        limit = min(limit, float(np.finfo(np.float32).max))
-    distances = squareform(lengths.astype(np.float32))
-    finite_0, finite, essential_0, essential = _giotto().ripser_parallel(
-        distances,
-        # No homology is left in higher dimensions, and counting their simplices would overflow.
-        maxdim=min(options.max_dim, max(len(points) // 2 - 1, 0)),
-        thresh=limit,
-        metric="precomputed",
-        return_generators=True,
-    )["gens"]
-    # A vertex is born with the edge from itself to itself.
-    finite = [finite_0[:, [0, 0, 1, 2]], *finite]
-    essential = [essential_0[:, None].repeat(2, 1), *essential]
-    for dim, (bars, births) in enumerate(zip(finite, essential, strict=True)):
-        spans = distances[bars[:, 2], bars[:, 3]] - distances[bars[:, 0], bars[:, 1]]
-        bars = bars[np.argsort(-spans, kind="stable")[: np.count_nonzero(spans > 0)]]
-        if options.infinite_death is not None:
-            births = births[np.argsort(distances[births[:, 0], births[:, 1]], kind="stable")]
-            bars = np.concatenate([np.hstack([births, np.full_like(births, _NEVER)]), bars])
+    # Past this length one point is joined to all the others, and no bar is born or dies.
+    limit = min(options.max_edge_length, squareform(lengths).max(1).min())
+    order = np.flatnonzero(
+        (lengths.astype(points.dtype) <= points.dtype.type(limit)) & np.isfinite(lengths)
+    )
+    order = order[np.argsort(lengths[order])]
+    # An edge enters at its rank in place of its length, so that a birth or death names its edge.
+    ranks = np.full(len(lengths), np.inf)
+    ranks[order] = np.arange(1, len(order) + 1)
+    diagrams = (
+        _gudhi()
+        .RipsPersistence(range(dims), len(order), "full distance matrix", homology_coeff_field=2)
+        .fit_transform([squareform(ranks)])[0]
+    )
+    # Rank 0 is the birth of a vertex, and the last rank is never.
+    length = np.concatenate([[0], lengths[order].astype(points.dtype), [np.inf]])
+    pair = np.concatenate([[0], order, [0]])
+    row_starts = np.cumsum([0, *range(len(points) - 1, 0, -1)])
+    for dim, diagram in enumerate(diagrams):
+        bars = np.minimum(diagram, len(order) + 1).astype(int).reshape(-1, 2)
+        births, deaths = length[bars].T
+        wanted = (births < deaths) & (np.isfinite(deaths) | (options.infinite_death is not None))
+        bars = bars[wanted][np.lexsort((births[wanted], (births - deaths)[wanted]))]
         overflow[dim] = len(bars) > options.max_bars
-        edges[dim, : len(bars)] = np.sort(bars[: options.max_bars].reshape(-1, 2, 2))
+        bars = bars[: options.max_bars]
+        rows = np.searchsorted(row_starts, pair[bars], "right") - 1
+        found = np.stack([rows, pair[bars] - row_starts[rows] + rows + 1], -1)
+        # A vertex is born with an edge from a point to itself.
+        found[bars == 0], found[bars > len(order)] = 0, _NEVER
+        edges[dim, : len(bars)] = found
     return edges, overflow, np.array(True)

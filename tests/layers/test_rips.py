@@ -1,10 +1,10 @@
 import sys
 
-import gph
 import gudhi
 import jax
 import numpy as np
 import pytest
+from gudhi.sklearn.rips_persistence import RipsPersistence
 from jax import numpy as jnp
 from scipy.spatial.distance import cdist
 
@@ -89,6 +89,14 @@ def test_infinite_bars(infinite, deaths):
     assert diagram.bars[diagram.mask, 1].tolist() == deaths
 
 
+@pytest.mark.parametrize("max_dim", [0, 2])
+def test_edges_of_one_float32_length_are_told_apart(max_dim):
+    # Two edges have the length 4, and only one of them joins two components.
+    points = jnp.array([[0.0, 0], [4, 0], [2, 1], [-4, 0]])
+    grad = jax.grad(lambda p: rips_persistence(p, max_dim=max_dim)[0].bars[0, 1])
+    assert grad(points).tolist() == [[1, 0], [0, 0], [0, 0], [-1, 0]]
+
+
 def test_no_points():
     diagrams = rips_persistence(jnp.zeros((0, 2)), max_bars=3, infinite="keep")
     assert [(d.bars.shape, d.mask.any(), d.overflow) for d in diagrams] == [((3, 2), 0, 0)] * 2
@@ -113,15 +121,17 @@ def test_invalid_input_gives_nan(bad, metric):
     ],
 )
 def test_one_host_call(monkeypatch, wrap):
-    calls, real = [], gph.ripser_parallel
-    monkeypatch.setattr(gph, "ripser_parallel", lambda *a, **k: calls.append(1) or real(*a, **k))
+    calls, real = [], RipsPersistence.fit_transform
+    monkeypatch.setattr(
+        RipsPersistence, "fit_transform", lambda *a, **k: calls.append(1) or real(*a, **k)
+    )
     loss = wrap(lambda p: total_length(jnp.tanh(p)) ** 2)
     jax.block_until_ready(jax.jit(jax.value_and_grad(loss))(CLOUD))
     assert len(calls) == 1
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gph", None)
+    monkeypatch.setitem(sys.modules, "gudhi.sklearn.rips_persistence", None)
     with pytest.raises(ImportError, match=r"\[rips\]"):
         rips_persistence(CLOUD)
 
