@@ -6,7 +6,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: demo setup test test-accelerators lint format bench docs clean
+.PHONY: demo setup test test-accelerators lint format bench bench-h100 docs clean
 
 demo: $(VENV)/.core
 	$(BIN)/jaxckpt train --budget 25%
@@ -31,7 +31,11 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format .
 
 bench: $(VENV)/.test
-	$(BIN)/python -m bench.planner --depth --write $(ARGS)
+	$(BIN)/python -m bench.planner --write $(ARGS)
+
+# Compiles for H100s, and needs none.
+bench-h100: $(VENV)/.test $(VENV)/.gpu
+	JAX_PLATFORMS=cpu $(BIN)/python -m bench.h100 --write $(ARGS)
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict

@@ -127,7 +127,7 @@ def _unnamed(traced):
 
 
 def chunked(loss, chunks):
-    """A language model's loss, with its logits made a chunk at a time and again for the gradient."""
+    """A language model's loss. Its logits are made a chunk at a time, and again for gradients."""
 
     def split(x):
         return jnp.moveaxis(x.reshape(len(x), chunks, -1, *x.shape[2:]), 1, 0)
@@ -168,8 +168,8 @@ def fewest_parts(recipe, memory, budget, batch):
 def mixes(memory, budget, *, batch, chunks=(1,), scans=False):
     """The mixes that could be the fastest in `budget`.
 
-    For each policy, count of chunks and kind of scan, that is the one with the fewest micro-batches.
-    Nested scans only add work, so they are tried where they could save micro-batches.
+    For each policy, count of chunks and kind of scan, that is the one with the fewest
+    micro-batches. Nested scans only add work, so they are tried where they could save some.
     """
     found = []
     for policy in (None, *POLICIES):
@@ -177,7 +177,6 @@ def mixes(memory, budget, *, batch, chunks=(1,), scans=False):
             flat = fewest_parts(Recipe(policy, count), memory, budget, batch)
             found.append(flat)
             if scans and (flat is None or flat.parts > 1):
-                found.append(
-                    fewest_parts(Recipe(policy, count, nested=True), memory, budget, batch)
-                )
+                nested = Recipe(policy, count, nested=True)
+                found.append(fewest_parts(nested, memory, budget, batch))
     return [recipe for recipe in found if recipe]

@@ -1,13 +1,15 @@
 """Plans against the expert's recipe at real sizes, compiled for H100s. Nothing is run.
 
-JAX_PLATFORMS=cpu python -m bench.h100 [CASE ...] [--layers N] [--attention KIND] [--search] [--write]
+JAX_PLATFORMS=cpu python -m bench.h100 [CASE ...] [--layers N] [--search] [--write]
 """
 
 import argparse
+import collections
 import dataclasses
 import functools
 import math
 import os
+import sys
 import time
 
 import jax
@@ -17,7 +19,7 @@ import jaxckpt
 from bench import baselines
 from bench.baselines import PER_BLOCK, Recipe
 from bench.llama import ATTENTION, Sizes, llama
-from bench.tables import Section, spread
+from bench.tables import Table, method_of, spread
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.devices.target import target_of
 
@@ -105,59 +107,86 @@ def compiled(step, shapes):
     return found._replace(seconds=found.workload.timing(ROOFLINE).seconds)
 
 
-def measure(name, options, section):
-    """Adds a case's rows, and returns for each kind of attention its ratios by their names."""
-    case = CASES[name]
+def measure(name, options):
+    """The figures of a case's steps, by method."""
+    case, steps = CASES[name], {}
     fused = case.model("cuDNN", options.layers)
     by_hand = functools.cache(lambda recipe: compiled(recipe.step(fused), fused.shapes))
     recipe = Recipe(PER_BLOCK, chunks=case.batch * case.length // CHUNK)
-    expert, plain = by_hand(recipe), by_hand(Recipe())
+    expert = by_hand(recipe)
 
-    def show(method, found, planning=""):
-        sent = f"{found.sent / plain.sent:.2f}x" if plain.sent else ""
-        figures = f"{found.memory / 2**30:.2f}", f"{1e3 * found.seconds:.0f}"
-        section.row(
-            name, method, *figures, f"{found.seconds / expert.seconds:.2f}x", sent, planning
-        )
+    def add(method, found, **others):
+        steps[method] = {"memory": found.memory, "seconds": found.seconds, "sent": found.sent}
+        steps[method] |= others
 
-    show("plain", plain)
-    show(f"recipe: {recipe}", expert)
-    best = None
+    add("plain", by_hand(Recipe()))
+    add(f"recipe: {recipe}", expert)
     if options.search:
         chunks = (recipe.chunks // 2, recipe.chunks, recipe.chunks * 2)
         found = baselines.mixes(
             lambda mix: by_hand(mix).memory, expert.memory, batch=case.batch, chunks=chunks
         )
         best = min([recipe, *found], key=lambda mix: by_hand(mix).seconds)
-        show(f"best mix: {best}", by_hand(best))
+        add(f"best mix: {best}", by_hand(best))
 
-    ratios = {}
     for attention in options.attention:
-        model, start = case.model(attention, options.layers), time.perf_counter()
+        model, start = case.model(attention, options.layers), time.process_time()
         plan = jaxckpt.plan(model.loss, *model.shapes, budget=expert.memory, device="h100")
-        planning = time.perf_counter() - start
+        planning = time.process_time() - start
         ours = compiled(jax.value_and_grad(plan.apply(model.loss)), model.shapes)
-        show(f"plan, {attention} attention", ours, f"{planning:.0f}")
+        add(f"plan, {attention} attention", ours, planning=planning, predicted=plan.seconds)
         if options.verbose:
             print(plan, ours.timing, sep="\n")
-        assert ours.memory <= expert.memory, f"{name} is over its budget"
-        cards = "8 cards" if case.cards > 1 else "One card"
-        ratios[f"{cards}, {attention} attention, time over the recipe's"] = (
-            ours.seconds / expert.seconds
+        if ours.memory > expert.memory:
+            return {"steps": steps, "failure": "its plan is over the budget"}
+    return {"steps": steps}
+
+
+def rows(name, figures):
+    steps = figures["steps"]
+    plain, expert = steps["plain"], method_of(steps, "recipe")
+    for method, step in steps.items():
+        yield (
+            name,
+            method,
+            f"{step['seconds'] / expert['seconds']:.2f}",
+            f"{1e3 * step['seconds']:.0f}",
+            f"{step['memory'] / 2**30:.2f}",
+            f"{step['sent'] / plain['sent']:.2f}" if plain["sent"] else "",
+            f"{step['planning']:.0f}" if "planning" in step else "",
         )
-        if best:
-            ratios[f"{cards}, {attention} attention, time over the best mix's"] = (
-                ours.seconds / by_hand(best).seconds
-            )
-        if plain.sent:
-            ratios[f"{cards}, {attention} attention, bytes sent over the plain step's"] = (
-                ours.sent / plain.sent
-            )
-        if seconds := getattr(plan, "seconds", None):
-            ratios[f"`plan.seconds` over this table's time, {attention} attention"] = (
-                seconds / ours.seconds
-            )
-    return ratios
+
+
+def summary(results):
+    claims, errors = collections.defaultdict(dict), []
+    for name, figures in results.items():
+        steps = figures["steps"]
+        for attention in ATTENTION:
+            if not (ours := steps.get(f"plan, {attention} attention")):
+                continue
+            kind = f"{'8 cards' if CASES[name].cards > 1 else 'One card'}, {attention} attention"
+            for peer in ("recipe", "best mix"):
+                if theirs := method_of(steps, peer):
+                    ratio = ours["seconds"] / theirs["seconds"]
+                    claims[f"{kind}, time over the {peer}'s"][name] = ratio
+            if sent := steps["plain"]["sent"]:
+                claims[f"{kind}, bytes sent over the plain step's"][name] = ours["sent"] / sent
+            errors.append(ours["predicted"] / ours["seconds"])
+    yield from (f"- {claim}: {spread(claims[claim])}." for claim in sorted(claims, reverse=True))
+    if errors:
+        yield f"- `plan.seconds` over this table's time: {min(errors):.2f}x to {max(errors):.2f}x."
+
+
+H100 = Table(
+    "h100",
+    "H100: compiled and modelled, not run",
+    CASES,
+    ("Case", "Method", "Time, of recipe", "ms", "GiB", "Sent, of plain", "Planning, s"),
+    measure,
+    rows,
+    summary,
+    command="make bench-h100",
+)
 
 
 def main():
@@ -167,23 +196,15 @@ def main():
     parser.add_argument("--attention", nargs="*", choices=ATTENTION, default=list(ATTENTION))
     parser.add_argument("--search", action="store_true", help="find the best mix by hand, too")
     parser.add_argument("--verbose", action="store_true", help="print each plan")
-    parser.add_argument("--write", action="store_true", help="write the table to docs/results.md")
+    parser.add_argument("--write", action="store_true", help="record each case in docs/results.md")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"{', '.join(unknown)} is not one of: {', '.join(CASES)}")
     if options.write and options.layers:
         parser.error("--write records whole models, so leave out --layers")
     os.environ["JAXCKPT_CACHE_DIR"] = ""
-
-    section, summary = Section("H100, compiled and modelled"), {}
-    section.add(f"Written by `make bench-h100` on jax {jax.__version__}. Nothing was run.")
-    section.header("Case", "Method", "GiB", "ms", "Of recipe", "Sent", "Planning, s", left=2)
-    for name in options.cases or CASES:
-        for claim, ratio in measure(name, options, section).items():
-            summary.setdefault(claim, {})[name] = ratio
-    section.add("", *(f"- {claim}: {spread(summary[claim])}." for claim in sorted(summary)))
-    if options.write:
-        section.write()
+    if failures := H100.run(options.cases or CASES, options):
+        sys.exit(f"These failed: {', '.join(failures)}.")
 
 
 if __name__ == "__main__":

@@ -34,3 +34,26 @@ CASES = {
     ),
     "LSTM": ("lstm", {"batch": 32, "length": 2000, "width": 128, "vocab": 64}),
 }
+
+# These have no twin in PyTorch.
+MORE_CASES = {
+    "SSM": (
+        "state_space",
+        {"batch": 4, "length": 256, "width": 128, "layers": 4, "state": 8, "vocab": 2048},
+    ),
+    "ODE": ("neural_ode", {"batch": 512, "width": 32, "hidden": 128, "steps": 100}),
+    "forces": ("force_field", {"atoms": 1024, "edges": 16384, "width": 128, "layers": 4}),
+    "CLIP": (
+        "contrastive",
+        {"batch": 128, "length": 32, "width": 128, "layers": 3, "heads": 4, "vocab": 4096},
+    ),
+}
+
+# The builders whose loss is a mean over examples that never meet, and the axis of those. In the
+# others, batch statistics, routing, edges or negatives would change with gradient accumulation.
+BATCH_AXIS = {
+    **dict.fromkeys(["gpt2", "decoder", "bart", "vit", "state_space", "neural_ode"], 0),
+    "lstm": 1,
+}
+# Those that end in logits for each token, of which a loss can take a chunk at a time.
+LANGUAGE_MODELS = {"gpt2", "decoder", "bart", "moe", "state_space"}

@@ -5,6 +5,7 @@ Prints, as JSON, each method's peak bytes, share of the plain peak, extra FLOPs 
 
 import functools
 import json
+import os
 import sys
 import time
 
@@ -244,7 +245,8 @@ def main(name):
             found[f"torch.compile, budget {budget}"] = measure(compiled, parameters)
     memory, work, seconds = found["torch"]
     rows = {m: [a, a / memory, max(b / work - 1, 0), c / seconds] for m, (a, b, c) in found.items()}
-    print(json.dumps(rows))
+    version = torch.__version__.partition("+")[0]
+    print(json.dumps(rows | {"setting": f"PyTorch {version}, {os.cpu_count()} cores"}))
 
 
 if __name__ == "__main__":

@@ -1,23 +1,36 @@
-"""Printing a benchmark's table as it grows, and writing it into docs/results.md."""
+"""Printing a benchmark's table as it grows, and writing it into docs/results.md.
 
+Each case's figures are kept in bench/measured/ as soon as they are known, and the page is written
+from all that is there. So a run may cover a few cases, or be stopped.
+"""
+
+import dataclasses
+import json
+import os
 import re
 import statistics
+import traceback
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
+
+import jax
 
 from jaxckpt._base.files import replacing
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
+MEASURED = Path(__file__).resolve().with_name("measured")
 
 
 class Section:
     """The lines under one heading of a page."""
 
-    def __init__(self, title):
-        self.title, self.lines = title, []
+    def __init__(self, title, *, quiet=False):
+        self.title, self.lines, self._quiet = title, [], quiet
 
     def add(self, *lines):
         self.lines += lines
-        print(*lines, sep="\n", flush=True)
+        if not self._quiet:
+            print(*lines, sep="\n", flush=True)
 
     def header(self, *columns, left=1):
         """Starts a table, whose columns after the first `left` hold figures."""
@@ -28,8 +41,9 @@ class Section:
     def row(self, *cells):
         self.add(f"| {' | '.join(map(str, cells))} |")
 
-    def write(self, path=DOCS / "results.md"):
+    def write(self, path=None):
         """Replaces the page's section of this title, or adds it at the end."""
+        path = path or DOCS / "results.md"
         new = "\n".join([f"## {self.title}", "", *self.lines]).rstrip()
         parts = [p.rstrip() for p in re.split(r"(?m)^(?=## )", path.read_text(encoding="utf-8"))]
         ours = [part.partition("\n")[0] == f"## {self.title}" for part in parts]
@@ -37,6 +51,96 @@ class Section:
         with replacing(path) as scratch:
             text = "\n\n".join(parts if any(ours) else [*parts, new])
             scratch.write_text(text + "\n", encoding="utf-8")
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """One table of the results.
+
+    Attributes:
+        name: What the command line and bench/measured/ call it.
+        title: Its heading.
+        cases: The names of all its cases.
+        columns: Its columns, of which the first `left` hold words.
+        measure: From a case's name and the command's options to its figures, as a JSON object.
+        rows: From a case's name and its figures to its rows.
+        summary: From the figures by case to the lines under the table.
+        command: What writes it.
+    """
+
+    name: str
+    title: str
+    cases: Collection[str]
+    columns: Sequence[str]
+    measure: Callable[..., dict]
+    rows: Callable[[str, dict], Iterable[Sequence[object]]]
+    summary: Callable[[dict], Iterable[str]] = lambda results: ()
+    command: str = "make bench"
+    left: int = 2
+
+    def run(self, names, options):
+        """Measures some cases, and with `options.write` records each. Returns those that failed."""
+        section, results = Section(self.title), {}
+        print(f"\n## {self.title}")
+        section.header(*self.columns, left=self.left)
+        for name in names:
+            try:
+                figures = self.measure(name, options)
+            except Exception as error:  # One model's failure is a result, and the others go on.
+                traceback.print_exc()
+                figures = {"failure": f"`{type(error).__name__}`"}
+            results[name] = {"setting": f"jax {jax.__version__}, {os.cpu_count()} cores"} | figures
+            self._add_rows(section, {name: results[name]})
+            if options.write:
+                self.record(name, results[name])
+        self._add_summary(section, results)
+        return [name for name, figures in results.items() if "failure" in figures]
+
+    def stored(self):
+        """The figures that have been recorded, by case."""
+        path = MEASURED / f"{self.name}.json"
+        found = json.loads(path.read_bytes()) if path.exists() else {}
+        return {name: found[name] for name in self.cases if name in found}
+
+    def record(self, name, figures):
+        results = self.stored() | {name: figures}
+        lines = (f"{json.dumps(case)}: {json.dumps(each)}" for case, each in results.items())
+        with replacing(MEASURED / f"{self.name}.json") as scratch:
+            scratch.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+        self.write()
+
+    def write(self):
+        """Writes the table's section of the page."""
+        section, results = Section(self.title, quiet=True), self.stored()
+        if not results:
+            return
+        settings = "; ".join(sorted({figures["setting"] for figures in results.values()}))
+        section.add(f"Written by `{self.command}`, with {settings}.")
+        if missing := [name for name in self.cases if name not in results]:
+            section.add(f"Not measured: {', '.join(missing)}.")
+        section.header(*self.columns, left=self.left)
+        self._add_rows(section, results)
+        self._add_summary(section, results)
+        section.write()
+
+    def _add_rows(self, section, results):
+        for name, figures in whole(results).items():
+            for row in self.rows(name, figures):
+                section.row(*row)
+
+    def _add_summary(self, section, results):
+        failures = [f"- {n} failed: {f['failure']}." for n, f in results.items() if "failure" in f]
+        section.add("", *failures, *(self.summary(whole(results)) if whole(results) else ()))
+
+
+def whole(results):
+    """The results of the cases that have figures, which one that missed its target still has."""
+    return {name: f for name, f in results.items() if f.keys() - {"setting", "failure"}}
+
+
+def method_of(steps, start):
+    """The figures of the method whose name starts so, or None."""
+    return next((step for method, step in steps.items() if method.startswith(start)), None)
 
 
 def spread(ratios):

@@ -2,22 +2,22 @@
 
 import importlib.util
 import json
-import math
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 
-def best_times(
+def round_times(
     calls: Mapping[str, Callable[[], Any]], *, repeats: int = 5, warmup: int = 1
-) -> dict[str, float]:
-    """The least time of each call, in seconds.
+) -> dict[str, list[float]]:
+    """The time of each call in each round, in seconds.
 
     The calls take turns, so that a busy spell slows all of them. Results are waited for.
 
@@ -26,14 +26,37 @@ def best_times(
         repeats: Timed rounds.
         warmup: Untimed rounds before them, which absorb compilation.
     """
-    best = dict.fromkeys(calls, math.inf)
+    times = {name: [] for name in calls}
     for turn in range(-warmup, repeats):
         for name, call in calls.items():
             start = time.perf_counter()
             jax.block_until_ready(call())
             if turn >= 0:
-                best[name] = min(best[name], time.perf_counter() - start)
-    return best
+                times[name].append(time.perf_counter() - start)
+    return times
+
+
+def best_times(
+    calls: Mapping[str, Callable[[], Any]], *, repeats: int = 5, warmup: int = 1
+) -> dict[str, float]:
+    """The least of each call's `round_times`."""
+    return {name: min(t) for name, t in round_times(calls, repeats=repeats, warmup=warmup).items()}
+
+
+class Ratio(NamedTuple):
+    """The median of the ratios of two calls' times, round by round, and half their middle half."""
+
+    median: float
+    noise: float
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ± {self.noise:.2f}"
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> Ratio:
+    """Compares two calls' `round_times`."""
+    low, median, high = np.quantile(np.divide(ours, theirs), [0.25, 0.5, 0.75])
+    return Ratio(float(median), float(high - low) / 2)
 
 
 def run_torch(script: str | os.PathLike[str], *args: object) -> Any:

@@ -130,9 +130,9 @@ def vit(*, batch, size, patch, width, layers, heads, classes):
 
     def loss(params, images, labels, wrap=unchanged):
         block = wrap(lambda p, x: _feed_forward(p, _attend(p, x, heads, causal=False)))
-        x = images.reshape(batch, side, patch, side, patch, 3).swapaxes(2, 3)
-        x = x.reshape(batch, side * side, -1) @ params["patch"]
-        x = jnp.concatenate([jnp.broadcast_to(params["cls"], (batch, 1, width)), x], 1)
+        x = images.reshape(-1, side, patch, side, patch, 3).swapaxes(2, 3)
+        x = x.reshape(len(x), side * side, -1) @ params["patch"]
+        x = jnp.concatenate([jnp.broadcast_to(params["cls"], (len(x), 1, width)), x], 1)
         x += params["position"]
         for p in params["layers"]:
             x = block(p, x)
@@ -236,6 +236,24 @@ def unet(*, batch, size, width, levels, classes=4):
     return Workload(loss, (params, floats(batch, size, size, 3), ints(batch, size, size)), classes)
 
 
+def resnet(*, batch, size, width, layers, classes=10):
+    """Residual blocks of one convolution each, with batch normalization."""
+
+    def loss(params, x, labels, wrap=unchanged):
+        block = wrap(lambda p, x: x + _conv(_normalized_relu(x, p[1]), p[0]))
+        x = _conv(x, params["stem"])
+        for p in params["layers"]:
+            x = block(p, x)
+        return cross_entropy(x.mean((1, 2)) @ params["head"], labels)
+
+    params = {
+        "stem": floats(3, 3, 3, width),
+        "layers": [(floats(3, 3, width, width), floats(width))] * layers,
+        "head": floats(width, classes),
+    }
+    return Workload(loss, (params, floats(batch, size, size, 3), ints(batch)), classes)
+
+
 def lstm(*, batch, length, width, vocab):
     """An LSTM language model, as one scan over time."""
 
@@ -248,7 +266,7 @@ def lstm(*, batch, length, width, vocab):
             h = jax.nn.sigmoid(o) * jnp.tanh(c)
             return (h, c), cross_entropy(h @ params["head"], label)
 
-        zeros = jnp.zeros((batch, width))
+        zeros = jnp.zeros((tokens.shape[1], width))
         return scan(wrap(step), (zeros, zeros), (tokens, labels))[1].mean()
 
     params = {
@@ -324,3 +342,119 @@ def bart(*, batch, length, width, layers, heads, vocab):
         BartConfig(vocab_size=vocab, max_position_embeddings=length, d_model=width, **sizes)
     )
     return _from_flax(model, (_EncoderLayer, BartDecoderLayer), [ints(batch, length)] * 2, vocab)
+
+
+def state_space(*, batch, length, width, layers, state, vocab):
+    """A Mamba-style language model, whose selective recurrence is an associative scan over time."""
+
+    def combine(earlier, later):
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+    def block(p, x):
+        u, gate = jnp.split(_rms_norm(x, p["norm"]) @ p["in"], 2, -1)
+        past = jnp.pad(u, ((0, 0), (len(p["conv"]) - 1, 0), (0, 0)))
+        u = jax.nn.silu(sum(tap * past[:, i : i + length] for i, tap in enumerate(p["conv"])))
+        step = jax.nn.softplus(u @ p["step"] - 2)[..., None]
+        write, read = jnp.split(u @ p["select"], 2, -1)
+        terms = jnp.exp(-step * jnp.exp(p["decay"])), step * u[..., None] * write[:, :, None]
+        _, states = lax.associative_scan(combine, terms, axis=1)
+        return x + ((states * read[:, :, None]).sum(-1) + u) * jax.nn.silu(gate) @ p["out"]
+
+    def loss(params, tokens, labels, wrap=unchanged):
+        apply = wrap(block)
+        x, _ = scan(lambda x, p: (apply(p, x), None), params["embed"][tokens], params["layers"])
+        return cross_entropy(_rms_norm(x, params["norm"]) @ params["embed"].T, labels)
+
+    inner = 2 * width
+    shapes = {"norm": (width,), "in": (width, 2 * inner), "conv": (4, inner), "out": (inner, width)}
+    shapes |= {"step": (inner, inner), "select": (inner, 2 * state), "decay": (inner, state)}
+    stack = {name: floats(layers, *shape) for name, shape in shapes.items()}
+    params = {"embed": floats(vocab, width), "norm": floats(width), "layers": stack}
+    return Workload(loss, (params, ints(batch, length), ints(batch, length)), vocab)
+
+
+def neural_ode(*, batch, width, hidden, steps):
+    """An MLP's flow, integrated by Runge-Kutta steps of fixed size. A block is one step."""
+
+    def loss(params, start, end, wrap=unchanged):
+        def field(t, y):
+            h = jnp.tanh(y @ params["in"] + t * params["time"])
+            return jnp.tanh(h @ params["middle"]) @ params["out"]
+
+        def step(y, t, dt=1 / steps):
+            k1 = field(t, y)
+            k2 = field(t + dt / 2, y + dt / 2 * k1)
+            k3 = field(t + dt / 2, y + dt / 2 * k2)
+            k4 = field(t + dt, y + dt * k3)
+            return y + dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4), None
+
+        y, _ = scan(wrap(step), start, jnp.arange(steps) / steps)
+        return jnp.mean((y - end) ** 2)
+
+    params = {
+        "in": floats(width, hidden),
+        "time": floats(hidden),
+        "middle": floats(hidden, hidden),
+        "out": floats(hidden, width),
+    }
+    return Workload(loss, (params, floats(batch, width), floats(batch, width)))
+
+
+def force_field(*, atoms, edges, width, layers, basis=32):
+    """A SchNet-style graph network, fitted to forces: the loss holds its energy's gradient."""
+
+    def loss(params, positions, kinds, senders, receivers, forces, wrap=unchanged):
+        def interact(p, h, radial):
+            filters = jax.nn.silu(radial @ p["radial"]) @ p["filter"]
+            messages = jax.ops.segment_sum((h @ p["in"])[senders] * filters, receivers, atoms)
+            return h + jax.nn.silu(messages * (atoms / edges)) @ p["out"]
+
+        def energy(positions):
+            distances = jnp.sqrt(
+                jnp.sum((positions[senders] - positions[receivers]) ** 2, -1) + 0.1
+            )
+            radial = jnp.exp(-4 * (distances[:, None] - jnp.linspace(0, 5, basis)) ** 2)
+            h = kinds @ params["embed"]
+            for p in params["layers"]:
+                h = wrap(interact)(p, h, radial)
+            return jnp.sum(jax.nn.silu(h) @ params["head"])
+
+        return jnp.mean((-jax.grad(energy)(positions) - forces) ** 2)
+
+    layer = {name: floats(width, width) for name in ("filter", "in", "out")}
+    layer["radial"] = floats(basis, width)
+    params = {"embed": floats(8, width), "layers": [layer] * layers, "head": floats(width, 1)}
+    data = floats(atoms, 3), floats(atoms, 8), ints(edges), ints(edges), floats(atoms, 3)
+    return Workload(loss, (params, *data), atoms)
+
+
+def contrastive(*, batch, length, width, layers, heads, vocab):
+    """Two transformer towers under CLIP's loss, which compares each example with all the others."""
+
+    def loss(params, patches, tokens, wrap=unchanged):
+        block = wrap(lambda p, x: _feed_forward(p, _attend(p, x, heads, causal=False)))
+
+        def encode(tower, x):
+            x += tower["position"]
+            for p in tower["layers"]:
+                x = block(p, x)
+            pooled = x.mean(1) @ tower["project"]
+            return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
+
+        images = encode(params["image"], patches @ params["patch"])
+        logits = 10 * images @ encode(params["text"], params["embed"][tokens]).T
+        pairs = jnp.arange(len(logits))
+        return (cross_entropy(logits, pairs) + cross_entropy(logits.T, pairs)) / 2
+
+    tower = {
+        "position": floats(length, width),
+        "layers": [_layer_shapes(width)] * layers,
+        "project": floats(width, width),
+    }
+    params = {
+        "image": tower,
+        "text": tower,
+        "patch": floats(48, width),
+        "embed": floats(vocab, width),
+    }
+    return Workload(loss, (params, floats(batch, length, 48), ints(batch, length)), vocab)
