@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from jaxckpt._base.errors import import_extra
-from jaxckpt._base.sizes import format_size
+from jaxckpt._base.sizes import format_seconds, format_size
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,23 +50,30 @@ def plot_frontier(
 
 
 def plot_timelines(
-    steps: Sequence[tuple[str, Sequence[Point], int]], *, ax: "Axes | None" = None
+    steps: Sequence[tuple[str, Sequence[Point], int]],
+    *,
+    seconds: Sequence[float],
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """Draws memory over the course of some steps.
 
     Args:
-        steps: For each: its label, its (share of the work done, estimated bytes) in order, and
+        steps: For each: its label, its (share of the time gone, estimated bytes) in order, and
             the compiler's figure for its peak.
+        seconds: The time that each takes.
         ax: Where to draw. By default, in a new figure.
     """
     ax = _axes(ax)
     unit, scale = _unit(max(peak for _, _, peak in steps))
-    for (label, points, peak), colour in zip(steps, itertools.cycle(_COLOURS), strict=False):
-        x, y = [100 * done for done, _ in points], [size / scale for _, size in points]
+    tick = format_seconds(max(seconds)).split()[1]
+    spans = [time * {"s": 1, "ms": 1e3}.get(tick, 1e6) for time in seconds]
+    for (label, points, peak), span, colour in zip(steps, spans, itertools.cycle(_COLOURS)):
+        x, y = [span * done for done, _ in points], [size / scale for _, size in points]
         ax.fill_between(x, y, color=colour, alpha=0.2, linewidth=0)
         ax.plot(x, y, color=colour, linewidth=1.2, label=f"{_plain(label)}, estimate")
         ax.axhline(peak / scale, color=colour, ls="--", label=f"compiler: {format_size(peak)}")
-    ax.set(xlabel="work done in the step (%)", ylabel=f"working memory ({unit})", xlim=(0, 100))
+    ax.set(xlabel=f"modelled time ({tick})", ylabel=f"working memory ({unit})")
+    ax.set_xlim(0, max(spans) or None)
     ax.set_ylim(bottom=0)
     return _finish(ax, len(steps))
 

@@ -8,7 +8,7 @@ import linecache
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,9 @@ _LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, sysconfig.get_pa
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", "<frozen")
 _TRACER = os.path.join(_PACKAGE, "_planner", "")
 _CELL = re.compile(r"ipykernel_\d+.\d+\.py$|<ipython-input")
+# `naming_modules` calls a scope this, its depth, a colon and its path from the scope around it.
+MODULE_SCOPE = "module"
+_MODULE = re.compile(rf"{MODULE_SCOPE}(\d+):(.*)", re.DOTALL)
 
 
 class Line(NamedTuple):
@@ -36,14 +39,21 @@ class Line(NamedTuple):
         return f"{name}:{self.number}"
 
 
+def is_library(file: str) -> bool:
+    """Whether a file is not the user's. The reference models count as theirs."""
+    installed = file.startswith(_LIBRARIES) or any(part in file for part in _INSTALLED)
+    return installed and not file.startswith(_MODELS)
+
+
+def is_tracer(file: str) -> bool:
+    """Whether a file is the planner's. Further out on a stack is whoever asked for the trace."""
+    return file.startswith(_TRACER)
+
+
 def user_line(origin: Any) -> Line | None:
     """The innermost line that is not in a library."""
-    for frame in _frames(origin):
-        name = frame.file_name
-        library = name.startswith(_LIBRARIES) or any(part in name for part in _INSTALLED)
-        if name.startswith(_MODELS) or not library:
-            return Line(name, frame.line_num)
-    return None
+    own = (frame for frame in _frames(origin) if not is_library(frame.file_name))
+    return next((Line(frame.file_name, frame.line_num) for frame in own), None)
 
 
 def source_line(origin: Any) -> Line | None:
@@ -64,16 +74,16 @@ def is_users_barrier(info: Any) -> bool:
 
 
 def module_path(origin: Any) -> str:
-    """The enclosing modules, such as "GPT2/h_0/attn".
+    """The enclosing modules, such as "GPT2/h_0/attn" in Linen, or "layers/3/mlp" in the others.
 
-    Linen and `jax.named_scope` name each instance. NNX and Equinox leave only their classes.
+    Where no scope names an instance, the classes on the stack stand in.
     """
     scopes: list[str] = []
     for info in _infos(origin):
         scopes[:0] = [part.name for part in info.name_stack.stack if type(part).__name__ == "Scope"]
     ours = [s for s in scopes if s != "rematted_computation" and not s.startswith("eqx.")]
     # An einsum opens a scope with its subscripts.
-    if named := _without_echoes([s for s in ours if "->" not in s and "," not in s]):
+    if named := _spelled_out(s for s in ours if "->" not in s and "," not in s):
         return "/".join(named)
     calls = (
         frame.function_name.split(".")
@@ -82,6 +92,30 @@ def module_path(origin: Any) -> str:
     )
     classes = [parts[-2] for parts in calls if len(parts) > 1 and parts[-1] == "__call__"]
     return "/".join(name for name in reversed(classes) if not name.endswith(("Wrapper", "Fn")))
+
+
+def module_paths(origins: Iterable[Any]) -> str:
+    """The modules of several origins, in order: one, two, or the first and the last."""
+
+    def order(path: str) -> list[Any]:
+        return [int(s) if i % 2 else s for i, s in enumerate(re.split(r"([0-9]+)", path))]
+
+    paths = sorted(set(map(module_path, origins)) - {""}, key=order)
+    return " and ".join(paths) if len(paths) < 3 else f"{paths[0]} ... {paths[-1]}"
+
+
+def _spelled_out(scopes: Iterable[str]) -> list[str]:
+    path: list[str] = []
+    starts: dict[int, list[str]] = {}
+    for scope in _without_echoes(list(scopes)):
+        if not (module := _MODULE.fullmatch(scope)):
+            path = [*path, scope]
+            continue
+        # A depth that comes again starts over from where it first began.
+        path = starts.setdefault(int(module[1]), path)
+        first, *rest = module[2].split("/")
+        path = [*path, first, *rest] if first else rest
+    return path
 
 
 def _without_echoes(scopes: list[str]) -> list[str]:
@@ -105,6 +139,6 @@ def _infos(origin: Any) -> Iterator[Any]:
 def _frames(origin: Any) -> Iterator[Any]:
     for info in _infos(origin):
         for frame in info.traceback.frames if info.traceback else ():
-            if frame.file_name.startswith(_TRACER):
-                break  # Further out is whoever asked for the trace.
+            if is_tracer(frame.file_name):
+                break
             yield frame

@@ -17,6 +17,7 @@ from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.devices.placement import bytes_per_device
 from jaxckpt._planner.devices.target import check_device
 from jaxckpt._planner.driver.budget import Budget, parse_budget
+from jaxckpt._planner.frontend.selection import select
 
 
 class _Step:
@@ -29,7 +30,8 @@ class _Step:
             jaxckpt.plan, loss, *arguments, has_aux=problem.has_aux, device=args.device
         )
         try:
-            planning, self._target = prepare(loss, arguments, None, 0, problem.has_aux, args.device)
+            call = select(arguments, None, 0).call(loss)
+            planning, self._target = prepare(*call, problem.has_aux, args.device)
         except TypeError as error:
             hint = str(error).replace("Set has_aux=True", "Pass --has-aux")
             raise ValueError(f"The loss of {args.model} can't be traced: {hint}") from error

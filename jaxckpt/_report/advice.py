@@ -1,11 +1,10 @@
 """What a report's figures mean, and what to try next."""
 
-import re
 from collections.abc import Iterator
 
 from jaxckpt._base.compat import barriers_hold
 from jaxckpt._base.sizes import format_size
-from jaxckpt._report.reports import Report, grouped, total
+from jaxckpt._report.reports import NUMBER, Report, grouped, total
 
 # A checkpoint that lowers memory by less than this share is not worth its recomputation.
 _NOTHING = 0.05
@@ -70,13 +69,15 @@ def advice(report: Report) -> Iterator[str]:
         )
     blocks = grouped(report.kept, lambda a: _block(a.module))
     if blocks and not report.checkpoints and (block := _block(blocks[0][0].module)):
+        linen = "jaxckpt.linen.checkpoint"
+        others = "jaxckpt.nnx.checkpoint, or their calls in jaxckpt.checkpoint"
         yield (
             f"Or by hand: the modules {block} keep about {format_size(total(blocks[0]))}. "
-            "Wrap their class in jaxckpt.linen.checkpoint."
+            f"Wrap their class in {linen if block.endswith('_*') else others}."
         )
 
 
 def _block(module: str) -> str:
     """The outermost numbered module of a path, such as "GPT2/h_*"."""
-    match = re.match(r".*?_(?=\d)", module)
-    return f"{match[0]}*" if match else ""
+    number = NUMBER.search(module)
+    return f"{module[: number.start()]}*" if number else ""

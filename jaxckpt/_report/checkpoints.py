@@ -22,27 +22,30 @@ from jaxckpt._checkpoint.jaxprs import (
     part_of,
     rewritten,
 )
-from jaxckpt._planner.api.frontiers import gradient_step
-from jaxckpt._planner.devices.target import Target
-from jaxckpt._planner.frontend.program import Program
+from jaxckpt._planner.api.inspection import Inspection
 from jaxckpt._report.reports import Checkpoint
 
 # Each costs a compile, so only those with the most FLOPs in them are measured.
 _MOST_MEASURED = 6
 
 
-def measure_checkpoints(program: Program, target: Target) -> tuple[tuple[Checkpoint, ...], float]:
-    """The outermost checkpoints, by source line, and the share of FLOPs that all of them add."""
+def measure_checkpoints(inspected: Inspection) -> tuple[tuple[Checkpoint, ...], float, float]:
+    """The outermost checkpoints by line, the share of FLOPs they add, and the time without them."""
+    program = inspected.program
     forward = jax.make_jaxpr(program.loss)(*(var.aval for var in program.step.invars[:-1]))
     sites = collections.defaultdict(list)
     for line, eqn, calls in _checkpoints(forward.jaxpr.eqns, None, 1):
         sites[line].append((eqn, calls))
     if not sites:
-        return (), 0.0
+        return (), 0.0, inspected.seconds
 
     def step(dropped: Container[Line | None]) -> Callable[..., Any]:
         loss = functools.partial(_without(opened(forward), dropped), *forward.consts)
-        return gradient_step(loss, program.parameters)
+        return inspected.step_of(loss)
+
+    @functools.cache
+    def compiled(*dropped: Line | None) -> Any:
+        return inspected.target.compile(step(dropped))
 
     order = sorted(sites, key=lambda line: -sum(equation_flops(e) * n for e, n in sites[line]))
     found = tuple(
@@ -50,12 +53,13 @@ def measure_checkpoints(program: Program, target: Target) -> tuple[tuple[Checkpo
             source=str(line or ""),
             code=line.code if line else "",
             calls=sum(calls for _, calls in sites[line]),
-            memory_without=target.compile(step({line}))[0] if rank < _MOST_MEASURED else None,
+            memory_without=compiled(line).memory if rank < _MOST_MEASURED else None,
         )
         for rank, line in enumerate(order)
     )
+    bare = compiled(*order)
     least = flops(jax.make_jaxpr(step(sites))(*forward.in_avals).jaxpr)
-    return found, max(program.flops - least, 0) / max(least, 1)
+    return found, max(program.flops - least, 0) / max(least, 1), bare.predicted
 
 
 def _body(eqn: JaxprEqn) -> Jaxpr | None:

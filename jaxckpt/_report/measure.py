@@ -1,32 +1,28 @@
 """`report`: trace, compile, and survey the estimate."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxckpt._base.sizes import nbytes
-from jaxckpt._planner.analysis.timeline import timeline
-from jaxckpt._planner.api.plans import Plan, prepare
-from jaxckpt._planner.driver.search import cost_model
-from jaxckpt._planner.emit.step import plain_step
-from jaxckpt._planner.frontend.program import check_argnums
-from jaxckpt._planner.frontend.written import AsWritten, Named, in_order
+from jaxckpt._planner.api.inspection import inspect_step
+from jaxckpt._planner.api.plans import Plan
 from jaxckpt._report.advice import advice, warnings
 from jaxckpt._report.checkpoints import measure_checkpoints
 from jaxckpt._report.reports import Report
-from jaxckpt._report.survey import Survey
 
 
 def report(
     loss: Callable[..., Any],
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
-    argnums: int | Sequence[int] = 0,
+    argnums: Any = 0,
+    filter: Any = None,
     has_aux: bool = False,
     device: Any = None,
     plan: Plan | None = None,
 ) -> Report:
-    """Shows how much memory `jax.jit(jax.value_and_grad(loss))` works in, and what fills it.
+    """Shows the memory and time of `jax.jit(jax.value_and_grad(loss))`, and what fills the memory.
 
     Nothing is computed, so `args` may be `jax.ShapeDtypeStruct`s of a model that would not fit.
     The step is compiled once, and again without the checkpoints of each line that has any.
@@ -35,10 +31,12 @@ def report(
         loss: Any JAX function that returns a scalar.
         *args: Its arguments.
         kwargs: Its keyword arguments.
-        argnums: As in `jax.grad`.
+        argnums: As in `jaxckpt.plan`.
+        filter: As in `jaxckpt.plan`.
         has_aux: As in `jax.grad`.
         device: As in `jaxckpt.plan`.
-        plan: A plan for this loss, to report the planned step. It sets `argnums` and `has_aux`.
+        plan: A plan for this loss, to report the planned step. It sets what is trained, and
+            `has_aux`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -52,24 +50,17 @@ def report(
     """
     if plan is not None and not isinstance(plan, Plan):
         raise TypeError(f"plan={plan!r} is not a Plan. Make one with jaxckpt.plan.")
-    if plan is not None:
-        argnums, has_aux = plan.argnums, plan.has_aux
-    planning, target = prepare(loss, args, kwargs, check_argnums(argnums), has_aux, device)
-    program = planning.program
-    record = plan and planning.verified(plan, target)
-    if record and record._schedule:
-        program, schedule = planning.variant(record._variant).program, record._schedule
-        flat = Named(program.step, program.outputs, released=program.released)
-        label, memory, extra, checkpoints = "planned step", record.memory, record.extra_flops, ()
+    options = {"argnums": argnums, "filter": filter, "has_aux": has_aux, "device": device}
+    step = inspect_step(loss, args, kwargs, plan=plan, **options)
+    program, target, survey = step.program, step.target, step.survey
+    if step.plan:
+        checkpoints, extra, baseline = (), step.plan.extra_flops, step.baseline_seconds
+        label = "planned step"
     else:
-        flat = AsWritten(program.step, program.outputs)
-        schedule = in_order(flat.graph)
-        memory = target.compile(plain_step(program.step, program.outputs)).memory
-        checkpoints, extra = measure_checkpoints(program, target)
+        checkpoints, extra, baseline = measure_checkpoints(step)
         label = "checkpointed step" if checkpoints else "plain step"
-    survey = Survey(flat.graph, schedule, flat.names)
     found = Report(
-        memory=memory,
+        memory=step.memory,
         device=target.name,
         label=label,
         extra_flops=extra,
@@ -77,8 +68,10 @@ def report(
         peak=survey.peak,
         kept=survey.kept,
         recomputed=survey.recomputed,
-        timeline=timeline(flat.graph, schedule, cost_model(flat.graph, target, "time")),
+        timeline=step.timeline,
         checkpoints=checkpoints,
+        seconds=step.seconds,
+        baseline_seconds=baseline,
     )
     return dataclasses.replace(
         found, warnings=tuple(warnings(found, target.devices)), advice=tuple(advice(found))

@@ -7,46 +7,16 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxckpt._base.plots import plot_timelines
-from jaxckpt._base.sizes import format_size
+from jaxckpt._base.sizes import format_seconds, format_size
 from jaxckpt._base.tables import Printable, Table
-from jaxckpt._planner.ir.graph import Value
+from jaxckpt._planner.analysis.survey import Arrays
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _ROWS = 8
-
-
-class Arrays(NamedTuple):
-    """Arrays of one type that one operation makes: a single one, or one for each step of a scan.
-
-    Attributes:
-        size: Their bytes, all together.
-        copies: How many there are.
-        shape: The shape of each.
-        dtype: Its dtype's name.
-        role: "kept" by the forward pass for the backward pass, "temporary" within the forward
-            pass, "recomputed" in the backward pass, or a "gradient" on its way back.
-        module: The Flax modules around the operation, such as "GPT2/h_0/attn".
-        source: Its file and line, such as "model.py:88".
-        code: The text of that line.
-        name: The tag from `jaxckpt.name`, if any.
-    """
-
-    size: int
-    copies: int
-    shape: tuple[int, ...]
-    dtype: str
-    role: str
-    module: str
-    source: str
-    code: str
-    name: str
-
-    @property
-    def type(self) -> str:
-        """Such as "f32[8,1024]"."""
-        return str(Value(self.shape, self.dtype, 0))
+# A block's place among its twins: "h_3" in Linen, "layers/3" in NNX and Equinox.
+NUMBER = re.compile(r"(?<![^_/])\d+")
 
 
 class Checkpoint(NamedTuple):
@@ -79,10 +49,12 @@ class Report(Printable):
         kept: The arrays that the forward pass leaves for the backward pass, for one micro-batch if
             the step runs in several.
         recomputed: The arrays that the backward pass makes again.
-        timeline: The (share of the step's work done, bytes in use), in order.
+        timeline: The (share of the step's time gone, bytes in use), in order.
         checkpoints: The loss's own checkpoints, from `jax.checkpoint` too.
         warnings: What is not working as its author would expect.
         advice: What to try next.
+        seconds: The step's time, modelled from its compiled program.
+        baseline_seconds: The same without the plan or, if there is none, without the checkpoints.
     """
 
     memory: int
@@ -97,9 +69,11 @@ class Report(Printable):
     checkpoints: tuple[Checkpoint, ...]
     warnings: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()
+    seconds: float = 0.0
+    baseline_seconds: float = 0.0
 
     def plot(self, *others: "Report", ax: "Axes | None" = None) -> "Axes":
-        """Draws memory over the course of the step. Needs the `plot` extra.
+        """Draws memory against the modelled time. Needs the `plot` extra.
 
         Args:
             *others: Reports to draw with it, as in `before.plot(after)`.
@@ -110,11 +84,15 @@ class Report(Printable):
                 f"Report.plot draws other reports, not a {wrong[0]}. For a plan, pass "
                 "jaxckpt.report(loss, *args, plan=plan)."
             )
-        return plot_timelines([(r.label, r.timeline, r.memory) for r in (self, *others)], ax=ax)
+        steps = [(r.label, r.timeline, r.memory) for r in (self, *others)]
+        return plot_timelines(steps, seconds=[r.seconds for r in (self, *others)], ax=ax)
 
     def _tables(self) -> list[Table]:
+        ratio = self.seconds / self.baseline_seconds if self.baseline_seconds else 1.0
+        slower = f"; {ratio:.2f}x the plain step's" * (self.label != "plain step")
         summary = [
             ("working memory", format_size(self.memory), "from the compiler"),
+            ("time", format_seconds(self.seconds), f"modelled{slower}"),
             ("arrays at the peak", format_size(total(self.peak)), "estimate"),
             ("kept for the backward pass", format_size(total(self.kept)), "estimate"),
             ("recomputed, over the step", format_size(total(self.recomputed)), "estimate"),
@@ -137,12 +115,12 @@ class Report(Printable):
     def _by_module(self) -> Table:
         groups = by_module(self.peak) if any(a.module for a in self.peak) else []
         rows = [
-            (format_size(total(g)), total(g) / total(self.peak), module_label(g) or "(no module)")
+            (format_size(total(g)), total(g) / total(self.peak), *_module_labels(g))
             for g in groups[:_ROWS]
         ]
         if rest := [a for group in groups[_ROWS:] for a in group]:
-            rows.append((format_size(total(rest)), total(rest) / total(self.peak), "(others)"))
-        kinds, header = ("number", "share", "label"), ("size", "share", "module")
+            rows.append((format_size(total(rest)), total(rest) / total(self.peak), "(others)", ""))
+        kinds, header = ("number", "share", "label", "label"), ("size", "share", "module", "")
         return Table("At the peak, by module (estimate)", kinds, rows, header)
 
     def _by_name(self) -> Table:
@@ -194,13 +172,16 @@ def by_module(arrays: Iterable[Arrays]) -> list[list[Arrays]]:
     return grouped(arrays, lambda a: _unnumbered(a.module))
 
 
-def module_label(group: Sequence[Arrays]) -> str:
-    paths = {a.module for a in group}
-    return _unnumbered(group[0].module) if len(paths) > 1 else group[0].module
+def _module_labels(group: Sequence[Arrays]) -> tuple[str, str]:
+    """What a group of modules is called, and which of them is the largest."""
+    (largest, *_), *others = grouped(group, lambda a: a.module)
+    if not others:
+        return largest.module or "(no module)", ""
+    return _unnumbered(largest.module), f"most in {largest.module}"
 
 
 def _unnumbered(module: str) -> str:
-    return re.sub(r"(?<=_)\d+", "*", module, count=1)
+    return NUMBER.sub("*", module, count=1)
 
 
 def _by_line(title: str, arrays: Sequence[Arrays], limit: int) -> Table:

@@ -1,20 +1,13 @@
-"""`value_and_grad` for NNX modules, within a budget.
-
-The loss gets the caller's own modules. For the length of the trace their parameters hold the
-planner's tracers, and the planner's capture writes back any other state that changed.
-"""
+"""`value_and_grad` for NNX modules, within a budget."""
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from flax import nnx
 
 from jaxckpt import _planner
-from jaxckpt._planner.api.gradients import deferral
-from jaxckpt._values import substitute
 
 
 def value_and_grad(
@@ -47,39 +40,18 @@ def value_and_grad(
         >>> grads["bias"][...]
         Array([3.], dtype=float32)
     """
-    planned = functools.partial(
-        _planner.value_and_grad, has_aux=has_aux, budget=budget, device=device
-    )
-    planned(loss)  # A bad budget is reported now.
     several = isinstance(argnums, Sequence)
     chosen = [_as_diff_state(x) for x in (argnums if several else [argnums])]
+    planned = _planner.value_and_grad(
+        loss, chosen if several else chosen[0], has_aux, budget=budget, device=device
+    )
 
     @functools.wraps(loss)
     def step(*args: Any, **kwargs: Any) -> Any:
-        if budget is None and deferral.value is None:
-            return nnx.value_and_grad(loss, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
         if kwargs and any(not 0 <= x.argnum < len(args) for x in chosen):
             bound = inspect.signature(loss).bind(*args, **kwargs)
             args, kwargs = bound.args, bound.kwargs
-        filters = _filters_by_position(chosen, len(args))
-        parameters = {i: _parameters(args[i], wanted, i) for i, wanted in filters.items()}
-
-        @functools.wraps(loss)
-        def of_parameters(*traced: Any) -> Any:
-            swaps, passed = [], list(args)
-            for i, held in parameters.items():
-                swaps += zip(_variables(held), _variables(traced[i]), strict=True)
-                passed[i] = jax.tree.map(_node_or_traced, args[i], traced[i], is_leaf=_is_node)
-            swaps = [(old, jax.tree.leaves(old), jax.tree.leaves(new)) for old, new in swaps]
-            for variable, values, tracers in swaps:
-                substitute(variable, values, tracers)
-            result = loss(*passed, **kwargs)
-            for variable, values, tracers in swaps:
-                substitute(variable, tracers, values)
-            return result
-
-        positions, flat = tuple(parameters), map(parameters.get, range(len(args)))
-        return planned(of_parameters, positions if several else positions[0])(*flat)
+        return planned(*args, **kwargs)
 
     return step
 
@@ -92,47 +64,3 @@ def _as_diff_state(argnum: Any) -> nnx.DiffState:
             f"argnums holds {argnum!r}. Give integers or nnx.DiffState(argnum, filter)."
         )
     return nnx.DiffState(argnum, nnx.Param)
-
-
-def _filters_by_position(chosen: Sequence[nnx.DiffState], count: int) -> Mapping[int, Any]:
-    numbers = [x.argnum for x in chosen]
-    if not all(-count <= i < count for i in numbers):
-        raise TypeError(f"argnums={numbers} needs more arguments than the {count} given.")
-    filters = {x.argnum % count: x.filter for x in chosen}
-    if not filters or len(filters) < len(chosen):
-        raise ValueError(f"argnums={numbers} must name at least one argument, and none twice.")
-    return filters
-
-
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, nnx.Variable)
-
-
-def _is_node(x: Any) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
-
-
-def _variables(tree: Any) -> list[Any]:
-    return list(filter(_is_variable, jax.tree.leaves(tree, is_leaf=_is_variable)))
-
-
-def _node_or_traced(original: Any, traced: Any) -> Any:
-    return original if _is_node(original) else traced
-
-
-def _parameters(argument: Any, wanted: Any, position: int) -> Any:
-    """The argument with each module replaced by its selected state: the gradient's structure."""
-
-    def select(x: Any) -> Any:
-        if not isinstance(x, nnx.Pytree):
-            return x
-        state = nnx.state(x, wanted)
-        for path, value in nnx.to_flat_state(state):
-            if not _is_variable(value):
-                raise TypeError(
-                    f"args[{position}].{'.'.join(map(str, path))} is selected for differentiation, "
-                    "but is a bare array. Wrap it in nnx.Param, or narrow the DiffState's filter."
-                )
-        return state
-
-    return jax.tree.map(select, argument, is_leaf=_is_node)

@@ -93,7 +93,7 @@ def test_the_plain_function_updates_a_module_that_it_does_not_differentiate():
 @pytest.mark.parametrize(
     ("argnums", "error", "message"),
     [
-        (2, TypeError, "more arguments"),
+        (2, TypeError, "more positional arguments"),
         ((0, -2), ValueError, "twice"),
         (0.5, TypeError, "integers"),
     ],

@@ -68,6 +68,8 @@ def test_timeline_plot(frontier):
     lines = before.plot(after, ax=Figure().subplots()).get_lines()
     assert [line.get_ydata()[0] * 1024 for line in lines[1::2]] == [before.memory, after.memory]
     assert max(lines[2].get_ydata()) < max(lines[0].get_ydata()) / 2
+    ends = [line.get_xdata()[-1] for line in lines[::2]]
+    assert ends[1] / ends[0] == pytest.approx(after.seconds / before.seconds)
     with pytest.raises(TypeError, match="plan=plan"):
         before.plot(frontier[0])
 

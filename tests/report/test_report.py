@@ -12,6 +12,7 @@ from jax import numpy as jnp
 import jaxckpt
 from jaxckpt import report
 from jaxckpt._base.compat import barriers_hold
+from jaxckpt._base.sizes import format_seconds
 
 DEPTH, ROWS, WIDTH, HIDDEN = 6, 1024, 32, 128
 W = jax.ShapeDtypeStruct((DEPTH, WIDTH, HIDDEN), jnp.float32)
@@ -76,6 +77,7 @@ def test_checkpoints_that_work(stack, checkpoint):
     assert (site.calls, site.memory_without) == (DEPTH, compiled_memory(stack(block)))
     assert found.extra_flops == pytest.approx(1 / 6, rel=0.1)
     assert not found.warnings
+    assert found.seconds != found.baseline_seconds == report(stack(block), W, X).seconds
 
 
 def test_what_a_policy_keeps():
@@ -116,9 +118,11 @@ def test_an_idle_checkpoint_among_useful_ones():
 
 def test_planned_step():
     loss = unrolled(block)
-    plan = jaxckpt.plan(loss, W, X, budget="40%")
+    plan = jaxckpt.plan(loss, W, X, budget="40%", objective="flops")
     found = report(loss, W, X, plan=plan)
     assert (found.label, found.memory) == ("planned step", plan.memory)
+    assert (found.seconds, found.baseline_seconds) == (plan.seconds, plan.baseline_seconds)
+    assert f"{format_seconds(plan.seconds)}  modelled" in str(found)
     assert sum(a.size for a in found.peak) == pytest.approx(plan.memory, rel=0.4)
     assert 0 < named(found.peak) < DEPTH * HIDDEN_BYTES / 2
     assert plan.actions[0].endswith("micro-batches") and named(found.kept) == named(found.peak)
@@ -179,7 +183,7 @@ def test_nnx_modules_with_state_are_left_as_they_were():
     model = nnx.eval_shape(lambda: Net(nnx.Rngs(0)))
     before = jax.tree.leaves(model)
     found = report(lambda model, x: (model(x) ** 2).mean(), model, X)
-    assert "Net/Linear" in modules(found.peak)
+    assert "linear" in modules(found.peak)
     assert found.parameters == (WIDTH + 3) * HIDDEN * 4
     assert all(a is b for a, b in zip(before, jax.tree.leaves(model), strict=True))
 

@@ -4,15 +4,29 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from jaxckpt._base.sizes import format_size
-from jaxckpt._base.sources import source_line
+from jaxckpt._base.sources import module_paths, source_line
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
 from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step, nodes_of
 from jaxckpt._planner.ir.slicing import sliced
 
+# For what concerns no one module.
+_NOWHERE = Node("", (), ())
+
 
 def _line(node: Node) -> str:
     return str(source_line(node.origin) or "an unknown line")
+
+
+def _aside(nodes: Sequence[Node], count: str = "") -> str:
+    """The modules of some nodes, in brackets after their count."""
+    modules = module_paths(node.origin for node in nodes)
+    said = ", ".join(filter(None, (count, modules and f"in {modules}")))
+    return said and f" ({said})"
+
+
+def _most(groups: dict[str, list[Node]], count: int) -> list[tuple[str, list[Node]]]:
+    return sorted(groups.items(), key=lambda pair: -len(pair[1]))[:count]
 
 
 def _producers(graph: Graph) -> dict[int, Node]:
@@ -23,17 +37,18 @@ def largest_values(graph: Graph, schedule: Schedule | None, count: int = 3) -> l
     """The largest groups of arrays at the estimated peak, with their source lines."""
     steps = sum(schedule or graph.step[:2], ())
     totals: collections.Counter[str] = collections.Counter()
-    copies: collections.Counter[str] = collections.Counter()
-    for label, size in _at_peak(graph, steps):
+    makers = collections.defaultdict(list)
+    for label, size, node in _at_peak(graph, steps):
         totals[label] += size
-        copies[label] += 1
+        makers[label].append(node)
     return [
-        f"{f'{copies[label]} x ' if copies[label] > 1 else ''}{label} ({format_size(size)})"
+        f"{len(makers[label])} x " * (len(makers[label]) > 1)
+        + f"{label}{_aside(makers[label], format_size(size))}"
         for label, size in totals.most_common(count)
     ]
 
 
-def _at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[tuple[str, int]]:
+def _at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[tuple[str, int, Node]]:
     used = usage(graph, steps, keep=graph.step.gradients)
     time = used.timeline.index(used.peak)
     for buffer in used.buffers:
@@ -44,7 +59,7 @@ def _at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[tuple[str, int]]:
                 if graph.sizes[buffer.value]
                 else "a scan's residuals"
             )
-            yield f"{what} from {_line(node)}", buffer.size
+            yield f"{what} from {_line(node)}", buffer.size, node
     step = steps[time] if time < len(steps) else None
     if isinstance(step, Chunk):
         yield from _at_peak(sliced(graph, step, step.size), step.steps)
@@ -58,20 +73,21 @@ def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
     """What a schedule does, in a few lines."""
     if schedule is None:
         return ("runs the plain step",)
-    found: collections.Counter[str] = collections.Counter()
+    found: dict[str, list[Node]] = collections.defaultdict(list)
     runs: collections.Counter[int] = collections.Counter()
     _survey(graph, (*schedule.forward, *schedule.backward), found, runs)
     heavy = [n for n in runs if graph.nodes[n].flops and not graph.nodes[n].loop]
-    again = collections.Counter(_line(graph.nodes[n]) for n in heavy if runs[n] > 1)
+    again: dict[str, list[Node]] = collections.defaultdict(list)
+    for node in (graph.nodes[n] for n in heavy if runs[n] > 1):
+        again[_line(node)].append(node)
     lines = [
-        f"{line} ({count} places)" if count > 1 else line for line, count in found.most_common(6)
+        line + _aside(nodes, f"{len(nodes)} places" * (len(nodes) > 1))
+        for line, nodes in _most(found, 6)
     ]
     if again:
-        where = ", ".join(f"{line} ({count})" for line, count in again.most_common(4))
-        more = ", ..." if len(again) > 4 else ""
-        lines.append(
-            f"recomputes {again.total()} of {len(heavy)} matmuls and convolutions: {where}{more}"
-        )
+        where = ", ".join(line + _aside(nodes, str(len(nodes))) for line, nodes in _most(again, 4))
+        count, more = sum(map(len, again.values())), ", ..." * (len(again) > 4)
+        lines.append(f"recomputes {count} of {len(heavy)} matmuls and convolutions: {where}{more}")
     elif any(count > 1 for count in runs.values()):
         lines.append("recomputes only cheap values, such as activations and masks")
     return tuple(lines)
@@ -80,7 +96,7 @@ def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
 def _survey(
     graph: Graph,
     steps: Sequence[Step],
-    found: collections.Counter[str],
+    found: dict[str, list[Node]],
     runs: collections.Counter[int],
 ) -> None:
     for step in steps:
@@ -96,19 +112,22 @@ def _survey(
             )
             heavy, inside = forward | backward, set(graph.descend(nodes_of(step.steps)))
             if len(heavy) > 6 and heavy <= inside:
-                found[f"runs the whole step in {step.count} micro-batches"] += 1
+                found[f"runs the whole step in {step.count} micro-batches"].append(_NOWHERE)
             elif len(forward) > 6 and len(forward & inside) > 0.8 * len(forward):
                 what = "again, and back, " if backward & inside else "up to the loss "
-                found[f"runs the model {what}in {step.count} micro-batches"] += 1
+                found[f"runs the model {what}in {step.count} micro-batches"].append(_NOWHERE)
             else:
-                where = f"{graph.values[v]} from {_line(_producers(graph)[v])}"
-                found[f"computes {where} in {step.count} slices of axis {axis}"] += 1
+                node = _producers(graph)[v]
+                where = f"{graph.values[v]} from {_line(node)}"
+                found[f"computes {where} in {step.count} slices of axis {axis}"].append(node)
             _survey(sliced(graph, step, step.size), step.steps, found, runs)
         elif isinstance(step, ScanPass):
             ahead, segment = graph.nodes[step.node].op == LOOP_FORWARD, step.segments[0]
             if ahead and segment.inner:
-                where = _line(graph.nodes[step.node])
-                found[f"keeps one carry in {segment.stride} of the scan at {where}"] += 1
+                node = graph.nodes[step.node]
+                found[f"keeps one carry in {segment.stride} of the scan at {_line(node)}"].append(
+                    node
+                )
             while segment.inner and not ahead:
                 _survey(graph, segment.forward, found, runs)
                 segment = segment.inner[0]

@@ -15,7 +15,7 @@ from jaxckpt._planner.api.plans import Plan, as_plan, prepare
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.budget import Options
 from jaxckpt._planner.emit.step import plain_step
-from jaxckpt._planner.frontend.program import check_argnums
+from jaxckpt._planner.frontend.selection import select
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -93,7 +93,8 @@ def frontier(
     loss: Callable[..., Any],
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
-    argnums: int | Sequence[int] = 0,
+    argnums: Any = 0,
+    filter: Any = None,
     has_aux: bool = False,
     device: Any = None,
     points: int = 8,
@@ -103,7 +104,7 @@ def frontier(
     """The best plans across the whole range of budgets. Each is compiled, which takes a while.
 
     Args:
-        loss: As in `jaxckpt.plan`, like `args`, `kwargs`, `argnums`, `has_aux` and `device`.
+        loss: As in `jaxckpt.plan`, like `args` and the options up to `device`.
         points: How many budgets to try, spaced evenly on a log scale.
         compare: Other versions of the loss to measure, by label, such as one with a checkpoint on
             each block. By default, `jax.checkpoint` around the whole loss, with each stock policy.
@@ -114,8 +115,8 @@ def frontier(
         isinstance(compare, Mapping) and all(map(callable, compare.values()))
     ):
         raise TypeError(f"compare={compare!r} must be a dict from labels to loss functions.")
-    positions, options = check_argnums(argnums), Options(objective)
-    planning, target = prepare(loss, args, kwargs, positions, has_aux, device)
+    chosen, options = select(args, kwargs, argnums, filter), Options(objective)
+    planning, target = prepare(*chosen.call(loss), has_aux, device)
     search = planning.search(target, options)
     with search.progress():
         outcomes = [search.least()]
@@ -124,7 +125,7 @@ def frontier(
             if outcome is not None and outcome.memory > outcomes[-1].memory:
                 outcomes.append(outcome)
     records = (planning.describe(search, outcome, outcome.memory) for outcome in outcomes)
-    plans = tuple(as_plan(planning, record, positions, has_aux) for record in records)
+    plans = tuple(as_plan(planning, record, chosen, has_aux) for record in records)
 
     def measured(label: str, step: Callable[..., Any], on: Target) -> Alternative:
         memory, jaxpr, *_ = on.compile(step)
@@ -140,7 +141,7 @@ def frontier(
             step = gradient_step(whole, planning.program.parameters)
             others.append(measured(f"whole loss, {policy}", step, target))
     for label, other in (compare or {}).items():
-        theirs, on = prepare(other, args, kwargs, positions, has_aux, device)
+        theirs, on = prepare(*chosen.call(other), has_aux, device)
         step = plain_step(theirs.program.step, theirs.program.outputs)
         others.append(measured(str(label), step, on))
     return Frontier(plans, tuple(others))

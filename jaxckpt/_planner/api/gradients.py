@@ -1,7 +1,8 @@
 """`value_and_grad` and `grad` within a budget."""
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from jaxckpt._planner.driver.budget import Budget, Options, parse_budget
 from jaxckpt._planner.driver.planning import planning_of
 from jaxckpt._planner.emit.rules import as_step
 from jaxckpt._planner.emit.step import plain_step
-from jaxckpt._planner.frontend.program import Call, check_argnums, is_staged, trace
+from jaxckpt._planner.frontend.program import Call, is_staged, trace
+from jaxckpt._planner.frontend.selection import check_choice, has_diff_state, select
 
 # While `jaxckpt.jit` traces a step, this holds what a gradient with no budget hands its `Program`
 # to, for a function from the inputs to (outputs, gradients). JAX's trace caches are keyed by it.
@@ -20,10 +22,11 @@ deferral = jax.make_user_context(default_value=None)
 
 def value_and_grad(
     loss: Callable[..., Any],
-    argnums: int | Sequence[int] = 0,
+    argnums: Any = 0,
     has_aux: bool = False,
     *,
     budget: int | float | str | None = None,
+    filter: Any = None,
     device: Any = None,
     objective: str = "time",
 ) -> Callable[..., Any]:
@@ -43,12 +46,13 @@ def value_and_grad(
         >>> float(value), float(gradient)
         (6.0, 3.0)
     """
-    return _stepper(loss, argnums, has_aux, budget, device, Options(objective), value=True)
+    return _stepper(loss, argnums, filter, has_aux, budget, device, Options(objective), value=True)
 
 
 def _stepper(
     loss: Callable[..., Any],
-    argnums: int | Sequence[int],
+    argnums: Any,
+    filter: Any,
     has_aux: bool,
     budget: int | float | str | None,
     device: Any,
@@ -58,13 +62,20 @@ def _stepper(
 ) -> Callable[..., Any]:
     """As `value_and_grad`. Without the `value` it is another program, with another figure."""
     parsed = None if budget is None else parse_budget(budget)
-    positions, device = check_argnums(argnums), check_device(device)
+    check_choice(argnums, filter)
+    device = check_device(device)
 
     @functools.wraps(loss)
     def step(*args: Any, **kwargs: Any) -> Any:
-        if parsed is None and deferral.value is None:
-            return jax.value_and_grad(loss, positions, has_aux)(*args, **kwargs)
-        call = trace(loss, args, kwargs, positions, has_aux, with_value=value)
+        plain = parsed is None and deferral.value is None
+        if plain and has_diff_state(argnums):
+            stock = sys.modules["flax.nnx"].value_and_grad
+            return stock(loss, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
+        chosen = select(args, kwargs, argnums, filter, planning=False)
+        ordinary, given, named, positions = chosen.call(loss)
+        if plain:
+            return jax.value_and_grad(ordinary, positions, has_aux)(*given, **named)
+        call = trace(ordinary, given, named, positions, has_aux, with_value=value)
         try:
             if parsed:
                 function = _within(parsed, call, device, options)
@@ -95,15 +106,16 @@ def _within(budget: Budget, call: Call, device: Any, options: Options) -> Callab
 
 def grad(
     loss: Callable[..., Any],
-    argnums: int | Sequence[int] = 0,
+    argnums: Any = 0,
     has_aux: bool = False,
     *,
     budget: int | float | str | None = None,
+    filter: Any = None,
     device: Any = None,
     objective: str = "time",
 ) -> Callable[..., Any]:
     """As `jax.grad`, within a memory budget. See `jaxckpt.value_and_grad`."""
-    both = _stepper(loss, argnums, has_aux, budget, device, Options(objective), value=False)
+    both = _stepper(loss, argnums, filter, has_aux, budget, device, Options(objective), value=False)
 
     @functools.wraps(loss)
     def gradient(*args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +19,8 @@ from jaxckpt._planner.driver.planning import Planning, planning_of
 from jaxckpt._planner.driver.reuse import device_count, platform_of, record_for
 from jaxckpt._planner.emit.guard import expecting_devices
 from jaxckpt._planner.emit.rules import as_loss
-from jaxckpt._planner.frontend.program import Call, check_argnums, is_staged, trace
+from jaxckpt._planner.frontend.program import Call, is_staged, trace
+from jaxckpt._planner.frontend.selection import Selection, select, select_again
 from jaxckpt._planner.store import planfile
 from jaxckpt._planner.store.record import Record
 
@@ -71,7 +71,8 @@ class Plan(Printable, Record):
 
         @functools.wraps(loss)
         def planned(*args: Any, **kwargs: Any) -> Any:
-            call = trace(loss, args, kwargs, self.argnums, self.has_aux)
+            chosen = select_again(args, kwargs, self.argnums, self._trained)
+            call = trace(*chosen.call(loss), self.has_aux)
             try:
                 outputs = self._run(call)
             except BaseException:
@@ -109,13 +110,12 @@ class Plan(Printable, Record):
         return [Table(title, ("text", "text"), rows)]
 
 
-def as_plan(
-    planning: Planning, record: Record, argnums: int | tuple[int, ...], has_aux: bool
-) -> Plan:
+def as_plan(planning: Planning, record: Record, chosen: Selection, has_aux: bool) -> Plan:
     """A record as a plan. Its actions cite this program's lines, wherever the record came from."""
     fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(Record)}
     actions = explain.actions(planning.cited(record._variant), record._schedule)
-    return Plan(**fields | {"argnums": argnums, "has_aux": has_aux, "actions": actions})
+    fields |= {"argnums": chosen.argnums, "_trained": chosen.paths}
+    return Plan(**fields | {"has_aux": has_aux, "actions": actions})
 
 
 def prepare(
@@ -128,7 +128,7 @@ def prepare(
 ) -> tuple[Planning, Target]:
     """Traces a loss as a jitted step would, and leaves its arguments as they were."""
     arrays, device = (jax.Array, jax.ShapeDtypeStruct), check_device(device)
-    loss, args, kwargs = _of_nnx_parameters(loss, args, kwargs or {}, argnums)
+    kwargs = kwargs or {}
     try:
         call = trace(loss, args, kwargs, argnums, has_aux, arrays=(*arrays, np.ndarray))
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
@@ -138,38 +138,13 @@ def prepare(
     return planning_of(call.program), target_of(call.inputs, device, arguments=call.explicit)
 
 
-def _of_nnx_parameters(
-    loss: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    argnums: int | tuple[int, ...],
-) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
-    """The same call, with the state of NNX modules set apart from their parameters."""
-    nnx: Any = sys.modules.get("flax.nnx")
-    chosen = argnums if isinstance(argnums, tuple) else (argnums,)
-    parts = {
-        i: nnx.split(arg, nnx.Param, ...)
-        for i, arg in enumerate(args)
-        if nnx and isinstance(arg, nnx.Module) and (i in chosen or i - len(args) in chosen)
-    }
-    others = {i: rest for i, (_, _, rest) in parts.items() if jax.tree.leaves(rest)}
-    if not others:
-        return loss, args, kwargs
-
-    def merged(*args: Any, _states: dict[int, Any], **kwargs: Any) -> Any:
-        modules = {i: nnx.merge(parts[i][0], args[i], _states[i], copy=True) for i in _states}
-        return loss(*(modules.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-
-    opened = [parts[i][1] if i in others else arg for i, arg in enumerate(args)]
-    return merged, opened, {**kwargs, "_states": others}
-
-
 def plan(
     loss: Callable[..., Any],
     *args: Any,
     budget: int | float | str,
     kwargs: Mapping[str, Any] | None = None,
-    argnums: int | Sequence[int] = 0,
+    argnums: Any = 0,
+    filter: Any = None,
     has_aux: bool = False,
     device: Any = None,
     objective: str = "time",
@@ -185,7 +160,9 @@ def plan(
             arguments and results: bytes, a size such as `"2GiB"`, a share of the plain step's such
             as `"25%"`, `"min"` for the least possible, or `"auto"` for what the device has free.
         kwargs: Its keyword arguments.
-        argnums: As in `jax.grad`.
+        argnums: As in `jax.grad`, or `nnx.DiffState`s. An NNX module stands for its `nnx.Param`s.
+        filter: What is trained of a pytree such as an Equinox model, as `equinox.partition` takes
+            it. By default, all of its floating-point arrays.
         has_aux: As in `jax.grad`.
         device: A JAX device to compile for, or the name of one that is not attached, such as
             `"h100"` or `"tpu-v5e"`. By default, the one that the arguments are on.
@@ -207,6 +184,7 @@ def plan(
         (True, 0.0)
         >>> step = jax.jit(jax.value_and_grad(plan.apply(loss)))
     """
-    parsed, positions, options = parse_budget(budget), check_argnums(argnums), Options(objective)
-    planning, target = prepare(loss, args, kwargs, positions, has_aux, device)
-    return as_plan(planning, planning.record(target, parsed, options), positions, has_aux)
+    parsed, options = parse_budget(budget), Options(objective)
+    chosen = select(args, kwargs, argnums, filter)
+    planning, target = prepare(*chosen.call(loss), has_aux, device)
+    return as_plan(planning, planning.record(target, parsed, options), chosen, has_aux)

@@ -1,5 +1,6 @@
 """Tracing a loss, on any Python arguments, into the jaxpr of its gradient step."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -16,6 +17,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt._base.costs import flops
 from jaxckpt._base.jaxprs import has_effects
+from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.frontend.flatten import Flattener
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._values import Capture, capture
@@ -124,7 +126,7 @@ def trace(
     """
     if not callable(loss):
         raise TypeError(f"loss must be a function, not a {type(loss).__name__}.")
-    chosen = _positions(argnums, len(args))
+    chosen = positions_of(argnums, len(args))
     given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
     opened: dict[int | str, Any] = {i: _parameters(args[i], i) for i in chosen}
     parameters = sum(len(leaves) for leaves, _ in opened.values())
@@ -133,6 +135,8 @@ def trace(
         if arrays and key not in opened and (flat := _holding(value, arrays)):
             opened[key] = flat
             traced += [leaf for leaf in flat[0] if isinstance(leaf, arrays)]
+    # Watching slows tracing down, and an eager step is traced at every call.
+    naming = naming_modules if arrays or is_staged() else contextlib.nullcontext
 
     def call(*tracers: Any) -> tuple[list[Any], Any]:
         supply, passed, sent = iter(tracers), dict(given), {}
@@ -141,9 +145,10 @@ def trace(
                 next(supply) if key in chosen or isinstance(x, arrays) else x for x in leaves
             ]
             passed[key] = tree.unflatten(sent[key])
-        result = loss(
-            *(passed[i] for i in range(len(args))), **{key: passed[key] for key in kwargs}
-        )
+        with naming():
+            result = loss(
+                *(passed[i] for i in range(len(args))), **{key: passed[key] for key in kwargs}
+            )
         for i in chosen:
             _check_unchanged(passed[i], sent[i], i)
         scalar, aux = _split_result(result, has_aux)
@@ -176,7 +181,8 @@ def _passed_through(jaxpr: Jaxpr, parameters: int) -> tuple[int | None, ...]:
     return (None, *aux)
 
 
-def _positions(argnums: int | tuple[int, ...], count: int) -> list[int]:
+def positions_of(argnums: int | tuple[int, ...], count: int) -> list[int]:
+    """The indices that `argnums` names among `count` arguments."""
     numbers = argnums if isinstance(argnums, tuple) else (argnums,)
     if not all(-count <= i < count for i in numbers):
         raise TypeError(
@@ -199,7 +205,7 @@ def _parameters(value: Any, position: int) -> tuple[list[Any], Any]:
             fix = "Make it a float array, or pass it in an argument that argnums doesn't name."
             if callable(leaf):
                 kind = "a function"
-                fix = "Differentiate only the arrays, as from eqx.partition for an Equinox model."
+                fix = "Choose the arrays to train, as with filter=equinox.is_inexact_array."
             where = f"args[{position}]{jax.tree_util.keystr(path)}"
             raise TypeError(f"{where} is {kind}, which has no gradient. {fix}")
     return [leaf for _, leaf in pairs], tree

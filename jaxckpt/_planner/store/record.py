@@ -31,6 +31,7 @@ _KEYS = {
     "objective": "objective",
     "_variant": "variant",
     "_constants": "constants",
+    "_trained": "trained",
 }
 
 
@@ -43,6 +44,7 @@ class Record:
         _placement: The shardings that it was made for.
         _variant: Which rewrite of the program the schedule refers to.
         _constants: A hash of the arrays that were compiled into the program.
+        _trained: The paths that are differentiated, if that is only part of the arguments.
     """
 
     budget: int
@@ -64,6 +66,7 @@ class Record:
     objective: str = "flops"
     _variant: str = FORMAT_1
     _constants: str = ""
+    _trained: tuple[tuple[str, ...] | None, ...] = dataclasses.field(default=(), repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON. An interrupted save leaves any earlier file as it was."""

@@ -19,7 +19,38 @@ from jaxckpt._planner.ir.schedule import (
     stacked,
 )
 from jaxckpt._planner.ir.slicing import sliced
-from jaxckpt._report.reports import Arrays
+
+
+class Arrays(NamedTuple):
+    """Arrays of one type that one operation makes: a single one, or one for each step of a scan.
+
+    Attributes:
+        size: Their bytes, all together.
+        copies: How many there are.
+        shape: The shape of each.
+        dtype: Its dtype's name.
+        role: "kept" by the forward pass for the backward pass, "temporary" within the forward
+            pass, "recomputed" in the backward pass, or a "gradient" on its way back.
+        module: The modules around the operation, such as "GPT2/h_0/attn" or "layers/3/mlp".
+        source: Its file and line, such as "model.py:88".
+        code: The text of that line.
+        name: The tag from `jaxckpt.name`, if any.
+    """
+
+    size: int
+    copies: int
+    shape: tuple[int, ...]
+    dtype: str
+    role: str
+    module: str
+    source: str
+    code: str
+    name: str
+
+    @property
+    def type(self) -> str:
+        """Such as "f32[8,1024]"."""
+        return str(Value(self.shape, self.dtype, 0))
 
 
 class _Piece(NamedTuple):

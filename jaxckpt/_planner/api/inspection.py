@@ -1,0 +1,80 @@
+"""One step, compiled and surveyed: all that a report needs of the planner."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxckpt._planner.analysis.survey import Survey
+from jaxckpt._planner.analysis.timeline import timeline
+from jaxckpt._planner.api.frontiers import gradient_step
+from jaxckpt._planner.api.plans import Plan, prepare
+from jaxckpt._planner.devices.target import Target
+from jaxckpt._planner.driver.planning import Planning
+from jaxckpt._planner.driver.search import cost_model
+from jaxckpt._planner.frontend.program import Program
+from jaxckpt._planner.frontend.selection import select, select_again
+from jaxckpt._planner.frontend.written import AsWritten, Named, in_order
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspection:
+    """A gradient step on its target.
+
+    Attributes:
+        plan: The plan that it follows, with its figures here. None if it runs as written.
+        memory: The compiler's figure.
+        seconds: Its modelled time.
+        baseline_seconds: That of the step as written.
+        timeline: The (share of the time gone, bytes in use), in order.
+    """
+
+    program: Program
+    target: Target
+    plan: Any
+    memory: int
+    seconds: float
+    baseline_seconds: float
+    survey: Survey
+    timeline: tuple[tuple[float, int], ...]
+
+    def step_of(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        """The gradient step of another function of the program's inputs."""
+        return gradient_step(loss, self.program.parameters)
+
+
+def inspect_step(
+    loss: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    *,
+    argnums: Any,
+    filter: Any,
+    has_aux: bool,
+    device: Any,
+    plan: Plan | None,
+) -> Inspection:
+    """Traces and compiles a loss's step. `jaxckpt.report` describes the arguments."""
+    if plan is None:
+        chosen = select(args, kwargs, argnums, filter)
+    elif plan._trained:
+        chosen = select_again(args, kwargs, plan.argnums, plan._trained)
+    else:
+        chosen = select(args, kwargs, plan.argnums)
+    planning, target = prepare(*chosen.call(loss), plan.has_aux if plan else has_aux, device)
+    # An earlier call that traced alike has other source lines.
+    latest = Planning(planning.latest)
+    record = plan and planning.verified(plan, target)
+    if record and record._schedule:
+        program, schedule = latest.variant(record._variant).program, record._schedule
+        flat = Named(program.step, program.outputs, released=program.released)
+        memory, seconds = record.memory, record.seconds or 0.0
+        baseline = record.baseline_seconds if record.device == getattr(plan, "device", "") else None
+        baseline = baseline or planning.search(target).baseline.forecast()
+    else:
+        record, program = None, latest.program
+        flat = AsWritten(program.step, program.outputs)
+        schedule, plain = in_order(flat.graph), planning.search(target).baseline
+        memory, seconds, baseline = plain.memory, plain.forecast(), plain.forecast()
+    survey = Survey(flat.graph, schedule, flat.names)
+    points = timeline(flat.graph, schedule, cost_model(flat.graph, target, "time"))
+    return Inspection(program, target, record, memory, seconds, baseline, survey, points)
