@@ -54,6 +54,9 @@ def _in_float32(
             *operands
         )
     moves = not graph.wide.isdisjoint(node.ins) or bool(operands[rule.additive])
+    if rule.opaque:
+        moves = False
+        operands = [x.astype(graph.avals[v].dtype) for x, v in zip(operands, node.ins, strict=True)]
     if moves:
         halves = (graph.values[v].is_half for v in node.ins)
         operands = [

@@ -170,8 +170,10 @@ class Inliner:
     def _add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
         plain = node.op in released.MERGED if self.released else ops.rule(node.op).mergeable
         mergeable = not node.effectful and (plain or node.op.startswith("random_"))
+        # Code reads alike whatever it does, so a kernel's parameters are compared as objects.
+        code = tuple(node.params.values()) if ops.rule(node.op).opaque else ()
         key = (
-            (node.op, node.ins, node.settings, tuple(avals), node.eqn.ctx)
+            (node.op, node.ins, node.settings, tuple(avals), node.eqn.ctx, code)
             if mergeable
             else object()
         )

@@ -98,6 +98,10 @@ class _Checker:
                 raise self._fail(n, "is not linear, and is applied to each slice's part of a sum")
             if not node.loop and not _is_split(graph, node, axes):
                 raise self._fail(n, "can't be sliced along this axis")
+            if any(
+                k % (chunk.shards * chunk.units) for k in ops.pieces([node], graph.values, axes)
+            ):
+                raise self._fail(n, "would be sliced inside one of its blocks")
         copies.update((v, inner[v]) for v in chunk.assembled)
         copies.update((total, inner[part]) for part, total in chunk.partial_sums)
 

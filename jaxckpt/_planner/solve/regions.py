@@ -168,6 +168,7 @@ def _chunk(graph: Graph, steps: list[int], axes: _Axes, wanted: set[int], device
     own = {v for node in relations(graph, steps) for v in (*node.ins, *node.outs)}
     sliced = tuple((v, axis) for v, axis in axes.of.items() if v in own)
     units = math.gcd(*(graph.values[v].shape[axis] for v, axis in sliced))
+    units = math.gcd(units, *ops.pieces(relations(graph, steps), graph.values, axes.of))
     shards = math.gcd(units, devices)
     producers = {v: graph.nodes[n] for n in steps for v in graph.nodes[n].outs}
     outputs = [v for v in producers if v in wanted]

@@ -3,11 +3,11 @@
 To add a primitive, add its `Rule` to the file of its family. Nothing else names it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxckpt._planner.ir.graph import Node, Value
-from jaxckpt._planner.ir.ops import elementwise, indexing, products, reductions, shapes
+from jaxckpt._planner.ir.ops import elementwise, indexing, kernels, products, reductions, shapes
 from jaxckpt._planner.ir.ops.record import ALL, SUM, Fusion, Rule, Site, Split
 
 
@@ -21,6 +21,7 @@ def _port(site: Site) -> list[Split]:
 RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **indexing.RULES,
+    **kernels.RULES,
     **products.RULES,
     **reductions.RULES,
     **shapes.RULES,
@@ -57,6 +58,17 @@ def splits(node: Node, values: Sequence[Value]) -> list[Split]:
     if all(result.is_summable for result in site.results):
         return found
     return [split for split in found if SUM not in split.outs]
+
+
+def pieces(
+    nodes: Iterable[Node], values: Sequence[Value], axes: Mapping[int, int]
+) -> Iterator[int]:
+    """For each node that works in blocks, how many it has along the sliced `axes`."""
+    for node in nodes:
+        if count := rule(node.op).pieces:
+            split = Split(tuple(map(axes.get, node.ins)), tuple(map(axes.get, node.outs)))
+            if split in splits(node, values):
+                yield count(Site.of(node, values), split)
 
 
 def resized_params(node: Node, old: Sequence[Value], new: Sequence[Value]) -> dict[str, Any]:

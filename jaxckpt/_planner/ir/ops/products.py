@@ -14,14 +14,14 @@ def _free_axes(site: Site) -> list[list[int]]:
     ]
 
 
-def _dot(site: Site) -> Iterator[Split]:
+def dot_splits(site: Site) -> Iterator[Split]:
     (contracted, batch), (left, right) = site.params["dimension_numbers"], _free_axes(site)
     result = [*zip(*batch, strict=True), *((d, None) for d in left), *((None, d) for d in right)]
     yield from (Split(operands, (d,)) for d, operands in enumerate(result))
     yield from (Split(operands, (SUM,)) for operands in zip(*contracted, strict=True))
 
 
-def _dot_dimensions(site: Site) -> tuple[int, int, int, int]:
+def dot_dimensions(site: Site) -> tuple[int, int, int, int]:
     (contracted, batch), (left, right) = site.params["dimension_numbers"], _free_axes(site)
     a, b = site.ins
 
@@ -61,7 +61,7 @@ _PRODUCT = Rule(mergeable=True, multiplicative=True)
 
 RULES = {
     "dot_general": _PRODUCT.but(
-        splits=_dot, unit="matmul", dimensions=_dot_dimensions, scratch=_dot_copies
+        splits=dot_splits, unit="matmul", dimensions=dot_dimensions, scratch=_dot_copies
     ),
     "conv_general_dilated": _PRODUCT.but(splits=_conv, unit="convolution", scratch=_conv_copies),
 }

@@ -68,10 +68,12 @@ class Rule:
 
     Attributes:
         splits: The axes along which its work is independent.
+        pieces: How many equal parts a split allows at most, if not as many as its axes do.
         resize: The parameters that change when its values shrink, from the old and the new site.
         fusion: How XLA combines it with its neighbours.
         costly: Whether XLA stores its result rather than compute it for several readers.
         mergeable: Whether its parameters are plain data, so two nodes that read alike are one.
+        opaque: Whether it is a kernel written for its dtypes, whose parameters may hold code.
         additive: The operands in which it is jointly linear.
         multiplicative: Whether it is linear in each operand alone.
         exact: Whether that linearity holds at a site with no rounding or fill value of its own.
@@ -85,9 +87,11 @@ class Rule:
 
     splits: SplitRule = lambda site: ()
     resize: Callable[[Site, Site], Mapping[str, Any]] | None = None
+    pieces: Callable[[Site, Split], int] | None = None
     fusion: Fusion = Fusion.KERNEL
     costly: bool = False
     mergeable: bool = False
+    opaque: bool = False
     additive: slice = dataclasses.field(default_factory=lambda: NONE)
     multiplicative: bool = False
     exact: Callable[[Site], bool] | None = None
