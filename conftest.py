@@ -15,6 +15,12 @@ settings.load_profile("seeded")
 # Tests never read or write the user's plan cache.
 os.environ["JAXCKPT_CACHE_DIR"] = ""
 
+# Most of a test's time goes into machine code that runs once. `XLA_FLAGS= pytest` keeps XLA's own
+# settings.
+QUICK_COMPILES = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -23,13 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Most of a test's time goes into machine code that runs once. `XLA_FLAGS= pytest` keeps XLA's
-    # own settings.
     if config.getoption("--device") == "cpu":
-        flags = "--xla_backend_optimization_level=0"
-        if jax.__version_info__ < (0, 11):
-            flags += " --xla_cpu_use_fusion_emitters=false"
-        os.environ.setdefault("XLA_FLAGS", flags)
+        os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
 
 
 def pytest_runtest_setup(item):
