@@ -6,7 +6,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: demo setup test test-accelerators lint format bench bench-h100 docs clean
+.PHONY: demo setup test test-accelerators gpu-check lint format bench bench-h100 docs clean
 
 demo: $(VENV)/.core
 	$(BIN)/jaxckpt train --budget 25%
@@ -19,6 +19,10 @@ test: $(VENV)/.test
 # Compiles for GPU and TPU, and needs neither. Their compilers are a download of about 7 GB.
 test-accelerators: $(VENV)/.test $(VENV)/.gpu $(VENV)/.tpu
 	JAX_PLATFORMS=cpu XLA_FLAGS= $(BIN)/python -m pytest tests/accelerators $(ARGS)
+
+# Installs nothing, as a machine with a card may have no network. ARGS=--cpu needs no card.
+gpu-check:
+	$(PYTHON) -m bench.gpu_check $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

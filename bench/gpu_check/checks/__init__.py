@@ -1,0 +1,1 @@
+"""Each module here adds its `CHECKS` to the table."""
