@@ -48,7 +48,7 @@ def test_from_the_plain_step_down_to_a_checkpoint_per_block(name):
 
     extra = 0
     for budget in ((memory(plain) + per_block) // 2, per_block):
-        plan = jaxckpt.plan(model.loss, *model.shapes, budget=budget)
+        plan = jaxckpt.plan(model.loss, *model.shapes, budget=budget, objective="flops")
         planned = compiled_step(plan.apply(model.loss), *args)
         assert plan.memory == memory(planned) <= budget
         assert_close(planned(*args), expected)

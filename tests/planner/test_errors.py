@@ -59,13 +59,17 @@ def test_budgets_are_read_as_typed(budget, limit):
         ("1,5 GB", "can't be read"),
         ("2 GB 3", "can't be read"),
         (True, "is a bool"),
-        (None, "is a NoneType"),
         ([1], "is a list"),
     ],
 )
 def test_a_bad_budget_is_refused_at_once(budget, cause):
     with pytest.raises((TypeError, ValueError), match=f'budget=.*{cause}.*"25%"'):
         jaxckpt.value_and_grad(loss, budget=budget)
+
+
+def test_a_plan_needs_a_budget():
+    with pytest.raises(TypeError, match="budget=None is a NoneType"):
+        jaxckpt.plan(loss, *ARGS, budget=None)
 
 
 def test_a_budget_that_cant_be_kept_gives_a_minimum_that_can():

@@ -1,6 +1,7 @@
 """Running a schedule on JAX values, which under a trace writes the planned program."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 
 from jaxckpt._base.quirks import Quirks
@@ -9,7 +10,9 @@ from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.emit.nodes import bind
 from jaxckpt._planner.emit.scans import run_scan_pass
 from jaxckpt._planner.emit.slices import run_chunk
+from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.linearity import relations
 from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends
 
 
@@ -59,7 +62,8 @@ class Machine:
                     if graph.nodes[step].op in ("broadcast_in_dim", "iota"):
                         outs = [v for v in outs if v in unadded]  # Waiting would store it.
                 case Chunk():
-                    added = run_chunk(graph, step, env, _one_each(start, unadded), inside)
+                    chunk = _fitted(graph, step)
+                    added = run_chunk(graph, chunk, env, _one_each(start, unadded), inside)
                 case ScanPass():
                     added = run_scan_pass(graph, step, env, _one_each(start, unadded), inside)
                 case Barrier():
@@ -76,6 +80,18 @@ class Machine:
         waiting = [v for v in dict.fromkeys(made) if v not in values]
         sides = buffers.hide([env[v] for v in values], [env[v] for v in waiting], self.quirks)
         env.update(zip((*values, *waiting), (*sides[0], *sides[1]), strict=True))
+
+
+def _fitted(graph: Graph, chunk: Chunk) -> Chunk:
+    """A chunk for the extents that it meets, which are shorter in an outer chunk's last slice."""
+    axes = dict(chunk.axes)
+    blocks = ops.pieces(relations(graph, chunk.nodes()), graph.values, axes)
+    parts = math.gcd(*(graph.values[v].shape[axis] for v, axis in chunk.axes), *blocks)
+    if parts % (chunk.shards * chunk.units) == 0:
+        return chunk
+    shards = math.gcd(parts, chunk.shards)
+    units = parts // shards
+    return dataclasses.replace(chunk, shards=shards, units=units, size=min(chunk.size, units))
 
 
 def _one_each(start: Env, totals: dict[int, list[int]]) -> Env:

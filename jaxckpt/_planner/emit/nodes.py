@@ -33,7 +33,7 @@ def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) ->
         if graph.wide.isdisjoint(node.ins + node.outs):
             outs = apply(*operands)
         else:
-            outs = _in_float32(graph, node, apply, operands)
+            outs = _in_float32(graph, node, apply, operands, quirks)
     env.update(zip(node.outs, outs if eqn.primitive.multiple_results else [outs], strict=True))
 
 
@@ -45,7 +45,7 @@ def _primitive(node: Node, **changes: Any) -> Callable[..., Any]:
 
 
 def _in_float32(
-    graph: Graph, node: Node, apply: Callable[..., Any], operands: Sequence[Any]
+    graph: Graph, node: Node, apply: Callable[..., Any], operands: Sequence[Any], quirks: Quirks
 ) -> Any:
     """Runs a half-precision node that makes or moves part of a sum, without rounding that part."""
     rule = ops.rule(node.op)
@@ -54,6 +54,7 @@ def _in_float32(
             *operands
         )
     moves = not graph.wide.isdisjoint(node.ins) or bool(operands[rule.additive])
+    moves |= rule.unit == "matmul" and not quirks.widens_matmuls
     if rule.opaque:
         moves = False
         operands = [x.astype(graph.avals[v].dtype) for x, v in zip(operands, node.ins, strict=True)]
