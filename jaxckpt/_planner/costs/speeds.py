@@ -35,10 +35,15 @@ class Speeds:
         overlap: The p of the norm. At 1, arithmetic and traffic add up.
         library: The start of a matmul, convolution or attention kernel, beyond `launch`.
         attention_share: Fused attention's share of the matmul rate.
+        attention_ramp: The FLOPs that it loses for each byte that it moves. Each row of tiles fills
+            the pipeline anew and ends in a half-masked tile, so short sequences are slower.
+        attention_start: Its start, beyond that of a matmul.
         convolution_share: Convolutions' share of it.
         cache: A kernel that moves no more bytes than this finds them in the cache.
         cache_bandwidth: Bytes a second from there.
+        cache_edge: The power at which the share that is found there falls, beyond that size.
         link: Bytes a second that a device sends to its peers.
+        link_ramp: It sends this many bytes at half that rate, and more at ever closer to it.
         hop: The latency of each step of a ring.
         host_link: Bytes a second between device and host, in each direction.
         paging: Seconds for each byte that a call allocates, if the system maps it anew each time.
@@ -59,11 +64,15 @@ class Speeds:
     overlap: float = 3.0
     library: float = 0.0
     attention_share: float = 0.62
+    attention_ramp: float = 0.0
+    attention_start: float = 0.0
     convolution_share: float = 0.6
-    cache: int = 0
+    cache: float = 0
     cache_bandwidth: float = 1.0
+    cache_edge: float = 1.0
     link: float = 20e9
-    hop: float = 0.75e-6
+    link_ramp: float = 0.0
+    hop: float = 0.8e-6
     host_link: float = 25e9
     paging: float = 0.0
     clock: float = 1e9
@@ -96,7 +105,9 @@ class Speeds:
 
     def attention(self, flops: float, traffic: float, dtype: str) -> float:
         """Fused attention. `flops` are those really done: about half of all, if it is causal."""
-        return self._roofline(flops / (self.attention_share * self.rate(dtype)), traffic)
+        work = flops + self.attention_ramp * traffic
+        rate = self.attention_share * self.rate(dtype)
+        return self.attention_start + self._roofline(work / rate, traffic)
 
     def fusion(self, traffic: float, costly: float = 0) -> float:
         """An elementwise or reducing kernel, which evaluates `costly` transcendental elements."""
@@ -108,7 +119,9 @@ class Speeds:
         if devices < 2:
             return 0.0
         steps = _PASSES.get(kind.replace("_", "-"), 0) * (devices - 1) or 1
-        return 1.5 * self.launch + steps * self.hop + bytes_sent(kind, size, devices) / self.link
+        sent = bytes_sent(kind, size, devices)
+        sending = (sent + (sent * self.link_ramp) ** 0.5) / self.link
+        return 1.5 * self.launch + steps * self.hop + sending
 
     def transfer(self, size: float) -> float:
         """A copy to the host, or from it."""
@@ -118,7 +131,7 @@ class Speeds:
         if not self.cache or not traffic:
             return traffic / self.bandwidth
         # A step at the cache's size would make plans hinge on a figure that differs by machine.
-        hits = min(1.0, self.cache / traffic)
+        hits = min(1.0, self.cache / traffic) ** self.cache_edge
         return traffic * (hits / self.cache_bandwidth + (1 - hits) / self.bandwidth)
 
     def _roofline(self, working: float, traffic: float) -> float:
@@ -152,41 +165,49 @@ def _bits(dtype: str) -> int:
 
 
 _H100 = Speeds(
-    half=810e12,
-    single=405e12,
+    half=802e12,
+    single=401e12,
     double=55e12,
-    eighth=1300e12,
-    bandwidth=2.85e12,
+    eighth=1040e12,
+    bandwidth=2.83e12,
     costly=2e12,
-    ramp=136,
-    idle=238e3,
-    overlap=3.3,
+    ramp=120,
+    idle=241e3,
+    overlap=3.73,
+    attention_share=0.78,
+    attention_ramp=323,
+    attention_start=7.4e-6,
     link=360e9,
+    link_ramp=5.3e6,
     host_link=50e9,
 )
 _A100 = Speeds(
-    half=252e12,
-    single=126e12,
+    half=254e12,
+    single=127e12,
     double=17e12,
-    eighth=252e12,
-    bandwidth=1.8e12,
+    eighth=254e12,
+    bandwidth=1.93e12,
     costly=1.2e12,
-    library=1.7e-6,
-    ramp=90,
-    idle=36e3,
-    overlap=1.5,
+    library=1.5e-6,
+    ramp=93,
+    idle=50e3,
+    overlap=1.38,
     attention_share=0.72,
     link=230e9,
 )
 _L40S = Speeds(
-    half=205e12,
+    half=204e12,
     single=102e12,
     double=1.2e12,
-    eighth=330e12,
-    bandwidth=0.72e12,
+    eighth=348e12,
+    bandwidth=0.69e12,
     costly=2.8e12,
-    idle=35e3,
-    overlap=2.7,
+    launch=2.7e-6,
+    idle=38e3,
+    overlap=2.37,
+    cache=17.8e6,
+    cache_bandwidth=1.61e12,
+    cache_edge=15,
     attention_share=0.72,
 )
 
@@ -245,10 +266,10 @@ REFERENCE: dict[str, Speeds] = {
     "b200": _like(_H100, 1600e12, 6.5e12, double=35e12, costly=2.3e12, link=700e9),
     "h100": _H100,
     "h200": dataclasses.replace(_H100, bandwidth=4.2e12),
-    "l4": _like(_L40S, 68e12, 0.25e12),
+    "l4": _like(_L40S, 68e12, 0.25e12, cache=8.9e6, cache_bandwidth=0.6e12),
     "l40s": _L40S,
-    "rtx-4090": _like(_L40S, 160e12, 0.88e12),
-    "rtx-5090": _like(_L40S, 205e12, 1.55e12, link=40e9, host_link=50e9),
+    "rtx-4090": _like(_L40S, 160e12, 0.88e12, cache=13e6),
+    "rtx-5090": _like(_L40S, 205e12, 1.55e12, cache_bandwidth=2.5e12, link=40e9, host_link=50e9),
     "tpu-v4": _tpu(275e12, 1.2e12, 270e9, 1.05e9),
     "tpu-v5e": _tpu(197e12, 0.82e12, 90e9, 1.5e9),
     "tpu-v5p": _tpu(459e12, 2.77e12, 540e9, 1.75e9),
