@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax import numpy as jnp
 
+from jaxckpt import layers
 from jaxckpt._cli.layout import place
 from jaxckpt._cli.tokens import BYTE_VOCABULARY
 from jaxckpt.models import GPT2, GPT2Config, Llama, LlamaConfig, LoRA
@@ -171,12 +172,15 @@ def llama_of(
     Trained weights are float32. Frozen ones are kept in the narrower of the dtype that they are
     stored in and the one that they are used in, which changes no result.
     """
+    # A CPU has no fused kernel for the planner to choose, and tiles are four times as fast there.
+    on_cpu = not getattr(args, "device", None) and jax.default_backend() == "cpu"
+    attention = layers.attention if on_cpu else None
     if not args.lora_rank:
-        return Llama(config, dtype)
+        return Llama(config, dtype, attention_fn=attention)
     narrow = stored_dtype in ("bfloat16", "float16") and jnp.dtype(dtype).itemsize > 2
     frozen = jnp.dtype(stored_dtype if narrow else dtype)
     lora = LoRA(rank=args.lora_rank, alpha=getattr(args, "lora_alpha", None))
-    return Llama(config, dtype, frozen, bits=args.bits, lora=lora)
+    return Llama(config, dtype, frozen, bits=args.bits, lora=lora, attention_fn=attention)
 
 
 def check_whole(args: argparse.Namespace, name: str) -> None:

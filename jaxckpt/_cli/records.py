@@ -1,9 +1,12 @@
-"""JSON Lines: one record a line, with a text or a conversation."""
+"""Records with a text or a conversation: one a line, or in a JSON array."""
 
+import contextlib
 import datetime
 import functools
 import json
+import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +15,11 @@ import numpy as np
 from jaxckpt._cli.chat import Chat, Example
 from jaxckpt._cli.tokens import Tokenizer
 
-SUFFIXES = (".jsonl", ".ndjson", ".json")
+_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SHOWN = 5
+_RECORD = re.compile(r'\s*\{\s*"(text|messages)"\s*:')
+_GAP = re.compile(r"[\s,]*")
 _SHAPE = '{"text": "..."} or {"messages": [{"role": "user", "content": "..."}, ...]}'
 
 
@@ -25,15 +30,17 @@ class Records(NamedTuple):
     conversations: list[tuple[int, list[Example]]]
 
 
+def holds_records(text: str, path: Path) -> bool:
+    """By its suffix or, as editors add ".txt" to a name, by how it begins."""
+    return path.suffix.lower() in _SUFFIXES or bool(_RECORD.match(text))
+
+
 def read_records(text: str, path: Path, tokenizer: Tokenizer, today: datetime.date) -> Records:
     """Tokenizes every record, or fails with the lines of the bad ones."""
     records, faults = Records([], []), []
     chat = functools.cache(lambda: Chat(tokenizer, today))
     tokenizer.encode("a")  # A damaged tokenizer is no record's fault.
-    # Not splitlines(), which also splits at characters that a JSON string may hold.
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+    for number, line in _numbered(text):
         try:
             record = _parse(line)
             if record.get("messages") is None:
@@ -50,6 +57,24 @@ def read_records(text: str, path: Path, tokenizer: Tokenizer, today: datetime.da
             f"Mend or remove them. Each line must be {_SHAPE}."
         )
     return records
+
+
+def _numbered(text: str) -> Iterator[tuple[int, str]]:
+    """Each record's text, with the line that it begins on."""
+    items = []
+    if text.lstrip().startswith("["):
+        with contextlib.suppress(json.JSONDecodeError):
+            items = json.loads(text)
+    if not items:
+        # Not splitlines(), which also splits at characters that a JSON string may hold.
+        yield from ((n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip())
+        return
+    number, start, end = 1, 0, text.index("[") + 1
+    for _ in items:
+        before, start = start, _GAP.match(text, end).end()  # pyright: ignore[reportOptionalMemberAccess]
+        number += text.count("\n", before, start)
+        _, end = json.JSONDecoder().raw_decode(text, start)
+        yield number, text[start:end]
 
 
 def _parse(line: str) -> dict[str, Any]:
@@ -87,6 +112,8 @@ def _check_messages(messages: Any) -> None:
         raise ValueError(f'"messages" is a {type(messages).__name__}, not a list')
     for number, message in enumerate(messages, 1):
         role = message.get("role") if isinstance(message, dict) else None
+        if isinstance(role, str):
+            role = message["role"] = role.strip().lower()
         if role not in _ROLES:
             raise ValueError(
                 f'message {number} has "role" {role!r}, not one of {", ".join(_ROLES)}'

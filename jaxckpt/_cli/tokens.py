@@ -74,7 +74,7 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         """The Jinja source that turns a conversation into text."""
         if path := self.files.get("chat_template.jinja"):
-            return path.read_text("utf-8")
+            return path.read_text("utf-8-sig")
         stored = self._json("tokenizer_config.json").get("chat_template")
         if isinstance(stored, list):
             return {entry["name"]: entry["template"] for entry in stored}.get("default")

@@ -112,7 +112,7 @@ def _data(
         raise ValueError(f"--seq-len {args.seq_len} is too long. This model reads {limit}.")
     length = args.seq_len or min(_USUAL_LENGTH, limit)
     options = {"held_out": args.held_out, "seed": args.seed}
-    if args.text is None or args.text.suffix.lower() not in records.SUFFIXES:
+    if args.text is None or not records.holds_records(text, args.text):
         return of_text(tokenizer.encode(text), length=length, **options)
     found = records.read_records(text, args.text, tokenizer, today)
     if not args.seq_len and not found.texts:

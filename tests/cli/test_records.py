@@ -1,10 +1,11 @@
 import datetime
+import json
 import re
 from pathlib import Path
 
 import pytest
 
-from jaxckpt._cli.records import read_records
+from jaxckpt._cli.records import holds_records, read_records
 from jaxckpt._cli.tokens import Tokenizer
 from jaxckpt.models._files import Origin
 from tests.cli.chatting import TEMPLATE, decode, lines, save_tokenizer, turns
@@ -37,6 +38,22 @@ def test_only_replies_and_their_end_are_scored(read):
         "{{ m.content }}", "{% generation %}{{m.content}}{%- endgeneration %}"
     )
     assert marked(read(lines(CHAT), tagged)) == expected
+
+
+def test_records_as_people_save_them(read):
+    typed = lines(CHAT).replace('"user"', '"User "')
+    assert marked(read(typed)) == marked(read(lines(CHAT)))
+    assert marked(read(lines(CHAT))) == marked(read(json.dumps([CHAT])))
+    with pytest.raises(ValueError, match=r'bad records:\n  line 5: "text" is 3'):
+        read(json.dumps([{"text": "a"}, {"text": 3}], indent=1))
+    assert holds_records(lines(CHAT), Path("chat.jsonl.txt"))
+    assert not holds_records("{a} is a set", Path("notes.txt"))
+
+
+def test_a_template_file_may_have_a_byte_order_mark(read, tmp_path):
+    expected = marked(read(lines(CHAT)))
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE + "\n", "utf-8-sig", newline="\r\n")
+    assert marked(read(lines(CHAT), None)) == expected
 
 
 def test_a_template_that_rewrites_earlier_replies_gives_each_its_own_prompt(read):
