@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-from jax.extend.core import JaxprEqn
+import jax
+from jax.core import eval_jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxckpt._base.compat import inner_jaxprs
 
@@ -28,4 +30,13 @@ def _is_effect(eqn: JaxprEqn) -> bool:
     # Collectives carry an effect that only records their axis name.
     return is_unrepeatable(eqn.primitive.name) or any(
         type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects
+    )
+
+
+def with_consts_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
+    """The same program, whose consts are its first inputs."""
+    count = len(jaxpr.constvars)
+    opened = jax.make_jaxpr(lambda *xs: eval_jaxpr(jaxpr, xs[:count], *xs[count:]))
+    return (
+        opened(*(var.aval for var in (*jaxpr.constvars, *jaxpr.invars))).jaxpr if count else jaxpr
     )

@@ -9,6 +9,7 @@ import jax
 
 from jaxckpt._planner.devices.target import check_device, target_of
 from jaxckpt._planner.driver.budget import Budget, Options, parse_budget
+from jaxckpt._planner.driver.derived import DerivedPlanner
 from jaxckpt._planner.driver.planning import planning_of
 from jaxckpt._planner.emit.rules import as_step
 from jaxckpt._planner.emit.step import plain_step
@@ -101,7 +102,7 @@ def _within(budget: Budget, call: Call, device: Any, options: Options) -> Callab
     if record._schedule is None:
         return plain_step(program.step, program.outputs) if traced else planning.plain
     step = planning.variant(record._variant).step(record._schedule, target.quirks)
-    return as_step(step, program.step, program.outputs)
+    return as_step(step, program.step, program.outputs, DerivedPlanner.of(record, device))
 
 
 def grad(

@@ -15,6 +15,7 @@ from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.devices.target import Target, check_device, target_of
 from jaxckpt._planner.driver.budget import Options, parse_budget
+from jaxckpt._planner.driver.derived import DerivedPlanner
 from jaxckpt._planner.driver.planning import Planning, planning_of
 from jaxckpt._planner.driver.reuse import device_count, platform_of, record_for
 from jaxckpt._planner.emit.guard import expecting_devices
@@ -92,7 +93,8 @@ class Plan(Printable, Record):
             return program.loss(*inputs)
         quirks = quirks_of(platform_of(record))
         step = planning.variant(record._variant).step(record._schedule, quirks)
-        return as_loss(step, program.step, program.loss, program.parameters)(*inputs)
+        planner = DerivedPlanner.of(record)
+        return as_loss(step, program.step, program.loss, program.parameters, planner)(*inputs)
 
     def _tables(self) -> list[Table]:
         ratio = self.baseline_memory / max(self.memory, 1)

@@ -1,7 +1,8 @@
 """A planned step with derivative rules: as a step to differentiate again, and as a loss.
 
 A graph has lost the custom rules and stopped gradients that a second derivative needs. So every
-derivative of a planned step is taken from the jaxpr that it was planned from.
+derivative of a planned step is taken from the jaxpr that it was planned from, and is then planned
+as a step of its own.
 """
 
 import warnings
@@ -11,22 +12,81 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import Tracer, eval_jaxpr
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, Literal
+from jax.ref import AbstractRef
 
-from jaxckpt._planner.emit.step import PlannedStep, plain_step
+from jaxckpt._planner.emit.derivatives import Planner, Unplanned, no_tangents, tangents_of
+from jaxckpt._planner.emit.step import PlannedStep
 
-# From a function of flat arrays, its operands and their tangents, to its results and theirs.
-Derivative = Callable[[Callable[..., Any], Any, Any], tuple[Any, Any]]
+# JAX exports none of these effects.
+_WRITES = ("WriteEffect", "AccumEffect")
+_REFS = (*_WRITES, "ReadEffect", "InternalMutableArrayEffect")
 
 
 def as_step(
-    planned: PlannedStep, step: Jaxpr, outputs: int, derivative: Derivative = jax.jvp
+    planned: PlannedStep, step: Jaxpr, outputs: int, planner: Planner | None = None
 ) -> Callable[..., tuple[list[Any], list[Any]]]:
     """The planned step, from the inputs to the outputs and the gradients."""
-    whole, plain = jax.custom_jvp(planned.whole), plain_step(step, outputs)
-    whole.defjvp(lambda primals, tangents: derivative(plain, primals, tangents))
-    return whole
+
+    def plain(inputs: Any, one: Any) -> Any:
+        results = eval_jaxpr(step, (), *inputs, one)
+        return results[:outputs], results[outputs:]
+
+    run = _with_derivatives(lambda *inputs: (planned.whole(*inputs), ()), plain, step, planner)
+    return lambda *inputs: run(*inputs)[0]
+
+
+def _with_derivatives(
+    planned: Callable[..., tuple[Any, Any]], plain: Unplanned, step: Jaxpr, planner: Planner | None
+) -> Callable[..., tuple[Any, Any]]:
+    """`planned`, whose first result has the derivatives of `plain`, and whose second has none."""
+
+    def call(*operands: Any) -> tuple[Any, Any]:
+        places = [i for i, x in enumerate(operands) if _is_ref(x)]
+
+        values = [x[...] if _is_ref(x) else x for x in operands]
+
+        def on_copies(function: Callable[..., Any], *values: Any) -> tuple[Any, list[Any]]:
+            refs = {i: jax.new_ref(values[i]) for i in places}
+            results = function(*(refs.get(i, x) for i, x in enumerate(values)))
+            return results, [ref[...] for ref in refs.values() if _has(step, _WRITES)]
+
+        def unplanned(values: Any, one: Any) -> Any:
+            return on_copies(lambda *inputs: plain(inputs, one), *values)
+
+        @jax.custom_jvp
+        def function(ready: Any, *values: Any) -> Any:
+            return ready or on_copies(planned, *values)
+
+        def rule(primals: Any, tangents: Any) -> Any:
+            chosen, one = None if step.effects else planner, step.invars[-1].aval
+            (first, written), changes = tangents_of(
+                unplanned, primals[1:], tangents[1:], one, chosen
+            )
+            second = jax.eval_shape(function, *primals)[0][1]
+            # Where the plain step has given all the results, effects don't happen twice.
+            if chosen or second:
+                (first, second), written = function(*primals)
+            return ((first, second), written), ((changes[0], no_tangents(second)), changes[1])
+
+        function.defjvp(rule, symbolic_zeros=True)
+        # JAX can't lower a function with a rule if it uses refs, so such a one runs beforehand.
+        ready = on_copies(planned, *jax.lax.stop_gradient(values)) if _has(step, _REFS) else None
+        results, written = function(ready, *values)
+        for i, value in zip(places, written, strict=False):
+            operands[i][...] = value
+        return results
+
+    return call
+
+
+def _is_ref(x: Any) -> bool:
+    return isinstance(x, jax.Ref | Tracer) and isinstance(jax.typeof(x), AbstractRef)
+
+
+def _has(step: Jaxpr, effects: tuple[str, ...]) -> bool:
+    return any(type(effect).__name__ in effects for effect in step.effects)
 
 
 def as_loss(
@@ -34,31 +94,30 @@ def as_loss(
     step: Jaxpr,
     loss: Callable[..., list[Any]],
     parameters: int,
-    derivative: Derivative = jax.jvp,
+    planner: Planner | None = None,
 ) -> Callable[..., list[Any]]:
     """`loss`, from the inputs to the outputs, with the planned step as its reverse derivative."""
     outputs = len(step.outvars) - parameters
-    plain, forward = plain_step(step, outputs), jax.custom_jvp(planned.forward)
 
-    @forward.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
-        if any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in step.effects):
+    def outputs_of(inputs: Any, one: Any) -> list[Any]:
+        if _has(step, _WRITES):
             raise TypeError(
                 "A second derivative through plan.apply would repeat the loss's writes to refs. "
                 "Differentiate jaxckpt.grad or jaxckpt.value_and_grad instead."
             )
-        # The backward half's derivative starts again from the inputs, so residuals need none.
-        values, residuals = forward(*primals)
-        _, changes = derivative(lambda *inputs: plain(*inputs)[0], primals, tangents)
-        return (values, residuals), (changes, zero_from_primal(residuals))
+        return eval_jaxpr(step, (), *inputs, one)[:outputs]
 
-    def gradients_of(cotangent: Any, *inputs: Any) -> list[Any]:
-        if cotangent is None:
-            return plain(*inputs)[1]
-        return eval_jaxpr(step, (), *inputs, cotangent)[outputs:]
+    def gradients_of(operands: Any, one: Any) -> list[Any]:
+        _, cotangent, *inputs = operands
+        return eval_jaxpr(step, (), *inputs, one if cotangent is None else one * cotangent)[
+            outputs:
+        ]
 
-    backward = jax.custom_jvp(planned.backward)
-    backward.defjvp(lambda primals, tangents: derivative(gradients_of, primals[1:], tangents[1:]))
+    # The backward half's derivative starts again from the inputs, so residuals need none.
+    forward = _with_derivatives(planned.forward, outputs_of, step, planner)
+    backward = _with_derivatives(
+        lambda *xs: (planned.backward(*xs), ()), gradients_of, step, planner
+    )
 
     def fwd(*arguments: Any) -> tuple[list[Any], Any]:
         inputs = [x.value for x in arguments]
@@ -72,7 +131,7 @@ def as_loss(
         given = {i: ct for i, ct in given.items() if ct.dtype != jax.dtypes.float0}
         if given.keys() == {0} and max(varied, default=0) < parameters:
             cotangent = None if _is_one(given[0]) else given[0]
-            gradients = dict(enumerate(backward(residuals, cotangent, *inputs)))
+            gradients = dict(enumerate(backward(residuals, cotangent, *inputs)[0]))
         else:
             gradients = _unplanned(loss, inputs, list(varied), given, bool(step.effects))
         return tuple(gradients.get(i) for i in range(len(inputs)))

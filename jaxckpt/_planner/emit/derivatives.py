@@ -1,0 +1,142 @@
+"""A derivative of a planned step, as a primitive that is planned when it is lowered.
+
+Differentiating a planned step's own loops would stack every slice's values, and so undo them.
+Instead, the tangents are one call of a jaxpr that starts again from the inputs. JAX can't see
+into the call, and each further transformation makes another such call of the transformed jaxpr.
+Only the last is ever planned.
+
+A jaxpr's last input is a cotangent of 1. Its first use tells the planner where the backward half
+begins.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+from jax.core import eval_jaxpr
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Jaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jaxckpt._base.jaxprs import with_consts_as_inputs
+
+# Plans a jaxpr for these operands, which are all its inputs but the last, and runs it.
+Planner = Callable[[Jaxpr, Sequence[Any]], list[Any]]
+# From a tuple of operands, and a cotangent of 1, to a pytree of arrays.
+Unplanned = Callable[[Any, Any], Any]
+
+_call = Primitive("jaxckpt_planned_call")
+_call.multiple_results = True
+
+
+def _run(*operands: Any, jaxpr: Jaxpr, planner: Planner) -> list[Any]:
+    return planner(jaxpr, operands)
+
+
+def _planned(function: Unplanned, operands: Any, one: Any, planner: Planner) -> Any:
+    """`function(operands, 1)` as a call, where `one` is the type of the 1."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(operands, one)
+    jaxpr = with_consts_as_inputs(closed.jaxpr)
+    jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    results = _call.bind(*closed.consts, *jax.tree.leaves(operands), jaxpr=jaxpr, planner=planner)
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+def tangents_of(
+    function: Unplanned, primals: Any, tangents: Any, one: Any, planner: Planner | None
+) -> tuple[Any, Any]:
+    """The results of `function`, and their tangents. Zero `tangents` may be symbolic.
+
+    With a `planner`, the results are only shapes, as the caller has a plan for them.
+    """
+    leaves, tree = jax.tree.flatten(primals)
+    moving = {
+        i: tangent
+        for i, tangent in enumerate(tree.flatten_up_to(tangents))
+        if not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
+
+    def both(leaves: list[Any], moving: dict[int, Any], one: Any) -> tuple[Any, Any]:
+        def varied(values: dict[int, Any]) -> Any:
+            return function(tree.unflatten(values.get(i, x) for i, x in enumerate(leaves)), one)
+
+        return jax.jvp(varied, ({i: leaves[i] for i in moving},), (moving,))
+
+    if planner is None:
+        return both(leaves, moving, jnp.ones((), one.dtype))
+    shapes: list[Any] = []
+
+    def changes(operands: Any, one: Any) -> list[Any]:
+        results, found = both(*operands, one)
+        shapes.append(jax.eval_shape(lambda: results))
+        return [x for x in jax.tree.leaves(found) if x.dtype != jax.dtypes.float0]
+
+    supply = iter(_planned(changes, (leaves, moving), one, planner))
+
+    def tangent(like: Any) -> Any:
+        inexact = jnp.issubdtype(like.dtype, jnp.inexact)
+        return next(supply) if inexact else np.zeros(like.shape, jax.dtypes.float0)
+
+    return shapes[0], jax.tree.map(tangent, shapes[0])
+
+
+def no_tangents(values: Any) -> Any:
+    return zero_from_primal(values, symbolic_zeros=True)
+
+
+def _evaluate(jaxpr: Jaxpr, operands: Sequence[Any], one: Any) -> list[Any]:
+    return eval_jaxpr(jaxpr, (), *operands, one)
+
+
+def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, planner: Planner) -> Any:
+    function, one = functools.partial(_evaluate, jaxpr), jaxpr.invars[-1].aval
+    _, changes = tangents_of(function, list(primals), list(tangents), one, planner)
+    return _call.bind(*primals, jaxpr=jaxpr, planner=planner), changes
+
+
+def _transpose(cotangents: Any, *operands: Any, jaxpr: Jaxpr, planner: Planner) -> list[Any]:
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    known = {i: x for i, x in enumerate(operands) if i not in linear}
+    given = {i: ct for i, ct in enumerate(cotangents) if not isinstance(ct, ad.Zero)}
+
+    def transposed(arguments: Any, one: Any) -> dict[int, Any]:
+        known, given = arguments
+
+        def function(values: dict[int, Any]) -> dict[int, Any]:
+            results = _evaluate(jaxpr, [(known | values)[i] for i in range(len(operands))], one)
+            return {i: results[i] for i in given}
+
+        return jax.linear_transpose(function, linear)(given)[0]
+
+    found = _planned(transposed, (known, given), jaxpr.invars[-1].aval, planner) if given else {}
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _batch(operands: Any, axes: Any, *, jaxpr: Jaxpr, planner: Planner) -> Any:
+    mapped = jax.vmap(functools.partial(_evaluate, jaxpr), (list(axes), None))
+    results = _planned(mapped, list(operands), jaxpr.invars[-1].aval, planner)
+    return results, [0] * len(results)
+
+
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Drops the results that nothing reads, such as the loss's tangent beside the gradient's."""
+    eqn = rest[-1]  # Newer versions of JAX pass more before it.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    jaxpr, _ = pe.dce_jaxpr(eqn.params["jaxpr"], used, instantiate=True)
+    outvars = [var for var, keep in zip(eqn.outvars, used, strict=True) if keep]
+    params = eqn.params | {"jaxpr": jaxpr}
+    return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)
+
+
+_call.def_impl(_run)
+_call.def_abstract_eval(lambda *_, jaxpr, planner: [var.aval for var in jaxpr.outvars])
+mlir.register_lowering(_call, mlir.lower_fun(_run, multiple_results=True))
+ad.primitive_jvps[_call] = _jvp
+ad.primitive_transposes[_call] = _transpose
+batching.primitive_batchers[_call] = _batch
+pe.dce_rules[_call] = _prune

@@ -1,0 +1,34 @@
+"""The fuzzer finds each kind of fault that plans once had, when it is put back."""
+
+import pytest
+
+from jaxckpt._planner.emit.step import PlannedStep
+from jaxckpt._planner.ir import decisions
+from jaxckpt._planner.solve import regions
+from tests.planner.fuzz import compare
+from tests.planner.fuzz.programs import program
+
+
+def assert_found(module, first):
+    """Some program from this module's pieces gets wrong results, with the checker turned off."""
+    with pytest.raises(AssertionError, match="off by"):
+        for seed in range(first, first + 60):
+            compare.forced(program(seed, modules=(module,)), seed, checked=False)
+
+
+def test_early_gradients_that_ignore_the_cotangent(monkeypatch):
+    monkeypatch.setattr(PlannedStep, "_corrected", lambda *_: {})
+    assert_found("dense", 0)
+
+
+def test_a_kept_maximum_that_meets_recomputed_features(monkeypatch):
+    monkeypatch.setattr(decisions, "ties", lambda *_: [])
+    assert_found("maxima", 0)
+
+
+def test_anything_with_one_varying_operand_taken_as_linear(monkeypatch):
+    def hopeful(graph, node, varying, **_):
+        return node.op in ("gather", "pad", "convert_element_type", "div", "reduce_sum")
+
+    monkeypatch.setattr(regions, "is_linear", hopeful)
+    assert_found("sums", 0)
