@@ -239,26 +239,26 @@ def _tpu(half: float, bandwidth: float, link: float, clock: float, tile: int = 1
 
 
 REFERENCE: dict[str, Speeds] = {
-    # Two cores of a server. Only the ratios bear on a plan.
+    # Fitted to 20 gradient steps of the benchmark, on two cores. Only the ratios bear on a plan.
     "cpu": Speeds(
-        half=120e9,
-        single=130e9,
-        double=40e9,
-        eighth=120e9,
-        bandwidth=14e9,
-        costly=2e9,
-        launch=0.5e-6,
-        trip=0.5e-6,
+        half=280e9,
+        single=300e9,
+        double=100e9,
+        eighth=280e9,
+        bandwidth=23e9,
+        costly=3.6e9,
+        launch=0.15e-6,
+        trip=0.15e-6,
         tile=8,
         ramp=16,
         overlap=1,
-        library=15e-6,
+        library=0.8e-6,
         cache=1 << 20,
-        cache_bandwidth=30e9,
+        cache_bandwidth=88e9,
         link=5e9,
         hop=10e-6,
         host_link=5e9,
-        paging=0.5e-9,
+        paging=0.25e-9,
     ),
     "a10g": _like(_A100, 63e12, 0.5e12, double=0.9e12, link=20e9),
     "a100": _A100,

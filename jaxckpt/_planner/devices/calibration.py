@@ -1,7 +1,9 @@
 """The speeds of an attached device, from a few small programs. No plan depends on them.
 
 Each probe is a program whose time is nearly all one kind of work. The figures for that work are
-scaled by the probe's modelled time over its measured time, so the model's own bias cancels.
+scaled by the time that the probe should take over the time that it takes. For a card, the first is
+its modelled time. The CPU's figures are fitted to whole steps, whose kernels are less tidy than a
+probe's, so there it is the probe's time on the machine of that fit.
 """
 
 import contextlib
@@ -31,7 +33,10 @@ _SECONDS_A_PROBE = 0.1
 
 
 class _Probe(NamedTuple):
-    """`trips` turns of `body` on an array. It corrects some `rates`, and some `delays`."""
+    """`trips` turns of `body` on an array. It corrects some `rates`, and some `delays`.
+
+    `seconds` is its time at the reference speeds, if that was measured.
+    """
 
     body: Callable[[Any], Any]
     shape: tuple[int, ...]
@@ -39,19 +44,28 @@ class _Probe(NamedTuple):
     trips: int
     rates: tuple[str, ...] = ()
     delays: tuple[str, ...] = ()
+    seconds: float | None = None
 
 
-def _probes(cpu: bool) -> list[_Probe]:
-    side, dtype = (512, jnp.float32) if cpu else (4096, jnp.bfloat16)
-    arithmetic = ("half", "single", "double", "eighth")
-    probes = [
-        _Probe(lambda x: x @ x, (side, side), dtype, 4, arithmetic),
-        _Probe(lambda x: 0.5 * x + 1, (1 << (22 if cpu else 24),), jnp.float32, 8, ("bandwidth",)),
-    ]
-    if cpu:
-        rates, delays = ("costly", "cache_bandwidth"), ("launch", "trip", "library")
-        return [*probes, _Probe(jnp.tanh, (1 << 16,), jnp.float32, 64, rates, delays)]
-    return [*probes, _Probe(lambda x: x @ x, (64, 64), dtype, 256, delays=("launch", "trip"))]
+def _centred(x: Any) -> Any:
+    return x - x.mean(-1, keepdims=True) + 1
+
+
+_ARITHMETIC = ("half", "single", "double", "eighth")
+_STARTS = ("launch", "trip", "library")
+_CARD_PROBES = (
+    _Probe(lambda x: x @ x, (4096, 4096), jnp.bfloat16, 16, _ARITHMETIC),
+    # It is larger than any card's cache.
+    _Probe(lambda x: 0.5 * x + 1, (1 << 26,), jnp.float32, 16, ("bandwidth",)),
+    _Probe(lambda x: x @ x, (64, 64), jnp.bfloat16, 256, delays=("launch", "trip")),
+)
+_CPU_PROBES = (
+    _Probe(lambda x: x @ x, (512, 512), jnp.float32, 2, _ARITHMETIC, seconds=2.4e-3),
+    _Probe(_centred, (8192, 500), jnp.float32, 1, ("bandwidth",), seconds=3e-3),
+    _Probe(jnp.tanh, (1 << 16,), jnp.float32, 64, ("costly", "cache_bandwidth"), _STARTS, 1.2e-3),
+)
+# What `_paging` gave on that machine. A step takes less, as its threads share the work.
+_PAGING = 0.45e-9
 
 
 def _speedup(probe: _Probe, device: Any, reference: Speeds) -> float:
@@ -69,23 +83,23 @@ def _speedup(probe: _Probe, device: Any, reference: Speeds) -> float:
     while (start := time.perf_counter()) < deadline or least == math.inf:
         x = jax.block_until_ready(compiled(x))
         least = min(least, time.perf_counter() - start)
-    return price(compiled, dataclasses.replace(reference, paging=0.0)).seconds / least
+    return (probe.seconds or price(compiled, reference).seconds) / least
 
 
 def _measure(device: Any, reference: Speeds) -> dict[str, float]:
     figures = {}
-    for probe in _probes(device.platform == "cpu"):
+    for probe in _CPU_PROBES if device.platform == "cpu" else _CARD_PROBES:
         speedup = _speedup(probe, device, reference)
         figures |= {name: getattr(reference, name) * speedup for name in probe.rates}
         figures |= {name: getattr(reference, name) / speedup for name in probe.delays}
     if reference.paging:
-        figures["paging"] = min(_paging() for _ in range(2))
+        figures["paging"] = reference.paging * min(_paging() for _ in range(3)) / _PAGING
     return figures
 
 
 def _paging(size: int = 1 << 24) -> float:
     """The seconds that the system takes to map a byte, when it is first written."""
-    with mmap.mmap(-1, size) as block:
+    with mmap.mmap(-1, size, access=mmap.ACCESS_COPY) as block:
         start = time.perf_counter()
         np.frombuffer(block, np.uint8)[:: mmap.PAGESIZE] = 1
         return (time.perf_counter() - start) / size
