@@ -191,6 +191,12 @@ def _locate(node: Node) -> str:
     return str(source_line(node.origin) or "an unknown line")
 
 
+def callee(eqn: JaxprEqn) -> Any:
+    """The program that an equation calls, if it can be inlined; else None."""
+    key = _CALLS.get(eqn.primitive.name)
+    return eqn.params[key] if key and not _constrains(eqn) else None
+
+
 def _constrains(eqn: JaxprEqn) -> bool:
     """Whether a jit sets shardings or layouts, which inlining would lose."""
     keys = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cachetools
 
@@ -28,15 +28,15 @@ def _planner_version() -> str:
     return digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
 
 
-def on_disk(key: Hashable, make: Callable[[], Record]) -> Record:
+def on_disk(key: Hashable, make: Callable[[], T], load: Callable[[Path], Any] = Record.load) -> T:
     """The record for `key`. A cache that is damaged or can't be written only costs time."""
     folder = cache_folder()
     if folder is None:
         return make()
     path = folder / f"{digest(key, _planner_version())}.json"
     with contextlib.suppress(OSError, ValueError):
-        return Record.load(path)
-    record = make()
+        return load(path)
+    record: Any = make()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         record.save(path)

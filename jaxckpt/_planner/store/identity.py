@@ -55,6 +55,11 @@ def identify(program: Program) -> Identity:
     )
 
 
+def contents_of(jaxpr: Any) -> str:
+    """A hash of every type, parameter and literal of a jaxpr, with its inputs in order."""
+    return _contents(jaxpr, {})
+
+
 def _contents(jaxpr: Any, known: dict[int, str], *, ordered: bool = True) -> str:
     """Unless they are `ordered`, inputs are numbered as they are first read."""
     if id(jaxpr) in known:
