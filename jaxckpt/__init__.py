@@ -11,6 +11,7 @@ from jaxckpt._loops import scan, while_loop
 from jaxckpt._planner import Frontier, Plan, frontier, grad, plan, value_and_grad
 from jaxckpt._report import Report, report
 from jaxckpt._sequential import checkpoint_sequential
+from jaxckpt._step import StepPlan, jit
 
 if TYPE_CHECKING:
     from jaxckpt import linen as linen
@@ -36,12 +37,14 @@ __all__ = [
     "Frontier",
     "Plan",
     "Report",
+    "StepPlan",
     "checkpoint",
     "checkpoint_sequential",
     "custom_vjp",
     "frontier",
     "grad",
     "gradcheck",
+    "jit",
     "layers",
     "name",
     "plan",

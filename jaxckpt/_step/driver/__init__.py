@@ -1,0 +1,1 @@
+"""From a traced step and its budgets to a verified program."""

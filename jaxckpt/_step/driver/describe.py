@@ -1,0 +1,147 @@
+"""A choice in the user's terms: what it does, what lives where, and what fills the card."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+
+from jaxckpt._base.sizes import format_size
+from jaxckpt._base.sources import source_line
+from jaxckpt._planner.analysis import explain
+from jaxckpt._step import tuning
+from jaxckpt._step.driver.record import Rows
+from jaxckpt._step.driver.variants import AS_WRITTEN, PLAIN, Choice, Variants
+from jaxckpt._step.flow.ir import Loop, Pass, Unit, nodes_in
+from jaxckpt._step.parts import is_transposed
+
+_MOST_LINES = 5
+
+
+class Description:
+    """One choice for a step."""
+
+    def __init__(self, variants: Variants, choice: Choice) -> None:
+        self._variants, self._choice = variants, choice
+        self._layout = variants.layout(choice.schedules, choice.mode)
+        self._flow, self._placer = self._layout.flow, self._layout.placer(choice.ahead)
+        self._parked = set() if choice.mode == AS_WRITTEN else self._placer.parked(choice.hosted)
+        self._timeline = self._placer.timeline(self._parked)
+        self._hosted = variants.program(choice).hosted
+
+    def actions(self) -> Iterator[str]:
+        if self._choice == PLAIN:
+            yield "runs the plain step"
+            return
+        parts = zip(self._variants.parts.found, self._choice.schedules, strict=False)
+        lines = (explain.actions(part.program.graph, schedule) for part, schedule in parts)
+        yield from dict.fromkeys(itertools.chain.from_iterable(lines))
+        if self._choice.mode == AS_WRITTEN:
+            return
+        flow, early = self._flow, self._layout.early
+        if any(v in flow.outputs and flow.is_large(v) for work in early for v in work.outs):
+            yield "updates each layer's state inside the backward pass"
+        sums = [work for work in early if not any(map(flow.is_large, work.outs))]
+        if sums and not any(work.reuses for work in early):
+            why = _line(sums[0].origin)
+            yield f"updates the state after the backward pass, as it needs all of a sum from {why}"
+        if self._parked:
+            when = "ahead of its use" if self._choice.ahead else "as it is needed"
+            yield f"fetches what is on the host {when}"
+
+    def places(self) -> Rows:
+        """Each argument, and what is parked during the step, with its bytes on card and host."""
+        found = argument_places(self._variants, self._hosted)
+        phases = dict(self._phases())
+        parked: collections.Counter[str] = collections.Counter()
+        for group in (g for g in self._placer.groups if g in self._parked and not g.state):
+            phase = phases[min(self._layout.profile.uses.born[v] for v in group.values)]
+            parked["residuals" if phase == "forward" else "gradients"] += group.size
+        return (*found, *((f"{name}, in the step", 0, size) for name, size in parked.items()))
+
+    def _phases(self) -> Iterator[tuple[int, str]]:
+        """Each unit's position, with the phase of the step that it is in."""
+        flow, phase = self._flow, "forward"
+        planned = [
+            i
+            for i, unit in enumerate(flow.units)
+            if any(n.flops and not flow.planned.isdisjoint(n.outs) for n in nodes_in(unit))
+        ]
+        for i, unit in enumerate(flow.units):
+            if any(node.eqn and is_transposed(node.eqn) for node in nodes_in(unit)):
+                both = phase == "forward" and isinstance(unit, Loop) and i == [*planned, -1][0]
+                phase = "forward and backward" if both else "backward"
+            yield i, phase if planned and i <= planned[-1] else "update"
+
+    def timeline(self) -> Rows:
+        """Each phase's name, share of the time, estimated bytes on the card, and traffic."""
+        units, seconds = self._flow.units, self._layout.profile.seconds
+        fetched, stored = collections.Counter[int](), collections.Counter[int]()
+        for move in (move for group in self._parked for move in group.moves):
+            fetched[move.position] += move.fetched
+            stored[move.position] += move.stored
+
+        def name(pair: tuple[int, str]) -> str:
+            i, phase = pair
+            own = phase != "update" and seconds[i] >= tuning.OWN_LINE * total
+            if isinstance(unit := units[i], Loop) and own:
+                return f"{phase}: loop of {unit.length} at {_heaviest_line(unit)}"
+            return phase
+
+        rows, total, link = [], sum(seconds), self._variants.costs.speeds.host_link
+        for label, pairs in itertools.groupby(self._phases(), name):
+            positions = [i for i, _ in pairs]
+            there, back = (sum(side[i] for i in positions) for side in (fetched, stored))
+            time = max(sum(seconds[i] for i in positions), there / link, back / link)
+            rows.append((label, time, int(self._timeline[positions].max()), there, back))
+        total = sum(row[1] for row in rows) or 1.0
+        shown = (row for row in rows if row[1] >= total / 200 or row[2] == self._timeline.max())
+        return tuple((label, round(time / total, 3), *rest) for label, time, *rest in shown)
+
+    def fills(self) -> list[str]:
+        """The largest things on the card at the estimated peak, one to a line."""
+        peak = int(self._timeline.argmax())
+        sizes = collections.Counter({
+            f"the argument {name}": card
+            for name, card, _ in argument_places(self._variants, self._hosted)
+        })  # fmt: skip
+        boundary, flow = self._variants.boundary, self._flow
+        parked = boundary.hosted_outputs(self._hosted)
+        for o in range(len(flow.outputs)):
+            if o not in boundary.reuses and o not in parked:
+                undonated = (
+                    f"the new {boundary.names[boundary.feeds.get(o, 0)]}"
+                    if o in boundary.feeds
+                    else ""
+                )
+                label = f"{undonated}, as the old is not donated" if undonated else "the results"
+                sizes[label] += boundary.out_size(o)
+        makers = {v: node for unit in flow.units for node in nodes_in(unit) for v in node.outs}
+        makers |= {v: unit for unit in flow.units if isinstance(unit, Loop) for v in unit.outs}
+        present = [(v, flow.local(v)) for v in self._layout.profile.inside.get(peak, ())]
+        for group in self._placer.groups:
+            stays = group.parked if group in self._parked else () if group.state else group.resident
+            present += [(group.values[0], s.size) for s in stays if s.first <= peak <= s.last]
+        for v, size in present:
+            maker = makers.get(v)
+            what = "a loop" if isinstance(maker, Loop) else maker and maker.op
+            where = _heaviest_line(maker) if maker else ""
+            sizes[f"{flow.values[v]} from {what} at {where}" if maker else "slices in use"] += size
+        return [f"{format_size(n)}: {label}" for label, n in sizes.most_common(_MOST_LINES) if n]
+
+
+def argument_places(variants: Variants, hosted: frozenset[int]) -> Rows:
+    """Each argument's name, and its bytes on one device's card and on its host."""
+    boundary, found = variants.boundary, {}
+    for i in boundary.arrays:
+        found.setdefault(boundary.names[i], [0, 0])[i in hosted] += boundary.size(i)
+    return tuple((name, *sizes) for name, sizes in found.items())
+
+
+def _line(origin: object) -> str:
+    return str(source_line(origin) or "an unknown line")
+
+
+def _heaviest_line(unit: Unit) -> str:
+    if isinstance(unit, Pass):
+        return _line(unit.origin)
+    nodes = [node for node in nodes_in(unit) if node.origin]
+    return _line(max(nodes, key=lambda node: node.flops).origin if nodes else None)

@@ -1,0 +1,131 @@
+"""The Pareto fronts of a step's parts, joined. Parts run one after another, in the same memory."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+from jaxckpt._planner import tuning as planner_tuning
+from jaxckpt._planner.solve.front import all_candidates, unbeaten
+from jaxckpt._planner.solve.settings import Candidate, Settings
+from jaxckpt._step import tuning
+from jaxckpt._step.driver.variants import ORDERED, Schedules, Variants
+
+
+@dataclasses.dataclass(eq=False)
+class Point:
+    """A schedule for each part, with their estimated memory on one device, and their time."""
+
+    memory: int
+    cost: float
+    build: Callable[[], Schedules]
+
+    @functools.cached_property
+    def schedules(self) -> Schedules:
+        return self.build()
+
+
+class Fronts:
+    """The fronts of one step, each from the cheapest point to the smallest, solved on demand."""
+
+    def __init__(self, variants: Variants) -> None:
+        self._variants, self._devices = variants, variants.boundary.target.devices
+        self._costs: dict[int, float] = {}
+
+    def _candidates(self, *, microbatches: bool, offloaded: bool) -> list[list[Candidate]]:
+        boundary, found = self._variants.boundary, []
+        arrays = (boundary.types[i] for i in boundary.arrays)
+        spread = {x.shape for x in arrays if x.sharding.shard_shape(x.shape) != x.shape}
+        for part in self._variants.parts.found:
+            graph = part.program.graph
+            sharded = frozenset(v for v in graph.inputs if graph.values[v].shape in spread)
+            costs = dataclasses.replace(self._variants.costs, sharded=sharded, offloaded=offloaded)
+            settings = Settings(costs, self._devices, microbatches=microbatches)
+            found.append(all_candidates(graph, settings))
+        return found
+
+    def _point(self, chosen: Sequence[Candidate]) -> Point:
+        cost = sum(candidate.cost for candidate in chosen)
+
+        def build() -> Schedules:
+            schedules = tuple(candidate.build() for candidate in chosen)
+            self._costs[hash(schedules)] = cost
+            return schedules
+
+        memory = max((candidate.memory for candidate in chosen), default=0)
+        return Point(memory // self._devices, cost, build)
+
+    def _joined(self, candidates: Sequence[list[Candidate]]) -> list[Point]:
+        fronts = [unbeaten(each, planner_tuning.FRONT_TOLERANCE) for each in candidates]
+        least = max((front[-1].memory for front in fronts), default=0)
+        levels = {least, *(c.memory for front in fronts for c in front if c.memory > least)}
+        return [
+            self._point([next(c for c in front if c.memory <= level) for front in fronts])
+            for level in sorted(levels, reverse=True)
+        ]
+
+    def cost(self, schedules: Schedules) -> float:
+        """The estimated time of the parts, for schedules from one of the points."""
+        return self._costs[hash(schedules)]
+
+    @functools.cached_property
+    def _any(self) -> list[list[Candidate]]:
+        return self._candidates(microbatches=True, offloaded=False)
+
+    @functools.cached_property
+    def any_batch(self) -> list[Point]:
+        """With or without micro-batches."""
+        return self._joined(self._any)
+
+    @functools.cached_property
+    def whole_batch(self) -> list[Point]:
+        """Without micro-batches, so that each layer's gradient is complete when it is born."""
+        return self._joined(self._candidates(microbatches=False, offloaded=False))
+
+    @functools.cached_property
+    def offloaded(self) -> list[Point]:
+        """The same, with residuals on the host."""
+        return self._joined(self._candidates(microbatches=False, offloaded=True))
+
+    @functools.cached_property
+    def smallest(self) -> list[Point]:
+        """The points that may compile to the least memory: estimates err alike within a scheme."""
+        front = self.any_batch
+        near = next(p for p in front if p.memory <= front[-1].memory * planner_tuning.NEAR_LEAST)
+        found = [front[-1], near]
+        if len(self._any) == 1:
+            ranked = sorted(self._any[0], key=lambda c: (-c.memory, -c.cost))
+            ends = sorted({c.scheme: c for c in ranked}.values(), key=lambda c: c.memory)
+            found += [self._point([c]) for c in ends[1 : 1 + planner_tuning.MOST_FALLBACKS]]
+        return found
+
+    @functools.cached_property
+    def gradients(self) -> int:
+        """The bytes on one device of the largest part's gradients."""
+        boundary = self._variants.boundary
+        local = {boundary.types[i].shape: boundary.types[i].sharding for i in boundary.arrays}
+        totals = [0]
+        for graph in (part.program.graph for part in self._variants.parts.found):
+            values = (graph.values[v] for v in graph.step.gradients)
+            shards = (
+                v.resized(local[v.shape].shard_shape(v.shape)) for v in values if v.shape in local
+            )
+            totals.append(sum(value.size for value in shards))
+        return max(totals)
+
+    @functools.cached_property
+    def table(self) -> int:
+        """The bytes on one device of the largest matrix among the arguments."""
+        boundary = self._variants.boundary
+        return max(
+            (boundary.size(i) for i in boundary.arrays if boundary.types[i].ndim == 2), default=0
+        )
+
+    def updates_early(self, room: float) -> bool:
+        """Whether running the update in the backward pass is possible, and matters in `room`."""
+        least = self.any_batch[-1].memory
+        if room <= 0 or self.gradients < tuning.WORTH_COMPILING * min(room, least):
+            return False
+        if tuning.OPTIMISM * self.whole_batch[-1].memory > min(room, least + self.gradients):
+            return False
+        layout = self._variants.layout(self.whole_batch[-1].schedules, ORDERED)
+        return any(any(map(layout.flow.is_large, work.outs)) for work in layout.early)

@@ -1,0 +1,317 @@
+"""Choosing a program for a whole step, with the compiler as the judge.
+
+There are three schemes, each along the planner's Pareto front of the step's parts: the step as it is
+written; the same with the update inside the backward pass; and that with values on the host. Each
+compile corrects the estimate that chooses the next, and the fastest program that fits is taken.
+
+The least memory, and the least host memory, come from programs that do not depend on the limit
+that they are reported for. So a budget of exactly that much is kept.
+"""
+
+import bisect
+import contextlib
+import functools
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxckpt._base.sizes import format_size
+from jaxckpt._planner import tuning as planner_tuning
+from jaxckpt._planner.devices.trials import Compiled
+from jaxckpt._planner.ir.check import ScheduleError
+from jaxckpt._step import tuning
+from jaxckpt._step.driver.fronts import Fronts, Point
+from jaxckpt._step.driver.variants import (
+    AS_WRITTEN,
+    ORDERED,
+    PLAIN,
+    STREAMED,
+    TABLES,
+    Choice,
+    Variants,
+)
+from jaxckpt._step.flow.placement import Placement
+
+log = logging.getLogger("jaxckpt.planner")
+# What JAX raises for a program that it can't trace, lower or compile.
+_FAULTS = (ScheduleError, TypeError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError)
+# A host has at most this many of the cards that can be named.
+_CARDS_PER_HOST = 8
+
+
+class Trial(NamedTuple):
+    """A choice with the compiler's figures: `memory` on each device, and `host` on each host."""
+
+    choice: Choice
+    memory: int
+    host: int
+    compiled: Compiled
+
+    @property
+    def seconds(self) -> float:
+        return self.compiled.seconds
+
+
+class Search:
+    """Finds programs for one step. Nothing is compiled twice.
+
+    Args:
+        variants: The step's programs.
+        offload: True to park all that can be, False for nothing, or "auto".
+    """
+
+    def __init__(self, variants: Variants, offload: bool | str) -> None:
+        self.variants, boundary = variants, variants.boundary
+        target = boundary.target
+        self._always = offload is True
+        self.may_park = offload == "auto" and target.quirks.separate_host_memory
+        self._fronts = Fronts(variants)
+        self._trials: dict[Choice, Trial | None] = {}
+        self._bar: tqdm | None = None
+        own = [d.process_index for d in target.hardware]
+        crowded = max(map(own.count, set(own)))
+        self.per_host = min(len(own), _CARDS_PER_HOST) if target.chip else crowded
+        inputs, outputs = boundary.pinned if target.quirks.separate_host_memory else ((), ())
+        self._held = boundary.ends(
+            set(boundary.arrays).difference(inputs),
+            set(range(len(boundary.out_shardings))).difference(outputs),
+        )
+
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[None]:
+        """Shows each compile on stderr, once planning has taken a while."""
+        layout, delay = "jaxckpt: {desc} [{elapsed}]", planner_tuning.PATIENCE
+        with tqdm(
+            delay=delay, bar_format=layout, file=sys.stderr, leave=False, mininterval=0
+        ) as bar:
+            self._bar = bar
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def measure(self, choice: Choice) -> Trial:
+        """Compiles a choice."""
+        if found := self._trials.get(choice):
+            return found
+        if self._bar is not None:
+            self._bar.set_description_str(f"compiling plan {len(self._trials) + 1}", refresh=False)
+            self._bar.update()
+        boundary, program = self.variants.boundary, self.variants.program(choice)
+        traced = boundary.trace(program.jitted(boundary), program.hosted)
+        types = [boundary.types[i] for i in boundary.arrays if i not in program.hosted]
+        compiled = boundary.target.measure(traced.lower(), traced.jaxpr.jaxpr, types)
+        # A CPU's compiler reports no host bytes.
+        state = boundary.ends(program.hosted, boundary.hosted_outputs(program.hosted))
+        host = self.per_host * (compiled.host or state)
+        self._trials[choice] = found = Trial(choice, compiled.total, host, compiled)
+        sizes = format_size(found.memory), format_size(host)
+        log.info("%s: %s, %s on the host, and %.3g s", choice.mode, *sizes, found.seconds)
+        return found
+
+    @functools.cached_property
+    def baseline(self) -> Trial:
+        """The step as the user wrote it."""
+        return self.measure(PLAIN)
+
+    def _trial(self, choose: Callable[[], Choice | None]) -> Trial | None:
+        choice = None
+        try:
+            choice = choose()
+            dropped = choice is None or (choice in self._trials and not self._trials[choice])
+            return None if dropped or choice is None else self.measure(choice)
+        except _FAULTS as error:
+            # The plain step compiles, so the fault is in this rewrite of it, and others remain.
+            log.warning("A plan was dropped: %s", error, exc_info=log.isEnabledFor(logging.INFO))
+            self._trials.update({choice: None} if choice else {})
+            return None
+
+    def within(self, limit: int, host: float = math.inf) -> Trial | None:
+        """The fastest program in `limit` bytes of each device, and `host` bytes of each host."""
+
+        def fitting(trials: Iterable[Trial | None]) -> Trial | None:
+            kept = (t for t in trials if t and t.memory <= limit and t.host <= host)
+            return min(kept, key=lambda trial: trial.seconds, default=None)
+
+        if self._always:
+            return fitting([self._all_parked(limit)]) or fitting([self.least()])
+        if fitting([self.baseline]):
+            return self.baseline
+        found = [self._descend(self._fronts.any_batch, AS_WRITTEN, limit)]
+        if self._may_gain(fitting(found)) and self._fronts.updates_early(limit - self._held):
+            found.append(self._descend(self._fronts.whole_batch, ORDERED, limit))
+        if self._parks and self._may_gain(fitting(found)):
+            found.append(self._placed(limit, host))
+        return (
+            fitting(found)
+            or fitting([self.leanest(limit)] if host < math.inf else [])
+            or fitting([self.least(host)])
+        )
+
+    @property
+    def _parks(self) -> bool:
+        return self.may_park or any(self.variants.boundary.pinned)
+
+    def _may_gain(self, found: Trial | None) -> bool:
+        """Whether a program with more room for its parts could be faster."""
+        if found is None:
+            return True
+        front = self._fronts.any_batch
+        return self._fronts.cost(found.choice.schedules) > front[0].cost * (
+            1 + tuning.WORTH_COMPILING
+        )
+
+    def _choice(self, point: Point, mode: str) -> Choice:
+        if mode in (AS_WRITTEN, ORDERED):
+            return Choice(point.schedules, mode)
+        hosted = self.variants.layout(point.schedules, mode).placer(True).everything().hosted
+        return Choice(point.schedules, mode, hosted, ahead=True)
+
+    def _descend(self, front: Sequence[Point], mode: str, limit: int) -> Trial | None:
+        """The cheapest point of a front that fits, with nothing parked or everything."""
+        apart = mode not in (AS_WRITTEN, ORDERED) and self.variants.costs.fuses_reductions
+        floor = 0 if apart else self._held
+        offset = floor + (self._fronts.gradients if mode == AS_WRITTEN else 0)
+        if floor + tuning.OPTIMISM * (offset - floor + front[-1].memory) > limit:
+            return None
+        best, low, high, slope, aim = None, 0, len(front), 1.0, float(limit)
+        for _ in range(tuning.MOST_TRIALS):
+            fits = (i for i in range(low, high) if offset + slope * front[i].memory <= aim)
+            index = next(fits, high - 1 if best is None and low < high else None)
+            if index is None:
+                break
+            point = front[index]
+            trial = self._trial(functools.partial(self._choice, point, mode))
+            if trial and trial.memory <= limit:
+                best = trial if best is None or trial.seconds < best.seconds else best
+                dear = point.cost / (1 + tuning.WORTH_COMPILING)
+                high = bisect.bisect_left([each.cost for each in front], dear)
+            else:
+                low, aim = index + 1, aim - tuning.MARGIN * (limit - floor)
+            if trial:
+                slope = float(np.clip((trial.memory - offset) / max(point.memory, 1), 0.5, 2))
+                offset = trial.memory - slope * point.memory
+        return best
+
+    def _all_parked(self, limit: int) -> Trial | None:
+        fronts = self._fronts
+        apart = self.variants.boundary.target.quirks.separate_host_memory
+        first = fronts.offloaded if apart else fronts.whole_batch
+        return self._descend(first, TABLES, limit) or self._descend(fronts.any_batch, TABLES, limit)
+
+    def _options(self, room: float, mode: str, *, lean: bool) -> Iterator[tuple[Choice, Placement]]:
+        """Placements in `room`, for the few schedules that are most likely to be the best."""
+
+        def placed(point: Point) -> tuple[Choice, Placement]:
+            layout = self.variants.layout(point.schedules, mode)
+            ahead = not lean and layout.placer(True).least().memory <= room
+            found = layout.placer(ahead).within(room, lean=lean)
+            return Choice(point.schedules, mode, found.hosted, ahead), found
+
+        fronts = self._fronts
+        # Micro-batches read the weights again and again, which pays only if those are few.
+        several = fronts.gradients < room and fronts.any_batch[-1].memory < room
+        for front in [fronts.offloaded, fronts.any_batch][: 1 + several]:
+            allowed, shares = 0.0 if lean else room, list(tuning.SMALLER_SCHEDULES)
+            for _ in range(tuning.MOST_LAYOUTS):
+                point = next((each for each in front if each.memory <= allowed), front[-1])
+                yield (found := placed(point))
+                excess = (
+                    self.variants.layout(point.schedules, mode).placer(True).least().memory - room
+                )
+                if point is front[-1] or (excess <= 0 and not (shares and found[1].hosted)):
+                    break
+                allowed = point.memory - excess if excess > 0 else point.memory * shares.pop(0)
+
+    def _placed(self, limit: int, host: float, *, lean: bool = False) -> Trial | None:
+        """The fastest program with values on the host, or with `lean`, the one with fewest."""
+        mode = TABLES if self._fronts.table >= tuning.TABLE_SHARE * limit else STREAMED
+        best, room, too_much, promised = None, float(limit), math.inf, math.inf
+        estimates: dict[Choice, Placement] = {}
+
+        def merit(found: Placement | Trial) -> float:
+            return found.host if lean else found.seconds
+
+        def choose() -> Choice | None:
+            options = dict(self._options(room, mode, lean=lean))
+            estimates.update(options)
+            allowed = [c for c, found in options.items() if found.host * self.per_host <= host]
+            fits = [choice for choice in allowed if options[choice].memory <= room]
+            if not fits:
+                near = (c for c in allowed if tuning.OPTIMISM * options[c].memory <= limit)
+                fits = [] if best else sorted(near, key=lambda c: options[c].memory)[:1]
+            choice = min(fits, key=lambda choice: merit(options[choice]), default=None)
+            worth = choice and merit(options[choice]) * (1 + tuning.WORTH_COMPILING) < promised
+            return choice if worth else None
+
+        for _ in range(tuning.MOST_TRIALS):
+            if (trial := self._trial(choose)) is None:
+                break
+            estimate, margin = estimates[trial.choice], tuning.MARGIN * limit
+            log.info("estimated at %s and %.3g s", format_size(estimate.memory), estimate.seconds)
+            if trial.memory <= limit and trial.host <= host:
+                best = trial if best is None or merit(trial) < merit(best) else best
+                promised = merit(estimate)
+            else:
+                too_much = min(too_much, estimate.memory)
+            room = min(estimate.memory + limit - trial.memory, too_much) - margin
+        return best
+
+    def leanest(self, limit: int) -> Trial | None:
+        """The program in `limit` bytes that needs least of the host, or None if none fits."""
+        if self._always:
+            return self.within(limit)
+        found = [self._least_resident() if self._held <= limit else None]
+        if self._parks and not (found[0] and found[0].memory <= limit):
+            found += [self._placed(limit, math.inf, lean=True), self.within(limit)]
+        kept = (trial for trial in found if trial and trial.memory <= limit)
+        return min(kept, key=lambda trial: (trial.host, trial.seconds), default=None)
+
+    def _least_resident(self) -> Trial:
+        fronts = self._fronts
+        points = [(point, AS_WRITTEN) for point in fronts.smallest]
+        points += [(fronts.whole_batch[-1], ORDERED)] if fronts.updates_early(math.inf) else []
+        best = self.baseline
+        for point, mode in points:
+            if self._held + tuning.OPTIMISM * point.memory < best.memory:
+                best = _smallest([best, self._trial(functools.partial(self._choice, point, mode))])
+        return best
+
+    def least(self, host: float = math.inf) -> Trial:
+        """The program that needs least of the card, in `host` bytes of each host if any can."""
+        fronts = self._fronts
+        if self._always:
+            points = (fronts.offloaded[-1], fronts.whole_batch[-1], fronts.any_batch[-1])
+            apart = self.variants.boundary.target.quirks.separate_host_memory
+            choices = (functools.partial(self._choice, p, TABLES) for p in points[not apart :])
+            return _smallest(list(map(self._trial, choices))) or self.measure(
+                self._choice(points[1], TABLES)
+            )
+        found = self._trial(functools.partial(self._least_parked, host)) if self._parks else None
+        if found and found.host <= host and found.memory <= self._held:
+            return found
+        return _smallest([self._least_resident(), found if found and found.host <= host else None])
+
+    def _least_parked(self, host: float) -> Choice | None:
+        options = []
+        for point in (self._fronts.offloaded[-1], self._fronts.any_batch[-1]):
+            placer = self.variants.layout(point.schedules, TABLES).placer(False)
+            least = placer.least()
+            rooms = np.geomspace(max(least.memory, 1), least.memory + least.host + 1, tuning.ROOMS)
+            others = (placer.within(room, lean=True) for room in rooms[1:])
+            found = (each for each in (least, *others) if each.host * self.per_host <= host)
+            options += [(each.memory, point, each) for each in [next(found, None)] if each]
+        if not options:
+            return None
+        _, point, placement = min(options, key=lambda option: option[0])
+        return Choice(point.schedules, TABLES, placement.hosted)
+
+
+def _smallest(trials: Sequence[Trial | None]) -> Trial:
+    return min(filter(None, trials), key=lambda trial: trial.memory, default=None)

@@ -1,0 +1,1 @@
+"""A whole step as a list of operations, loops and passes over its state."""

@@ -1,0 +1,154 @@
+"""Running each pass as early as it can: inside the loop that makes its gradients, if possible.
+
+A gradient then dies as soon as it is born. A pass that overwrites an argument also waits for the
+last unit that reads it, unless something needs its results sooner.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from jaxckpt._step.flow.indices import chains
+from jaxckpt._step.flow.ir import Flow, Loop, Pass, Rows, Unit, is_barrier, nodes_in, operands
+from jaxckpt._step.flow.slicing import Span, graft
+
+
+def order(flow: Flow, fixed: Sequence[Unit], free: Sequence[Unit]) -> list[Pass]:
+    """Sets a flow's units to `fixed`, with `free` among them. Returns the passes put in loops."""
+    scheduler = _Scheduler(flow, fixed, free)
+    for unit in fixed:
+        scheduler.run_fixed(unit)
+    scheduler.require(flow.outputs)
+    flow.units = scheduler.units
+    drop_unread(flow)
+    return scheduler.sunk
+
+
+class _Scheduler:
+    def __init__(self, flow: Flow, fixed: Sequence[Unit], free: Sequence[Unit]) -> None:
+        self.units: list[Unit] = []
+        self.sunk: list[Pass] = []
+        self._flow, self._chains = flow, chains(flow)
+        self._ins = {id(unit): set(operands(unit)) for unit in (*fixed, *free)}
+        self._done: set[int] = set()
+        self._unmade = {v for unit in (*fixed, *free) for v in unit.outs}
+        self._makers = {v: unit for unit in free for v in unit.outs}
+        self._after: dict[int, list[Unit]] = collections.defaultdict(list)
+        self._readers: dict[int, set[int]] = collections.defaultdict(set)
+        self._waiting: dict[int, list[Unit]] = collections.defaultdict(list)
+        for unit in (*fixed, *free):
+            for v in self._ins[id(unit)]:
+                self._readers[v].add(id(unit))
+        for unit in free:
+            for v in sorted({*self._ins[id(unit)], *_overwritten(unit)}):
+                self._waiting[v].append(unit)
+        self._release(free)
+
+    def run_fixed(self, unit: Unit) -> None:
+        self.require(sorted(self._ins[id(unit)]))
+        if isinstance(unit, Loop):
+            for stack in (stack for stack, links in self._chains.items() if links[0][0] is unit):
+                for work in self._waiting[stack]:
+                    if isinstance(work, Pass) and id(work) not in self._done:
+                        self._sink(work, [loop for loop, _ in self._chains[stack]])
+        self._release(self._append(unit))
+
+    def require(self, values: Iterable[int]) -> None:
+        """Runs the free units that `values` need, whatever they would rather wait for."""
+        stack = list(values)[::-1]
+        while stack:
+            if stack[-1] not in self._unmade:
+                stack.pop()
+            elif missing := self._ins[id(self._makers[stack[-1]])] & self._unmade:
+                stack += sorted(missing)
+            else:
+                self._release(self._append(self._makers[stack.pop()]))
+
+    def _append(self, unit: Unit) -> list[Unit]:
+        """Runs a unit, and returns those that may have been waiting for it."""
+        ran = [unit, *self._after.pop(id(unit), ())]
+        self.units += ran
+        self._done.add(id(unit))
+        made = [v for each in ran for v in each.outs]
+        self._unmade.difference_update(made)
+        read = sorted(self._ins[id(unit)])
+        for v in read:
+            self._readers[v].discard(id(unit))
+        freed = (v for v in read if len(self._readers[v]) <= 1)
+        return [waiting for v in (*made, *freed) for waiting in self._waiting[v]]
+
+    def _release(self, candidates: Sequence[Unit]) -> None:
+        stack = list(candidates)[::-1]
+        while stack:
+            unit = stack.pop()
+            ready = id(unit) not in self._done and self._unmade.isdisjoint(self._ins[id(unit)])
+            if ready and all(self._readers[v] <= {id(unit)} for v in _overwritten(unit)):
+                stack += self._append(unit)[::-1]
+
+    def _sink(self, work: Pass, loops: list[Loop]) -> None:
+        """Moves a pass into the loops that fill its sources, if it needs nothing else of them."""
+        at_hand: list[dict[int, int]] = [{} for _ in loops]
+        spans: list[Rows] = []
+        for v, axis in work.sources:
+            if v not in self._unmade:
+                continue
+            links = self._chains.get(v, [])
+            if [loop for loop, _ in links] != loops or not links[0][1].fresh:
+                return
+            rows = [write.rows for _, write in links]
+            aligned = axis == rows[0].axis and self._flow.values[v].shape[axis] == work.units
+            if not aligned or (spans and [r[1:] for r in rows] != [r[1:] for r in spans]):
+                return
+            spans = rows
+            for found, (_, write) in zip(at_hand, links, strict=True):
+                found[v] = write.row
+        ours, made = {id(work), *map(id, loops)}, work.made
+        for new, old in work.reuses.items():
+            if not self._readers[old] <= ours:
+                return
+            for loop, rows in zip(loops, spans, strict=True):
+                if self._flow.values[old].shape[made[new] or 0] != work.units or not _only_rows(
+                    loop, old, rows._replace(axis=made[new] or 0)
+                ):
+                    return
+        cover = [Span(loop, *rows[1:]) for loop, rows in zip(loops, spans, strict=True)]
+        before, after = graft(self._flow, work, cover, at_hand)
+        self.units += before
+        self._after[id(loops[-1])] += after
+        self._done.add(id(work))
+        self.sunk.append(work)
+        for v in self._ins[id(work)]:
+            self._readers[v].discard(id(work))
+            for loop in loops if v not in at_hand[0] else ():
+                self._ins[id(loop)].add(v)
+                self._readers[v].add(id(loop))
+
+
+def _overwritten(unit: Unit) -> Iterable[int]:
+    return unit.reuses.values() if isinstance(unit, Pass) else ()
+
+
+def _only_rows(loop: Loop, v: int, rows: Rows) -> bool:
+    """Whether each iteration of a loop reads no more of a value than `rows`."""
+    whole = {u for unit in loop.body for u in operands(unit)}
+    whole.update(loop.results, (c.initial for c in loop.carries), (w.base for w in loop.writes))
+    return v not in whole and all(read.rows == rows for read in loop.reads if read.stack == v)
+
+
+def drop_unread(flow: Flow) -> None:
+    """Removes the units and the stacks that nothing needs."""
+    live, kept = set(flow.outputs), []
+    for unit in reversed(flow.units):
+        if isinstance(unit, Loop) and unit.source is None:
+            unit.writes = [write for write in unit.writes if write.out in live]
+        needed = is_barrier(unit) or not live.isdisjoint(unit.outs)
+        if needed or any(node.effectful for node in nodes_in(unit)):
+            kept.append(unit)
+            live.update(operands(unit))
+    made = {*flow.inputs, *(v for unit in kept for v in unit.outs)}
+    flow.units = [
+        dataclasses.replace(unit, ins=tuple(v for v in unit.ins if v in made))
+        if is_barrier(unit)
+        else unit
+        for unit in reversed(kept)
+    ]
