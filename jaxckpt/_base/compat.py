@@ -22,6 +22,20 @@ def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carries)
 
 
+def shard_map_like(
+    params: Any, function: Callable[..., Any], in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+    """`function` under a `shard_map` with the mesh and settings of an equation's `params`."""
+    return jax.shard_map(
+        function,
+        mesh=params["mesh"],
+        in_specs=in_specs,
+        out_specs=out_specs,
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+
+
 def definition(eqn: JaxprEqn) -> Callable[..., list[Any]] | None:
     """For a primitive that JAX defines in terms of others, that definition on flat operands."""
     primitive = eqn.params.get("_prim")

@@ -65,6 +65,12 @@ STRIDE_RATIO = 1.3
 SMALLEST_GROUP = 16
 # Segmentations of an inner loop that an outer one combines with its own.
 MOST_INNER_SEGMENTATIONS = 6
+# The steps that a while loop is taken to run, as iterative solvers do. It only weighs its cost.
+ASSUMED_TRIPS = 16
+# A body of this many blocks is a model of its own, and is solved as a chain. One layer has fewer.
+CHAINED_BLOCKS = 4
+# The schedules of such a chain that its loop is tried with.
+MOST_CHAINED = 8
 
 # The chain.
 

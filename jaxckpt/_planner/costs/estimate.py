@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from jaxckpt._planner.costs.model import FLOPS, CostModel
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
-from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Segment, Step, ends, stacked
+from jaxckpt._planner.ir.graph import COND, LOOP_FORWARD, SHARD_MAP, Graph, Node
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Segment, Step, ends, opened, stacked
 from jaxckpt._planner.ir.slicing import sliced, widened
 
 
@@ -76,6 +76,8 @@ def usage(
     buffers, rows = list(current.values()), list[_Row]()
     for time, step in enumerate(steps):
         node = graph.nodes[step] if isinstance(step, int) else None
+        if node and node.loop and not node.paired:
+            step, node = opened(graph, step), None
         ins, outs = (node.ins, node.outs) if node else ends(graph, step)
         read = [current[v] for v in ins if v in current]
         made = [Buffer(v, sizes[v], time, time) for v in outs]
@@ -245,6 +247,14 @@ def pass_work(
     return Work(scratch, cost)
 
 
+def _peak_without(used: Usage, values: set[int]) -> int:
+    timeline = list(used.timeline)
+    for buffer in (b for b in used.buffers if b.value in values):
+        for time in range(buffer.born, buffer.dies + 1):
+            timeline[time] -= buffer.size
+    return max(timeline)
+
+
 def _step_work(graph: Graph, node: int, segment: Segment, forward: bool, costs: CostModel) -> Work:
     loop = graph.nodes[node].loop
     assert loop is not None
@@ -252,12 +262,17 @@ def _step_work(graph: Graph, node: int, segment: Segment, forward: bool, costs: 
     def find() -> Work:
         kept = [] if segment.inner else stacked(graph, node, segment)
         ports = loop.forward if forward else loop.backward
-        held = [*(c.enter for c in ports.carries), *(one for _, one in ports.xs)]
+        # What runs only once reads and writes the values outside it, and no copies of them.
+        direct = loop.kind in (COND, SHARD_MAP)
+        held = [] if direct else [*(c.enter for c in ports.carries), *(x for _, x in ports.xs)]
         if forward:
             one = usage(graph, segment.forward, costs, held=held, keep=[*loop.body.outputs, *kept])
         else:
             steps, results = segment.backward or (), loop.body.gradients
             one = usage(graph, steps, costs, held=[*held, *kept], keep=results)
+        if direct:
+            outside = {*kept, *(y for _, y in ports.ys)}
+            return Work(_peak_without(one, outside), one.cost + costs.iteration(0, 0))
         rows = [2 * graph.sizes[v] for _, v in (*ports.xs, *ports.ys)]
         # A step inside a group is an iteration of a loop of its own.
         free = 0.0 if segment.inner else costs.iteration(0, 0)

@@ -43,8 +43,8 @@ def hide(
     """Returns both lists. XLA takes `values` for new ones, which exist only once `after` does."""
     sides = [list(values), list(after)]
     # Under shard_map, tying a shared value to one that varies by device would make it vary too.
-    for axes in dict.fromkeys(map(_varying, values)):
-        chosen = [[i for i, x in enumerate(side) if _varying(x) == axes] for side in sides]
+    for axes in dict.fromkeys(map(varying, values)):
+        chosen = [[i for i, x in enumerate(side) if varying(x) == axes] for side in sides]
         tie = _barrier if quirks.barriers_hold else _dependency
         tied = tie(*([side[i] for i in each] for side, each in zip(sides, chosen, strict=True)))
         for side, each, new in zip(sides, chosen, tied, strict=True):
@@ -53,7 +53,7 @@ def hide(
     return sides[0], sides[1]
 
 
-def _varying(x: Any) -> frozenset[Any]:
+def varying(x: Any) -> frozenset[Any]:
     """The axes of a `shard_map` along which an array, or a type, differs between devices."""
     aval = x if isinstance(x, AbstractValue) else jax.typeof(x)
     return aval.manual_axis_type.varying if isinstance(aval, ShapedArray) else frozenset()
@@ -61,8 +61,13 @@ def _varying(x: Any) -> frozenset[Any]:
 
 def varied(x: Any, axes: frozenset[Any]) -> Any:
     """`x`, typed as differing along `axes` of a `shard_map`, as a loop's carry must be."""
-    missing = axes - _varying(x)
+    missing = axes - varying(x)
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def typed(graph: Graph, v: int, x: Any) -> Any:
+    """`x` with the type of a value, as a loop's carry or a branch's result must have."""
+    return varied(jnp.asarray(x, dtype_of(graph, v)), varying(graph.avals[v]))
 
 
 def _barrier(values: Sequence[Any], after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -113,16 +118,16 @@ def blanks(
     arrays = [v for v in reads if graph.values[v].itemsize and v not in graph.literals]
     computed = [v for v in arrays if v not in graph.arguments and graph.values[v].shape]
     after = [env[v] for v in computed or arrays]
-    kinds = dict.fromkeys(_varying(graph.avals[v]) for v in values)
+    kinds = dict.fromkeys(varying(graph.avals[v]) for v in values)
     hidden, _ = hide([varied(jnp.float32(0), axes) for axes in kinds], after, quirks)
     zeros, found = dict(zip(kinds, hidden, strict=True)), {}
     for v in values:
         aval, value = graph.avals[v], graph.values[v]
         dtype = jnp.float32 if v in wide else dtype_of(graph, v)
         if jnp.issubdtype(dtype, jax.dtypes.extended):
-            zero = varied(jnp.zeros((), dtype), _varying(aval))
+            zero = varied(jnp.zeros((), dtype), varying(aval))
         else:
-            zero = zeros[_varying(aval)].astype(dtype)
+            zero = zeros[varying(aval)].astype(dtype)
         sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
         found[v] = lax.broadcast_in_dim(zero, value.shape, (), out_sharding=sharding)
     return found

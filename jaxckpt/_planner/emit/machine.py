@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.emit import buffers
 from jaxckpt._planner.emit.buffers import Env
+from jaxckpt._planner.emit.control import as_written, is_as_written, run_control
 from jaxckpt._planner.emit.nodes import bind
 from jaxckpt._planner.emit.scans import run_scan_pass
 from jaxckpt._planner.emit.slices import run_chunk
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.graph import SCAN, SHARD_MAP, Graph
 from jaxckpt._planner.ir.linearity import relations
-from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends
+from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends, opened
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,12 @@ class Machine:
                 v: env[unadded[v][0]] for v in outs if v in unadded and v in graph.partial_sums
             }
             added: Env = {}
+            if isinstance(step, int) and not is_as_written(graph, graph.nodes[step]):
+                step = opened(graph, step)
             match step:
+                case int() if loop := graph.nodes[step].loop:
+                    bind(graph, as_written(graph.nodes[step]), env, self.quirks, looped=self.looped)
+                    env[loop.residuals] = None
                 case int():
                     bind(graph, graph.nodes[step], env, self.quirks, looped=self.looped)
                     if graph.nodes[step].op in ("broadcast_in_dim", "iota"):
@@ -64,6 +70,8 @@ class Machine:
                 case Chunk():
                     chunk = _fitted(graph, step)
                     added = run_chunk(graph, chunk, env, _one_each(start, unadded), inside)
+                case ScanPass() if (loop := graph.nodes[step.node].loop) and loop.kind != SCAN:
+                    run_control(graph, step, env, self if loop.kind == SHARD_MAP else inside)
                 case ScanPass():
                     added = run_scan_pass(graph, step, env, _one_each(start, unadded), inside)
                 case Barrier():

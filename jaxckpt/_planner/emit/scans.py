@@ -8,7 +8,7 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.emit import buffers
-from jaxckpt._planner.emit.buffers import Env, Runner
+from jaxckpt._planner.emit.buffers import Env, Runner, typed
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Loop
 from jaxckpt._planner.ir.schedule import ScanPass, Segment, Step, stacked
 
@@ -26,7 +26,7 @@ def run_scan_pass(graph: Graph, scan_pass: ScanPass, env: Env, start: Env, machi
     empty = buffers.blanks(
         graph, (v for v, _ in ports.ys if v not in start), env, outer, machine.quirks
     )
-    state = [_typed(graph, c.enter, env[c.initial]) for c in ports.carries], empty | start
+    state = [typed(graph, c.enter, env[c.initial]) for c in ports.carries], empty | start
     scans = _Scans(graph, scan_pass.node, node.loop, outer, start.keys(), machine)
     if node.op == LOOP_FORWARD:
         (carry, ys), env[residuals] = scans.forward(scan_pass.segments, 0, state)
@@ -35,10 +35,6 @@ def run_scan_pass(graph: Graph, scan_pass: ScanPass, env: Env, start: Env, machi
     env.update(zip((c.final for c in ports.carries), carry, strict=True))
     env.update((v, ys.pop(v)) for v in empty)
     return ys
-
-
-def _typed(graph: Graph, v: int, x: Any) -> Any:
-    return jnp.asarray(x, buffers.dtype_of(graph, v))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +119,7 @@ class _Scans:
                 y = jnp.asarray(env[one], ys[whole].dtype)
                 y = y + _row(ys[whole], index) if whole in self.added else y
                 ys[whole] = buffers.update(ys[whole], y[None], index, 0)
-        return ([_typed(graph, c.enter, env[c.leave]) for c in ports.carries], ys), env
+        return ([typed(graph, c.enter, env[c.leave]) for c in ports.carries], ys), env
 
 
 def _row(stack: Any, index: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From the jaxpr of a gradient step to a graph, with each scan and its transpose as one loop."""
+"""From the jaxpr of a gradient step to a graph, with control flow and its transpose as one loop."""
 
 import collections
 import dataclasses
@@ -8,11 +8,15 @@ from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 
 from jaxckpt._base.compat import scan_arity
-from jaxckpt._planner.frontend.inline import Inliner, Scope
+from jaxckpt._planner.frontend.control import ControlFlow, Readers
+from jaxckpt._planner.frontend.inline import Scope
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import (
-    LOOP_BACKWARD,
-    LOOP_FORWARD,
+    COND,
+    NO_PORTS,
+    SCAN,
+    SHARD_MAP,
+    WHILE,
     Body,
     Carry,
     Loop,
@@ -21,7 +25,7 @@ from jaxckpt._planner.ir.graph import (
 )
 
 
-class Flattener(Inliner):
+class Flattener(ControlFlow):
     """Builds the `graph` of a jaxpr from (*inputs, cotangent) to (*outputs, *gradients)."""
 
     def __init__(self, step: Jaxpr, outputs: int, *, released: bool = False) -> None:
@@ -65,7 +69,7 @@ class Flattener(Inliner):
         return frozenset((*step.outputs, *found))
 
     def _body(self, scope: Scope, boundary: int, outputs: list[int], gradients: list[int]) -> Body:
-        """Drops dead nodes and joins scans, in a scope that is forward up to `boundary`."""
+        """Drops dead nodes and opens loops, in a scope that is forward up to `boundary`."""
         graph, first = self._graph, set(scope.nodes[:boundary])
         live = graph.needed(scope.nodes, (*outputs, *gradients))
         readers: dict[int, set[int]] = {v: {-1} for v in (*outputs, *gradients)}
@@ -73,13 +77,38 @@ class Flattener(Inliner):
             for v in graph.nodes[n].ins:
                 readers.setdefault(v, set()).add(n)
         for n in live:
-            if n in first and graph.nodes[n].op == "scan":
-                later = sorted({m for v in graph.nodes[n].outs for m in readers.get(v, ())} - first)
-                if pair := [m for m in later if m >= 0 and self._transposes(m, n)]:
-                    self._join(n, pair[0], readers)
+            node = graph.nodes[n]
+            if node.op in (SCAN, WHILE, COND, SHARD_MAP):
+                later = {m for v in node.outs for m in readers.get(v, ())} - first - {-1}
+                self._open_any(n, sorted(later) if n in first else [], readers)
         live = graph.needed(live, (*outputs, *gradients))
         halves = ([n for n in live if (n in first) == half] for half in (True, False))
         return Body(*map(tuple, (*halves, outputs, gradients)))
+
+    def _open_any(self, n: int, later: list[int], readers: Readers) -> None:
+        """Opens control flow, together with its transpose if that is among `later`."""
+        node = self._graph.nodes[n]
+        if node.op == SCAN and (pair := [m for m in later if self._transposes(m, n)]):
+            self._join(n, pair[0], readers)
+        elif not self._opens_control_flow or not self._can_open(node):
+            return
+        elif node.op == COND:
+            self._open_cond(n, self._partner(n, later, readers), readers)
+        elif node.op == SHARD_MAP:
+            self._open_shard_map(n, self._partner(n, later, readers), readers)
+        elif node.op == WHILE:
+            self._open_while(n)
+        elif node.params["length"]:
+            self._open_scan(n)
+
+    def _open_scan(self, n: int) -> None:
+        """Opens a scan that has no transpose."""
+        node, scope = self._graph.nodes[n], Scope()
+        ports = self._open(scope, node, {}, moves=False)
+        outputs = [*(c.leave for c in ports.carries), *(y for _, y in ports.ys)]
+        body, params = self._body(scope, len(scope.nodes), outputs, []), node.params
+        loop = Loop(params["length"], params["reverse"], body, ports, NO_PORTS, self._value(None))
+        self._install(n, None, loop)
 
     def _transposes(self, backward: int, forward: int) -> bool:
         """Whether one scan runs back over what another has stacked."""
@@ -117,42 +146,18 @@ class Flattener(Inliner):
         body = self._body(scope, boundary, outputs, gradients)
         residuals = self._value(None)
         loop = Loop(f.params["length"], f.params["reverse"], body, there, back, residuals)
+        self._install(forward, backward, loop)
 
-        inner = {v for n in scope.nodes for v in nodes[n].outs}
-        inner.update(
-            v for p in (there, back) for v in (*(c.enter for c in p.carries), *(x for _, x in p.xs))
-        )
-        for n, op, ports, half, results in (
-            (forward, LOOP_FORWARD, there, body.forward, outputs),
-            (
-                backward,
-                LOOP_BACKWARD,
-                back,
-                (*body.forward, *body.backward),
-                (*outputs, *gradients),
-            ),
-        ):
-            consts = [
-                v for v in (*(v for m in half for v in nodes[m].ins), *results) if v not in inner
-            ]
-            ins = [*consts, *(c.initial for c in ports.carries), *(whole for whole, _ in ports.xs)]
-            outs = [*(c.final for c in ports.carries), *(whole for whole, _ in ports.ys)]
-            (outs if n == forward else ins).append(residuals)
-            nodes[n] = dataclasses.replace(
-                nodes[n],
-                op=op,
-                ins=tuple(dict.fromkeys(ins)),
-                outs=tuple(outs),
-                params={},
-                settings="",
-                loop=loop,
-            )
+    def _open(
+        self, scope: Scope, scan: Node, slices: dict[int, int], *, moves: bool = True
+    ) -> Ports:
+        """Flattens a scan's body into `scope`. `slices` has the stacked values already opened.
 
-    def _open(self, scope: Scope, scan: Node, slices: dict[int, int]) -> Ports:
-        """Flattens a scan's body into `scope`. `slices` has the stacked values already opened."""
+        If it `moves` them, broadcasts and casts of its operands are made inside.
+        """
         body, (consts, carries) = scan.params["jaxpr"], scan_arity(scan.eqn)
         avals = body.in_avals
-        ins = [self._sunk(scope, v) for v in scan.ins[:consts]]
+        ins = [self._sunk(scope, v) if moves else v for v in scan.ins[:consts]]
         ins += [self._value(aval) for aval in avals[consts : consts + carries]]
         xs: dict[int, int] = {}
         for whole, aval in zip(
@@ -160,7 +165,8 @@ class Flattener(Inliner):
         ):
             # Stacked weights are cast a layer at a time, so that no whole copy of them exists.
             cast = self._producers.get(whole)
-            sinks = cast and self._is_movable_cast(cast) and cast.ins[0] not in self._producers
+            sinks = moves and cast and self._is_movable_cast(cast)
+            sinks = sinks and cast and cast.ins[0] not in self._producers
             source = cast.ins[0] if cast and sinks else whole
             if source not in slices:
                 slices[source] = self._value(self._retyped(aval, source) if sinks else aval)

@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxckpt._base.costs import equation_flops
-from jaxckpt._base.jaxprs import has_effects
+from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.sources import is_users_barrier, source_line
 from jaxckpt._planner.frontend import released
 from jaxckpt._planner.frontend.expansions import expansion
@@ -58,9 +58,15 @@ class Inliner:
         self._producers: dict[int, Node] = {}
         self._scalars: dict[Hashable, int] = {}
         self._literals: dict[int, Any] = {}
+        self._cases: dict[tuple[int, int], tuple[int, ...]] = {}
         self._graph = Graph(
             [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, locate=_locate
         )
+
+    @property
+    def _opens_control_flow(self) -> bool:
+        """Whether to look inside more than the scans that have a transpose."""
+        return not self.released
 
     def _value(self, aval: Any, *, zero: bool = False) -> int:
         dtype = getattr(aval, "dtype", None)
@@ -123,6 +129,14 @@ class Inliner:
         if name == "cond" and ins[0] in self._literals and params.get("branches_platforms") is None:
             branch = np.clip(int(self._literals[ins[0]]), 0, len(params["branches"]) - 1)
             return self._call(scope, params["branches"][branch], ins[1:], where)
+        if name == "cond" and self._opens_control_flow and _is_cheap_cond(eqn):
+            return self._selected(scope, eqn, ins, where)
+        if name == "custom_linear_solve" and self._opens_control_flow:
+            # Its other programs serve only to differentiate it.
+            counts = params["const_lengths"]
+            start = counts.matvec + counts.vecmat
+            operands = [*ins[start : start + counts.solve], *ins[sum(counts) :]]
+            return self._call(scope, params["jaxprs"].solve, operands, where)
         if (
             name == "convert_element_type"
             and ins[0] in self._literals
@@ -162,6 +176,22 @@ class Inliner:
         )
         return self._add(scope, node, [var.aval for var in eqn.outvars])
 
+    def _selected(self, scope: Scope, eqn: JaxprEqn, ins: list[int], origin: Any) -> list[int]:
+        """A `cond` as all its branches and a choice among their results, which XLA can fuse."""
+        index, results = ins[0], []
+        for i, branch in enumerate(eqn.params["branches"]):
+            # A residual of this branch needs no choice first.
+            operands = [cases[i] if (cases := self._cases.get((index, v))) else v for v in ins[1:]]
+            results.append(self._call(scope, branch, operands, origin))
+        outs = []
+        for cases in zip(*results, strict=True):
+            with eqn.ctx.manager:
+                choice = jax.make_jaxpr(jax.lax.select_n)(*(self.avals[v] for v in (index, *cases)))
+            alike = len(set(cases)) == 1
+            outs += cases[:1] if alike else self._call(scope, choice, (index, *cases), origin)
+            self._cases[index, outs[-1]] = cases
+        return outs
+
     def _pieces(self, v: int, axis: int) -> Sequence[int]:
         producer = self._producers.get(v)
         joined = producer and producer.op == "concatenate" and producer.params["dimension"] == axis
@@ -179,6 +209,7 @@ class Inliner:
         )
         if key not in scope.known:
             copies = node.op in ops.VIEWS or node.op == "convert_element_type"
+            copies |= node.op == "pvary" and not self.released
             zero = copies and self._graph.values[node.ins[0]].zero
             scope.known[key] = outs = tuple(self._value(aval, zero=zero) for aval in avals)
             scope.nodes.append(len(self._graph.nodes))
@@ -195,6 +226,21 @@ def callee(eqn: JaxprEqn) -> Any:
     """The program that an equation calls, if it can be inlined; else None."""
     key = _CALLS.get(eqn.primitive.name)
     return eqn.params[key] if key and not _constrains(eqn) else None
+
+
+def _is_cheap_cond(eqn: JaxprEqn) -> bool:
+    """Whether a `cond` only picks among formulas that cost about as much as copying its results."""
+    cheap = {*ops.FUSIBLE, *ops.REDUCTIONS, *_CALLS, *_IDENTITIES, "cond"}
+
+    def is_dear(inner: JaxprEqn) -> bool:
+        avals: list[Any] = [var.aval for var in inner.outvars]
+        return (
+            inner.primitive.name not in cheap
+            or inner.params.get("branches_platforms") is not None
+            or not all(isinstance(a, ShapedArray) and a.dtype != jax.dtypes.float0 for a in avals)
+        )
+
+    return not contains(eqn, is_dear)
 
 
 def _constrains(eqn: JaxprEqn) -> bool:

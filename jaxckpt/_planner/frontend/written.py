@@ -41,12 +41,16 @@ class AsWritten(Named):
             self._add(scope, Node("barrier", tuple(ins), (), effectful=True), [])
         return super()._equation(scope, eqn, ins, origin)
 
+    @property
+    def _opens_control_flow(self) -> bool:
+        return False
+
     def _is_movable_cast(self, node: Node) -> bool:
         return False
 
-    def _open(self, scope: Any, scan: Node, slices: dict[int, int]) -> Ports:
+    def _open(self, scope: Any, scan: Node, slices: dict[int, int], *, moves: bool = True) -> Ports:
         scope.known.clear()
-        ports = super()._open(scope, scan, slices)
+        ports = super()._open(scope, scan, slices, moves=moves)
         # Older JAX stacks a value once with its name and once without.
         ys: dict[int, int] = {}
         for whole, one in ports.ys:
@@ -64,10 +68,8 @@ def in_order(graph: Graph) -> Schedule:
 
     def steps(nodes: Sequence[int]) -> Steps:
         return tuple(
-            ScanPass(
-                n, (Segment(loop.length, steps(loop.body.forward), steps(loop.body.backward)),)
-            )
-            if (loop := graph.nodes[n].loop)
+            ScanPass(n, tuple(Segment(loop.length, *map(steps, body[:2])) for body in loop.bodies))
+            if (loop := graph.nodes[n].loop) and graph.nodes[n].paired
             else n
             for n in nodes
         )

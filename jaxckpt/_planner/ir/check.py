@@ -9,9 +9,18 @@ from collections.abc import Iterable, Sequence
 
 from jaxckpt._planner.ir import decisions, ops, slicing
 from jaxckpt._planner.ir.decisions import Copy
-from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, SCAN, Body, Graph, Node
 from jaxckpt._planner.ir.linearity import is_linear
-from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Segment, Step, ends, stacked
+from jaxckpt._planner.ir.schedule import (
+    Chunk,
+    ScanPass,
+    Schedule,
+    Segment,
+    Step,
+    ends,
+    opened,
+    stacked,
+)
 
 # For each value that exists: how it was computed, or None if it was given.
 _Copies = dict[int, Copy | None]
@@ -66,7 +75,7 @@ class _Checker:
     def run(self, steps: Sequence[Step], copies: _Copies, results: Iterable[int]) -> None:
         for step in steps:
             self._require(ends(self.graph, step)[0], copies)
-            match step:
+            match step := opened(self.graph, step):
                 case int():
                     self._node(step, copies)
                 case Chunk():
@@ -89,6 +98,9 @@ class _Checker:
         graph, inner = self.graph, dict(copies)
         self.run(chunk.steps, inner, chunk.results)
         parts, nodes, axes = slicing.parts(graph, chunk), set(chunk.nodes()), dict(chunk.axes)
+        mapped = slicing.mapped_shards(graph, nodes, axes)
+        if not mapped or chunk.shards % mapped:
+            raise ScheduleError("its slices would move rows between the devices of a shard_map")
         for n in graph.descend(nodes):
             node = graph.nodes[n]
             rounding = () if n in nodes else slicing.DEFERRED_ROUNDING
@@ -108,27 +120,35 @@ class _Checker:
     def _loop(self, scan: ScanPass, copies: _Copies) -> None:
         node = self.graph.nodes[scan.node]
         assert node.loop is not None
-        if sum(segment.count * segment.stride for segment in scan.segments) != node.loop.length:
+        bodies = node.loop.bodies
+        if node.loop.kind == SCAN:
+            covers = sum(each.count * each.stride for each in scan.segments) == node.loop.length
+            bodies *= len(scan.segments)
+        else:
+            covers = [each.inner for each in scan.segments] == [()] * len(bodies)
+        if not covers:
             raise self._fail(scan.node, "has segments that don't cover its steps")
-        for segment in scan.segments:
+        for segment, body in zip(scan.segments, bodies, strict=True):
             if segment.inner and node.effectful and node.op == LOOP_FORWARD:
                 raise self._fail(scan.node, "has an effect, and would run its steps again")
-            self._segment(scan.node, segment, copies, again=False)
+            self._segment(scan.node, body, segment, copies, again=False)
 
-    def _segment(self, n: int, segment: Segment, outer: _Copies, *, again: bool) -> None:
+    def _segment(
+        self, n: int, body: Body, segment: Segment, outer: _Copies, *, again: bool
+    ) -> None:
         node = self.graph.nodes[n]
         loop = node.loop
         assert loop is not None
         if node.op != LOOP_FORWARD and segment.inner:
             for inner in segment.inner:
-                self._segment(n, inner, outer, again=True)
+                self._segment(n, body, inner, outer, again=True)
             return
         ports = node.half()[0]
         given = outer | dict.fromkeys(one for _, one in ports.xs)
         ahead = given | dict.fromkeys(carry.enter for carry in loop.forward.carries)
         leaving = [carry.leave for carry in loop.forward.carries]
-        self.run(segment.forward, ahead, leaving if again else loop.body.outputs)
+        self.run(segment.forward, ahead, leaving if again else body.outputs)
         if node.op != LOOP_FORWARD:
             back = given | {v: ahead[v] for v in stacked(self.graph, n, segment)}
             back |= dict.fromkeys(carry.enter for carry in ports.carries)
-            self.run(segment.backward or (), back, loop.body.gradients)
+            self.run(segment.backward or (), back, body.gradients)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
 
 
 class Tie(NamedTuple):
@@ -88,11 +88,15 @@ def _forks(graph: Graph, operands: Sequence[int]) -> tuple[frozenset[int], froze
 
 
 def routing(graph: Graph) -> frozenset[int]:
-    """The nodes that turn floats into integers or flags that end up as indices."""
+    """The nodes whose results are saved, as decisions rest on them.
+
+    They turn floats into integers or flags that end up as indices, or feed a loop that has a tie.
+    """
 
     def find() -> frozenset[int]:
         queue = [v for node in graph.nodes for v in node.ins[ops.rule(node.op).indices]]
-        seen, found = set(queue), set[int]()
+        queue += [v for node in graph.nodes if node.loop for v in node.loop.forward.control]
+        seen, found = set(queue), set(_feeding_ties(graph))
         for v in queue:
             if (n := graph.producers.get(v)) is None:
                 continue
@@ -105,6 +109,23 @@ def routing(graph: Graph) -> frozenset[int]:
         return frozenset(found)
 
     return graph.remember(find, "routing")
+
+
+def _feeding_ties(graph: Graph) -> Iterator[int]:
+    """The nodes behind the operands of each loop that tests floats for equality.
+
+    What such a loop saved may meet those operands again in its other direction.
+    """
+    queue: list[int] = []
+    for node in graph.nodes:
+        inner = (graph.nodes[n] for n in graph.descend(node.half()[1] if node.loop else ()))
+        if any(each.op == "eq" and graph.values[each.ins[0]].is_float for each in inner):
+            queue += node.ins if node.op == LOOP_FORWARD else ()
+    for v in queue:
+        if _is_computed(graph, v):
+            yield (n := graph.producers[v])
+            if graph.nodes[n].op in (*ops.VIEWS, "concatenate", "convert_element_type"):
+                queue += graph.nodes[n].ins
 
 
 class Copy(NamedTuple):

@@ -82,17 +82,38 @@ class Carry(NamedTuple):
 
 
 class Ports(NamedTuple):
-    """How one direction of a loop meets the outside. Each pair is (stacked, one step's)."""
+    """How one direction of a loop meets the outside.
+
+    Attributes:
+        xs: Each value that it takes in parts, with one step's or one device's part.
+        ys: The same for what it gives. A `cond` lists each result once for each branch.
+        control: The index of a `cond`, or the result of a while loop's test, if it is either.
+        specs: For a `shard_map`, the partition spec of each of `xs`, then of each of `ys`.
+    """
 
     carries: tuple[Carry, ...]
     xs: tuple[tuple[int, int], ...]
     ys: tuple[tuple[int, int], ...]
+    control: tuple[int, ...] = ()
+    specs: tuple[Any, ...] = ()
+
+
+NO_PORTS = Ports((), (), ())
+SCAN, WHILE, COND, SHARD_MAP = "scan", "while", "cond", "shard_map"
 
 
 class Loop(NamedTuple):
-    """A scan and its transpose, joined so that the backward body reads the forward body's values.
+    """Control flow and its transpose, joined so that the backward body reads the forward body's.
 
-    `residuals` stands for whatever a schedule stacks up between the two.
+    A `cond` and a `shard_map` are loops of one step. Control flow that has no transpose, in either
+    half of the step, has only the forward direction, and a schedule may list it as any other node.
+
+    Attributes:
+        length: Its steps. For a while loop that is a guess, which bears only on costs.
+        residuals: Stands for whatever a schedule stacks up between the two directions.
+        kind: The primitive that it came from.
+        parts: The branches of a `cond`, or the test and the step of a while loop. `body` has all.
+        operands: If it has no transpose, those of its primitive, which runs unless it is changed.
     """
 
     length: int
@@ -101,6 +122,14 @@ class Loop(NamedTuple):
     forward: Ports
     backward: Ports
     residuals: int
+    kind: str = SCAN
+    parts: tuple[Body, ...] = ()
+    operands: tuple[int, ...] | None = None
+
+    @property
+    def bodies(self) -> tuple[Body, ...]:
+        """The bodies that are scheduled apart. But for a scan's, each has exactly one segment."""
+        return self.parts or (self.body,)
 
 
 LOOP_FORWARD, LOOP_BACKWARD = "loop_forward", "loop_backward"
@@ -127,6 +156,11 @@ class Node:
     loop: Loop | None = None
     eqn: Any = None
     origin: Any = None
+
+    @property
+    def paired(self) -> bool:
+        """Whether it is one of a loop's two directions, which must be scheduled together."""
+        return self.loop is not None and self.loop.operands is None
 
     def half(self) -> tuple[Ports, tuple[int, ...]]:
         """The ports and body nodes of this direction of a loop."""

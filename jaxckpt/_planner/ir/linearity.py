@@ -22,8 +22,13 @@ def relations(graph: Graph, nodes: Iterable[int]) -> Iterator[Node]:
         yield from (Node("carry", (c.initial, c.leave), (c.enter,)) for c in ports.carries)
         yield from (Node("stacked", (whole,), (one,)) for whole, one in ports.xs)
         yield from relations(graph, body)
-        yield from (Node("stacked", (one,), (whole,)) for whole, one in ports.ys)
-        yield from (Node("carry", (c.initial, c.leave), (c.final,)) for c in ports.carries)
+        results: dict[int, tuple[int, ...]] = {}
+        for whole, one in ports.ys:
+            results[whole] = (*results.get(whole, ()), one)
+        finals = {c.final: (c.initial, c.leave) for c in ports.carries}
+        for op, ends in ("stacked", results), ("carry", finals):
+            op = "chosen" if ports.control else op
+            yield from (Node(op, ports.control + ins, (v,)) for v, ins in ends.items())
 
 
 def dependents(links: list[Node], sources: Iterable[int]) -> set[int]:

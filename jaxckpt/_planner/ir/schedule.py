@@ -5,10 +5,10 @@ directive in one place, which keeps JAX out of this folder.
 """
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.graph import Body, Graph
 
 
 class Directive(Protocol):
@@ -159,7 +159,10 @@ class Segment:
 
 @dataclasses.dataclass(frozen=True)
 class ScanPass:
-    """Runs one direction of a loop. Segments with no backward steps leave no residuals."""
+    """Runs one direction of a loop. Segments with no backward steps leave no residuals.
+
+    A scan's segments follow each other. Any other loop has one for each of its bodies.
+    """
 
     node: int
     segments: tuple[Segment, ...]
@@ -185,6 +188,20 @@ class Schedule(NamedTuple):
 
     forward: Steps
     backward: Steps
+
+
+def bare_pass(graph: Graph, n: int, steps: Callable[[Body], Steps]) -> ScanPass:
+    """The forward direction of a loop with no residuals, given the `steps` of each body."""
+    loop = graph.nodes[n].loop
+    assert loop is not None
+    return ScanPass(n, tuple(Segment(loop.length, steps(body)) for body in loop.bodies))
+
+
+def opened(graph: Graph, step: Step) -> Step:
+    """The step itself or, for a loop with no transpose, the pass that runs its nodes in order."""
+    if isinstance(step, int) and graph.nodes[step].loop and not graph.nodes[step].paired:
+        return bare_pass(graph, step, lambda body: body.forward)
+    return step
 
 
 def nodes_of(steps: Iterable[Step]) -> Iterator[int]:

@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import math
+from collections.abc import Iterable, Mapping
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.graph import SHARD_MAP, Graph, Node
 from jaxckpt._planner.ir.linearity import dependents, relations
 from jaxckpt._planner.ir.schedule import Chunk, directives, nodes_of
 
@@ -24,6 +26,27 @@ def links_of(graph: Graph, chunk: Chunk) -> list[Node]:
         return [*links, *(Node("carry", (part,), (total,)) for part, total in added)]
 
     return graph.remember(find, "links", chunk.steps)
+
+
+def mapped_shards(graph: Graph, nodes: Iterable[int], axes: Mapping[int, int]) -> int:
+    """What a chunk's `shards` must be a multiple of, or 0 if no number will do.
+
+    A `shard_map` gives each device a stretch of an axis. A slice must take alike from each stretch,
+    or rows would move to other devices.
+    """
+    needed = 1
+    for node in (graph.nodes[n] for n in nodes):
+        if node.loop is None:
+            continue
+        ports, body = node.half()
+        ways = {
+            graph.values[whole].shape[axes[whole]] // max(graph.values[one].shape[axes[whole]], 1)
+            for whole, one in (*ports.xs, *ports.ys)
+            if node.loop.kind == SHARD_MAP and whole in axes
+        }
+        own = max(ways, default=1) if len(ways) < 2 else 0
+        needed = math.lcm(needed, own * mapped_shards(graph, body, axes))
+    return needed
 
 
 def parts(graph: Graph, chunk: Chunk) -> set[int]:

@@ -194,7 +194,7 @@ def _forward_cuts(graph: Graph, lives: _Lifetimes) -> list[int]:
         if narrow or dip or (largest[i] >= tuning.ONE_VALUE * widths[i] and not bulge):
             cuts.add(place)
     for i, n in enumerate(lives.forward):
-        if graph.nodes[n].loop:  # Its segments are its options, so it is a block by itself.
+        if graph.nodes[n].paired:  # Its segments are its options, so it is a block by itself.
             cuts |= {i, i + 1}
     return sorted(cuts - {0, len(lives.forward)})
 
@@ -211,7 +211,7 @@ def _backward_cuts(graph: Graph, lives: _Lifetimes, cuts: Sequence[int]) -> list
     stacks = collections.deque(
         (lives.made[loop.residuals], lives.last_back[loop.residuals])
         for n in lives.backward
-        if (loop := graph.nodes[n].loop)
+        if (loop := graph.nodes[n].loop) and graph.nodes[n].paired
     )
 
     pairs, low, previous = [], 0, len(lives.forward)

@@ -32,17 +32,23 @@ def solved(
         cotangent_known: Whether the loss's cotangent is known during the forward half.
     """
     nodes = (*body.forward, *body.backward)
-    if settings.thorough or any(graph.nodes[n].loop for n in nodes):
+    if settings.thorough or any(graph.nodes[n].paired for n in nodes):
         return SolvedBody(graph, body, settings, cotangent_known=cotangent_known).candidates()
     used = usage(graph, nodes, settings.costs, keep=(*body.outputs, *body.gradients))
     return [Candidate(used.peak, used.cost, lambda: Schedule(body.forward, body.backward))]
 
 
 class SolvedBody:
-    """A body as a solved chain of blocks."""
+    """A body as a solved chain of blocks. A loop's is `nested`, and keeps its halves apart."""
 
     def __init__(
-        self, graph: Graph, body: Body, settings: Settings, *, cotangent_known: bool = False
+        self,
+        graph: Graph,
+        body: Body,
+        settings: Settings,
+        *,
+        cotangent_known: bool = False,
+        nested: bool = False,
     ) -> None:
         self._graph = graph
         derived = Derived(graph, body)
@@ -54,9 +60,8 @@ class SolvedBody:
             tail = block is self._blocks[-1]
             key, nodes, values = _pattern(graph, block, derived, unique=tail)
             if key not in menus:
-                menu = BlockSolver(graph, block, derived, settings).menu(
-                    tail=tail, cotangent_known=cotangent_known
-                )
+                solver = BlockSolver(graph, block, derived, settings, chained=_chained)
+                menu = solver.menu(tail=tail and not nested, cotangent_known=cotangent_known)
                 menus[key] = menu, nodes, values
                 self._menus.append((menu, lambda steps: steps))
             else:
@@ -116,6 +121,10 @@ class SolvedBody:
         return Schedule(
             *(tuple(step for part in half for step in part) for half in (forward, backward[::-1]))
         )
+
+
+def _chained(graph: Graph, body: Body, settings: Settings) -> list[Candidate]:
+    return SolvedBody(graph, body, settings, nested=True).candidates()
 
 
 def _rerun(moves: Sequence[chain.Save | chain.Recompute]) -> int:

@@ -116,7 +116,7 @@ class Chunker:
         self, nodes: list[int], core: list[int], center: int, keep: set[int], floor: float
     ) -> Iterator[Region]:
         graph, devices = self._graph, self._settings.devices
-        if not any(graph.nodes[n].loop for n in core):
+        if not any(graph.nodes[n].paired for n in core):
             for axis, extent in enumerate(graph.values[center].shape):
                 if extent > 1:
                     start = center, axis

@@ -24,7 +24,7 @@ from jaxckpt._planner.solve.settings import Candidate, Settings
 def separable(graph: Graph, settings: Settings) -> Region | None:
     """The whole step as a region, if it is one."""
     nodes = (*graph.step.forward, *graph.step.backward)
-    heavy = [n for n in nodes if graph.nodes[n].flops or graph.nodes[n].loop]
+    heavy = [n for n in nodes if graph.nodes[n].flops or graph.nodes[n].paired]
     region = widest_region(
         graph, nodes, heavy, (*graph.step.outputs, *graph.step.gradients), settings
     )
@@ -40,7 +40,10 @@ def widest_region(
 ) -> Region | None:
     """The region of `nodes` that takes in most `heavy` ones, and then has the most slices."""
     forward = set(graph.step.forward)
-    starts = [v for n in heavy if n in forward for v in graph.nodes[n].outs]
+    # A `shard_map` or a `cond` may give nothing but the loss, so its products count too.
+    ahead = [n for n in heavy if n in forward]
+    inner = (n for n in graph.descend(ahead) if graph.nodes[n].flops)
+    starts = [v for n in (*ahead, *inner) for v in graph.nodes[n].outs]
     if not starts:
         return None
     start, core = max(starts, key=graph.sizes.__getitem__), between(graph, nodes, set(heavy))

@@ -9,30 +9,32 @@ those that nothing beats are the block's menu: some tens of estimates, each line
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxckpt._planner import tuning
-from jaxckpt._planner.costs.estimate import Usage, pass_work, residual_size, usage
+from jaxckpt._planner.costs.estimate import Usage, usage
 from jaxckpt._planner.ir import decisions, ops
-from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, SCAN, SHARD_MAP, Body, Graph, Node
 from jaxckpt._planner.ir.linearity import can_run_early
 from jaxckpt._planner.ir.schedule import (
     ScanPass,
     Segment,
     Step,
     Steps,
+    bare_pass,
     nodes_of,
+    opened,
     reads,
     writes,
 )
 from jaxckpt._planner.solve import mincut
-from jaxckpt._planner.solve.barriers import with_barriers
+from jaxckpt._planner.solve.barriers import barrier, with_barriers
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
 from jaxckpt._planner.solve.chain import Option, undominated
 from jaxckpt._planner.solve.chunking import Chunker
-from jaxckpt._planner.solve.segments import Strategy, segmentations
-from jaxckpt._planner.solve.settings import Settings
+from jaxckpt._planner.solve.segments import Strategy, in_step, segmentations, spaced, useful
+from jaxckpt._planner.solve.settings import Candidate, Settings
 
 
 class Menu(NamedTuple):
@@ -52,6 +54,7 @@ class BlockSolver:
         derived: The body's derived values.
         carried: If the block is a loop's body, the carries, which take memory to keep.
         leaving: The carries that it hands on.
+        chained: Solves the body of a loop as a chain of blocks.
     """
 
     graph: Graph
@@ -60,6 +63,7 @@ class BlockSolver:
     settings: Settings
     carried: Sequence[int] | None = None
     leaving: Sequence[int] = ()
+    chained: Callable[[Graph, Body, Settings], list[Candidate]] | None = None
     _chunkers: dict[tuple[int, ...], Chunker] = dataclasses.field(default_factory=dict)
     _known_segmentations: dict[int, list[tuple[Segment, ...]]] = dataclasses.field(
         default_factory=dict
@@ -106,17 +110,18 @@ class BlockSolver:
             self._chunkers[key] = Chunker(self.graph, nodes, keep, self._least, self.settings)
         return self._chunkers[key]
 
-    def run(self, wanted: Sequence[int] | None = None) -> Steps:
+    def run(
+        self, wanted: Sequence[int] | None = None, count: int = tuning.SLICE_LEVELS[-2]
+    ) -> Steps:
         """The forward pass that saves nothing, in little memory; only up to `wanted`, if given."""
         chunker = self._chunker(self.block.forward, self._outputs if wanted is None else wanted)
-        return tuple(
-            map(self._without_residuals, chunker.steps(chunker.largest / tuning.SLICE_LEVELS[-2]))
-        )
+        return tuple(map(self._without_residuals, chunker.steps(chunker.largest / count)))
 
     def _without_residuals(self, step: Step) -> Step:
-        if isinstance(step, int) and (loop := self.graph.nodes[step].loop):
-            return ScanPass(step, (Segment(loop.length, self._body(step).run()),))
-        return step
+        if not isinstance(step, int) or not self.graph.nodes[step].loop:
+            return step
+        bare = bare_pass(self.graph, step, lambda body: self._body(step, body).run())
+        return step if bare == opened(self.graph, step) else bare
 
     def levels(self) -> list[list[Strategy]]:
         """For each level of chunking, the strategies from the cheapest to the smallest."""
@@ -186,7 +191,7 @@ class BlockSolver:
                 tasks.append(mincut.Task((), (), 0.0))
                 continue
             saved = n in routing or (self._is_statistic(node) and n not in tied)
-            once = node.effectful or node.loop or saved
+            once = node.effectful or node.paired or saved
             cost = math.inf if once else self.settings.costs.repeat(graph, node)
             tasks.append(
                 mincut.Task(derived.sources(n), node.outs, cost, [own[m] for m in brings[n]])
@@ -222,7 +227,7 @@ class BlockSolver:
         """Strategies that slice both halves together, so that the gradient needs no second pass."""
         graph, block = self.graph, self.block
         nodes = tuple(dict.fromkeys((*block.forward, *block.backward)))
-        if any(graph.nodes[n].loop for n in nodes):
+        if any(graph.nodes[n].paired for n in nodes):
             return
         chunker = self._chunker(nodes, [*block.after, *block.results])
         own = set(block.forward) - self.derived.nodes
@@ -233,73 +238,90 @@ class BlockSolver:
             if cotangent_known or can_run_early(graph, nodes_of(steps[:end])):
                 yield Strategy(steps[:end], steps[end:], steps[:end])
 
-    def _body(self, node: int) -> "BlockSolver":
+    def _body(self, node: int, body: Body) -> "BlockSolver":
         loop = self.graph.nodes[node].loop
         assert loop is not None
-        derived = Derived(self.graph, loop.body)
-        (block,) = cut(self.graph, loop.body, derived, whole=True)
+        derived = Derived(self.graph, body)
+        (block,) = cut(self.graph, body, derived, whole=True)
         carries = loop.forward.carries
-        entering, leaving = [c.enter for c in carries], [c.leave for c in carries]
-        return BlockSolver(self.graph, block, derived, self.settings, entering, leaving)
+        # XLA inlines a `shard_map`, so its halves need barriers as any block's do.
+        entering = None if loop.kind == SHARD_MAP else [c.enter for c in carries]
+        leaving = [c.leave for c in carries]
+        return BlockSolver(
+            self.graph, block, derived, self.settings, entering, leaving, self.chained
+        )
 
     def _with_loops(self, strategy: Strategy, *, most: float = math.inf) -> list[Strategy]:
         """`strategy` with each segmentation of its loops. Several loops change together."""
-        nodes = self.graph.nodes
-        loops = [n for n in self.block.forward if nodes[n].op == LOOP_FORWARD]
-        if not loops:
-            return [strategy]
+        graph, listed = self.graph, dict.fromkeys((*self.block.forward, *self.block.backward))
+        loops = [n for n in listed if graph.nodes[n].op == LOOP_FORWARD]
         for n in loops:
             if n not in self._known_segmentations:
                 self._known_segmentations[n] = self._segmentations(n)
-        lists = [self._known_segmentations[n] for n in loops]
-        count = int(min(most, max(map(len, lists))))
         strategies = []
-        for i in range(count):
-            chosen = {
-                nodes[n].outs[-1]: each[i * (len(each) - 1) // max(1, count - 1)]
-                for n, each in zip(loops, lists, strict=True)
-            }
+        for each in in_step([self._known_segmentations[n] for n in loops], most):
+            chosen = {graph.nodes[n].outs[-1]: own for n, own in zip(loops, each, strict=True)}
 
             def swept(step: Step, chosen: dict[int, tuple[Segment, ...]] = chosen) -> Step:
-                loop = nodes[step].loop if isinstance(step, int) else None
-                return (
-                    ScanPass(step, chosen[loop.residuals])
-                    if loop and isinstance(step, int)
-                    else step
-                )
+                if not isinstance(step, int) or not (loop := graph.nodes[step].loop):
+                    return step
+                scan_pass = ScanPass(step, chosen[loop.residuals])
+                return step if scan_pass == opened(graph, step) else scan_pass
 
             strategies.append(Strategy(*(tuple(map(swept, steps)) for steps in strategy)))
         return strategies
 
-    def _segmentations(self, node: int) -> list[tuple[Segment, ...]]:
+    def _segmentations(self, n: int) -> list[tuple[Segment, ...]]:
         """The useful segmentations of a loop, from the most memory to the least."""
-        graph, loop, solver = self.graph, self.graph.nodes[node].loop, self._body(node)
+        loop = self.graph.nodes[n].loop
         assert loop is not None
-        size = sum(1 for _ in graph.descend((*loop.body.forward, *loop.body.backward)))
-        plain, found = None, []
-        if self.settings.thorough and not graph.nodes[node].effectful:
-            plain = solver.run(), solver.run(solver.leaving)
-        for level in solver.levels():
-            strategies = [
-                variant
-                for strategy in level
-                for variant in solver._with_loops(strategy, most=tuning.MOST_INNER_SEGMENTATIONS)
-            ]
-            found += segmentations(loop.length, list(dict.fromkeys(strategies)), plain, size)
-        options, costs = [], self.settings.costs
-        for segments in found:
-            there, back = (
-                pass_work(graph, node, segments, ahead, costs) for ahead in (True, False)
-            )
-            residuals = residual_size(graph, node, segments, costs)
-            cost = there.cost + back.cost
-            options.append(
-                Option(residuals, residuals + there.scratch, residuals + back.scratch, cost, cost)
-            )
-        best = sorted(
-            undominated(options, slack=tuning.FRONT_TOLERANCE), key=lambda i: -options[i].backward
+        each = [
+            useful(self.graph, n, list(dict.fromkeys(self._segments(n, body))), self.settings.costs)
+            for body in loop.bodies
+        ]
+        return [sum(segments, ()) for segments in in_step(each)]
+
+    def _segments(self, n: int, body: Body) -> Iterator[tuple[Segment, ...]]:
+        """The ways to run one body of a loop."""
+        graph, node, solver = self.graph, self.graph.nodes[n], self._body(n, body)
+        assert node.loop is not None
+        length, thorough = node.loop.length, self.settings.thorough
+        if not node.paired:
+            yield (Segment(length, body.forward),)
+            for count in tuning.SLICE_LEVELS if thorough else ():
+                yield (Segment(length, solver.run(count=count)),)
+            return
+        plain = (
+            (solver.run(), solver.run(solver.leaving)) if thorough and not node.effectful else None
         )
-        return [found[i] for i in best]
+        size = sum(1 for _ in graph.descend((*body.forward, *body.backward)))
+        for level in solver._body_levels(body, chain_only=node.loop.kind != SCAN):
+            if node.loop.kind == SCAN:
+                yield from segmentations(length, level, plain, size, nests=solver._has_pairs)
+                continue
+            yield from ((Segment(1, each.forward, each.backward),) for each in level)
+            for each in level if plain else ():
+                again = (*barrier(graph, each.last), *each.last, *each.backward)
+                yield (Segment(1, plain[0] if plain else (), again),)
+
+    @property
+    def _has_pairs(self) -> bool:
+        return any(self.graph.nodes[n].paired for n in self.block.forward)
+
+    def _body_levels(self, body: Body, *, chain_only: bool) -> Iterator[list[Strategy]]:
+        """As `levels`, for a loop's body. One that is a model of its own is solved as a chain."""
+        if self.chained and self.settings.thorough:
+            blocks = len(cut(self.graph, body, self.derived))
+            if blocks >= tuning.CHAINED_BLOCKS or (blocks > 1 and self._has_pairs):
+                front = spaced(self.chained(self.graph, body, self.settings), tuning.MOST_CHAINED)
+                halves = (candidate.build() for candidate in front)
+                yield [Strategy(forward, backward, forward) for forward, backward in halves]
+                if chain_only and blocks > 2 * tuning.CHAINED_BLOCKS:
+                    return
+        for level in self.levels():
+            most = tuning.MOST_INNER_SEGMENTATIONS
+            variants = (each for one in level for each in self._with_loops(one, most=most))
+            yield list(dict.fromkeys(variants))
 
     def _price(self, strategy: Strategy) -> Option:
         graph, block, costs = self.graph, self.block, self.settings.costs

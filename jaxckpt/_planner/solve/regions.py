@@ -15,7 +15,7 @@ from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import dependents, is_linear, relations
 from jaxckpt._planner.ir.ops import SUM
 from jaxckpt._planner.ir.schedule import Chunk, nodes_of
-from jaxckpt._planner.ir.slicing import DEFERRED_ROUNDING
+from jaxckpt._planner.ir.slicing import DEFERRED_ROUNDING, mapped_shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +169,9 @@ def _chunk(graph: Graph, steps: list[int], axes: _Axes, wanted: set[int], device
     sliced = tuple((v, axis) for v, axis in axes.of.items() if v in own)
     units = math.gcd(*(graph.values[v].shape[axis] for v, axis in sliced))
     units = math.gcd(units, *ops.pieces(relations(graph, steps), graph.values, axes.of))
-    shards = math.gcd(units, devices)
+    shards = math.lcm(math.gcd(units, devices), mapped_shards(graph, steps, axes.of))
+    if not shards or units % shards:
+        shards = units  # That leaves one unit, and so no region.
     producers = {v: graph.nodes[n] for n in steps for v in graph.nodes[n].outs}
     outputs = [v for v in producers if v in wanted]
     terms, queue = [], [(v, v) for v in outputs if v in axes.sums]
@@ -225,7 +227,7 @@ def _part(
         inside.add(n) if joins else after.append(n)
     # What comes after the core stays there if it can. Run early, it would be held all along.
     last = max((i for i, n in enumerate(nodes) if n in core), default=0)
-    fixed = {*nodes[:last], *inside, *(n for n in before if graph.nodes[n].loop)}
+    fixed = {*nodes[:last], *inside, *(n for n in before if graph.nodes[n].paired)}
     wanted = (v for n in fixed for v in graph.nodes[n].ins)
     early = fixed.union(graph.needed(before, wanted))
     late = {*after, *(n for n in before if n not in early)}

@@ -8,10 +8,16 @@ save only their first carry, up to a few levels deep. With l levels, n steps hol
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jaxckpt._planner import tuning
+from jaxckpt._planner.costs.estimate import pass_work, residual_size
+from jaxckpt._planner.costs.model import CostModel
+from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.schedule import Segment, Steps
+from jaxckpt._planner.solve.chain import Option, undominated
+
+T = TypeVar("T")
 
 
 class Strategy(NamedTuple):
@@ -23,7 +29,12 @@ class Strategy(NamedTuple):
 
 
 def segmentations(
-    length: int, bodies: Sequence[Strategy], plain: tuple[Steps, Steps] | None, body_nodes: int
+    length: int,
+    bodies: Sequence[Strategy],
+    plain: tuple[Steps, Steps] | None,
+    body_nodes: int,
+    *,
+    nests: bool = False,
 ) -> Iterator[tuple[Segment, ...]]:
     """Candidate segments for a loop.
 
@@ -33,6 +44,7 @@ def segmentations(
         plain: One step that saves nothing, with and without its stacked results; or None if a
             step may run only once.
         body_nodes: The size of the body.
+        nests: Whether it has loops with residuals, which only running a step again does without.
     """
     yield from ((Segment(length, *body[:2]),) for body in bodies)
     for large, small in itertools.pairwise(bodies):
@@ -51,7 +63,7 @@ def segmentations(
         radix = math.ceil(length ** (1 / (levels + 1)))
         strides.add(tuple(radix**level for level in range(levels, 0, -1)))
     for sizes in sorted(strides):
-        if length > sizes[0] and length <= tuning.SMALLEST_GROUP * sizes[0] ** 2:
+        if length > sizes[0] and (nests or length <= tuning.SMALLEST_GROUP * sizes[0] ** 2):
             yield from (_nested(length, sizes, body, plain) for body in bodies)
 
 
@@ -67,3 +79,33 @@ def _nested(
         return last
     again = _nested(strides[0], strides[1:], body._replace(forward=body.last), (plain[1], plain[1]))
     return Segment(groups, plain[0], inner=again), *last
+
+
+def useful(
+    graph: Graph, node: int, found: Sequence[tuple[Segment, ...]], costs: CostModel
+) -> list[tuple[Segment, ...]]:
+    """The segmentations of a loop that no other beats, from the most memory to the least."""
+    options = []
+    for segments in found:
+        there = back = pass_work(graph, node, segments, True, costs)
+        if graph.nodes[node].paired:
+            back = pass_work(graph, node, segments, False, costs)
+        residuals, cost = residual_size(graph, node, segments, costs), there.cost + back.cost
+        peaks = residuals + there.scratch, residuals + back.scratch
+        options.append(Option(residuals, *peaks, cost, cost))
+    best = undominated(options, slack=tuning.FRONT_TOLERANCE)
+    return [found[i] for i in sorted(best, key=lambda i: (-options[i].backward, -options[i].held))]
+
+
+def in_step(lists: Sequence[Sequence[T]], most: float = math.inf) -> list[tuple[T, ...]]:
+    """Up to `most` choices of one item from each list, from all their first to all their last."""
+    count = int(min(most, max(map(len, lists), default=1)))
+    return [
+        tuple(each[i * (len(each) - 1) // max(1, count - 1)] for each in lists)
+        for i in range(count)
+    ]
+
+
+def spaced(items: Sequence[T], most: int) -> list[T]:
+    """Up to `most` of `items`, with the first and the last."""
+    return [item for (item,) in in_step([items], most)]

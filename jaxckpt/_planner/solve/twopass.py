@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Sequence
 
 from jaxckpt._planner import tuning
-from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Segment, Step, reads, writes
+from jaxckpt._planner.ir.graph import Body, Graph
+from jaxckpt._planner.ir.schedule import Chunk, Schedule, Step, Steps, bare_pass, reads, writes
 from jaxckpt._planner.solve.chunking import slice_size
 from jaxckpt._planner.solve.microbatches import Microbatches, widest_region
 from jaxckpt._planner.solve.regions import Region
@@ -23,7 +23,7 @@ def two_passes(graph: Graph, settings: Settings) -> Microbatches | None:
     nodes = graph.nodes
     if any(nodes[n].effectful for n in graph.step.backward):
         return None
-    heavy = [n for n in graph.step.forward if nodes[n].flops or nodes[n].loop]
+    heavy = [n for n in graph.step.forward if nodes[n].flops or nodes[n].paired]
     done = list(itertools.accumulate(nodes[n].flops for n in heavy))
     counts = (1 + sum(work < (1 - tail) * done[-1] for work in done) for tail in tuning.LOSS_TAILS)
     # A scalar may be a sum over all examples, which the second pass could not compute again.
@@ -55,7 +55,7 @@ def _second_pass(
     starts = [n for n in backward if n not in model and not read_by_loss.isdisjoint(nodes[n].ins)]
     loss = graph.needed(backward, writes(graph, starts))
     rest = [*first.inside, *itertools.filterfalse(set(loss).__contains__, backward)]
-    heavy = [n for n in (*first.inside, *readers) if nodes[n].flops or nodes[n].loop]
+    heavy = [n for n in (*first.inside, *readers) if nodes[n].flops or nodes[n].paired]
     region = widest_region(
         graph, graph.needed(rest, graph.step.gradients), heavy, graph.step.gradients, settings
     )
@@ -63,7 +63,7 @@ def _second_pass(
         return None
     # Only a loop that has both directions in the slices is given segments.
     outside = (*first.before, *first.after, *loss, *region.before, *region.after)
-    return None if any(nodes[n].loop for n in outside) else (loss, region)
+    return None if any(nodes[n].paired for n in outside) else (loss, region)
 
 
 def _scheme(graph: Graph, first: Region, loss: Sequence[int], second: Region) -> Microbatches:
@@ -80,8 +80,7 @@ def _scheme(graph: Graph, first: Region, loss: Sequence[int], second: Region) ->
 
 
 def _without_residuals(graph: Graph, n: int) -> Step:
-    loop = graph.nodes[n].loop
-    if loop is None:
-        return n
-    body = graph.needed(loop.body.forward, loop.body.outputs)
-    return ScanPass(n, (Segment(loop.length, tuple(_without_residuals(graph, m) for m in body)),))
+    def steps(body: Body) -> Steps:
+        return tuple(_without_residuals(graph, m) for m in graph.needed(body.forward, body.outputs))
+
+    return bare_pass(graph, n, steps) if graph.nodes[n].paired else n

@@ -7,27 +7,25 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxckpt._planner.ir.graph import Node, Value
-from jaxckpt._planner.ir.ops import elementwise, indexing, kernels, products, reductions, shapes
-from jaxckpt._planner.ir.ops.record import ALL, SUM, Fusion, Rule, Site, Split
-
-
-def _port(site: Site) -> list[Split]:
-    """A stacked value has the steps as its first axis, and is otherwise like one step's."""
-    ranks = [len(shape) for shape in (*site.ins, *site.outs)]
-    axes = [[d + rank - min(ranks) for rank in ranks] for d in range(min(ranks))]
-    return [Split(tuple(row[:-1]), (row[-1],)) for row in axes]
-
+from jaxckpt._planner.ir.ops import (
+    control,
+    elementwise,
+    indexing,
+    kernels,
+    products,
+    reductions,
+    shapes,
+)
+from jaxckpt._planner.ir.ops.record import SUM, Fusion, Rule, Site, Split
 
 RULES: dict[str, Rule] = {
+    **control.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **kernels.RULES,
     **products.RULES,
     **reductions.RULES,
     **shapes.RULES,
-    # The links that stand for a loop's ports. See `linearity.relations`.
-    "carry": Rule(_port, additive=ALL),
-    "stacked": Rule(_port, additive=ALL),
 }
 _BLACK_BOX = Rule()
 
