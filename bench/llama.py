@@ -18,6 +18,7 @@ class Sizes:
     head_size: int
     hidden: int
     vocab: int
+    tied: bool = True
 
 
 def _norm(x, scale):
@@ -42,7 +43,7 @@ ATTENTION = {"cuDNN": cudnn_attention, "written": written_attention}
 
 
 def llama(sizes, *, batch, length, attention, scanned=True, rank=0, dtype=jnp.bfloat16):
-    """A decoder with a tied output layer. With a `rank`, only LoRA adapters are trained.
+    """A decoder. With a `rank`, only LoRA adapters are trained.
 
     Its arguments are the weights, or else the adapters and the weights; then tokens and labels.
     """
@@ -70,7 +71,7 @@ def llama(sizes, *, batch, length, attention, scanned=True, rank=0, dtype=jnp.bf
         else:
             for layer in zip(weights["layers"], stack, strict=True):
                 x = apply(layer, x)
-        logits = _norm(x, weights["norm"]) @ weights["embed"].T
+        logits = _norm(x, weights["norm"]) @ weights["embed" if sizes.tied else "head"].T
         return zoo.cross_entropy(logits.astype(jnp.float32), labels)
 
     def array(*shape):
@@ -93,6 +94,7 @@ def llama(sizes, *, batch, length, attention, scanned=True, rank=0, dtype=jnp.bf
     layer = {name: array(*shape) for name, shape in matrices.items()}
     layer |= {"norm1": array(width), "norm2": array(width)}
     weights = {"embed": array(sizes.vocab, width), "norm": array(width), "layers": stacked(layer)}
+    weights |= {} if sizes.tied else {"head": array(sizes.vocab, width)}
     lora = {name: {"a": array(m, rank), "b": array(rank, n)} for name, (m, n) in matrices.items()}
     tokens = zoo.ints(batch, length)
     shapes = (*([stacked(lora)] if rank else []), weights, tokens, tokens)
