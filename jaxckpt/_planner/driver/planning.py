@@ -11,6 +11,7 @@ from cachetools import LRUCache
 
 from jaxckpt._base.errors import BudgetError
 from jaxckpt._base.jaxpr_key import jaxpr_key
+from jaxckpt._base.jaxprs import contains
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.analysis import explain
@@ -132,14 +133,21 @@ class Planning:
             return remembered(_faults, (ours, record), lambda: self._fault(record))
         # Another version of JAX may write the same function in other primitives.
         same_jax = record._toolchain == toolchain()
+        # So may another version of jaxckpt, if the function uses its layers or its while loop.
+        revised = record._variant == FORMAT_1 and any(
+            node.eqn and contains(node.eqn, lambda eqn: eqn.primitive.name == "attach_rule")
+            for node in own.program.graph.nodes
+        )
         if ours.signature != theirs.signature or (
-            same_jax and ours.operations != theirs.operations
+            same_jax and not revised and ours.operations != theirs.operations
         ):
             raise ValueError(
                 "This plan doesn't match the loss that it is applied to: the function, or the "
                 "shapes or dtypes of its arguments, differ from those it was made for. Make a new "
                 "plan with jaxckpt.plan, or use jaxckpt.value_and_grad, which plans for each shape."
             )
+        if revised:
+            return "the loss uses a layer or a loop that this version of jaxckpt traces differently"
         if same_jax:
             return "the loss traces differently, as when a Python number has become an array"
         return f"the loss traces differently with {toolchain()}"

@@ -124,6 +124,13 @@ class Inliner:
             return [self._add(scope, node, [self.avals[node.ins[0]]])[0] for node in each]
         if name in _IDENTITIES:
             return ins
+        if name == "attach_rule" and not self.released:
+            # It marks the outputs of a `jaxckpt.custom_vjp`, whose rule has been applied by now.
+            return ins[: params["count"]]
+        if name == "linear_rule" and not self.released:
+            pushed = jax.make_jaxpr(lambda *xs: eqn.primitive.impl(*xs, **params))
+            with eqn.ctx.manager:
+                return self._call(scope, pushed(*(self.avals[v] for v in ins)), ins, where)
         if name in _CALLS and not _constrains(eqn):
             return self._call(scope, params[_CALLS[name]], ins, where)
         if name == "cond" and ins[0] in self._literals and params.get("branches_platforms") is None:
