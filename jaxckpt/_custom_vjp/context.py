@@ -21,7 +21,8 @@ class Context:
     Attributes:
         saved: The values given to `save`, as attributes.
         needs_grad: For each argument's name, whether it is being differentiated. The forward
-            function runs before that is known, and sees True wherever it may be.
+            function runs before that is known, and sees True wherever it may be, unless it is
+            deferred.
     """
 
     saved: Saved

@@ -6,6 +6,7 @@ planner see its operations, and under an eager `jax.grad` it sees concrete value
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import numbers
@@ -22,7 +23,7 @@ from jaxckpt._custom_vjp.context import Context
 from jaxckpt._custom_vjp.positions import Path, flatten
 from jaxckpt._custom_vjp.primitives import Arrays
 from jaxckpt._custom_vjp.results import by_name, pick
-from jaxckpt._custom_vjp.rule import Rule, zeros
+from jaxckpt._custom_vjp.rule import Rule, defer, zeros
 from jaxckpt._values import Snapshot
 from jaxckpt._values.capture import trace_of
 from jaxckpt._values.exchange import Exchange
@@ -61,6 +62,21 @@ class custom_vjp(Generic[_Args, _Out]):
         functools.update_wrapper(self, forward, updated=())
         self.__signature__ = signature.replace(parameters=parameters[1:])
         self._rules: dict[str, Callable[..., Any]] = {"forward": forward}
+        self._deferred = False
+
+    @classmethod
+    def deferred(
+        cls, forward: Callable[Concatenate[Any, _Args], _Out]
+    ) -> "custom_vjp[_Args, _Out]":
+        """The same, for a forward function that does work for each gradient that is needed.
+
+        It runs once JAX says what is differentiated, so `ctx.needs_grad` is exact there too, and
+        all False in a plain call. It may be traced more than once, on copies of its arguments, so
+        it must be pure, and get every traced array as an argument.
+        """
+        layer = cls(forward)
+        layer._deferred = True
+        return layer
 
     def backward(self, rule: _UserRule) -> _UserRule:
         """Sets the reverse-mode rule, `rule(ctx, grads)`.
@@ -85,22 +101,50 @@ class custom_vjp(Generic[_Args, _Out]):
         except TypeError as error:
             raise TypeError(f"{self.__name__}(): {error}") from None
         bound.apply_defaults()
-        return _Call(self.__name__, self._rules).run(bound)
+        return _Call(self.__name__, self._rules, self._deferred).run(bound)
 
 
 class _Call:
     """What the rules need to know of one call. It holds no input, output or saved array."""
 
-    def __init__(self, name: str, rules: dict[str, Callable[..., Any]]) -> None:
-        self._name, self._rules = name, rules
+    def __init__(self, name: str, rules: dict[str, Callable[..., Any]], deferred: bool) -> None:
+        self._name, self._rules, self._deferred = name, rules, deferred
 
     def run(self, bound: inspect.BoundArguments) -> Any:
         named, self._slots = _name_arguments(bound)
         self._signature = bound.signature
         inputs, self._arguments = flatten(named, _is_tracer)
-        self._possible = self._needs([i for i, x in enumerate(inputs) if _is_float(x)])
-        if not any(self._possible.values()):
-            return self._forward(named, Context(self._possible, {}))
+        floats = [i for i, x in enumerate(inputs) if _is_float(x)]
+        if not (self._deferred and floats):
+            return self._run(named, self._needs(floats))
+        outer = self._environment()
+        if any(map(_is_tracer, outer.leaves)):
+            raise TypeError(
+                f"{self._name} is deferred, but it or one of its rules closes over a traced array. "
+                "Pass that array as an argument."
+            )
+        outputs = self._defer(inputs)
+        self._check_result(outer)
+        return self._result.build(outputs)
+
+    def _defer(self, inputs: Arrays) -> Arrays:
+        def run(inputs: Arrays, wanted: Sequence[int]) -> Arrays:
+            result = copy.copy(self)._run(self._arguments.build(inputs), self._needs(wanted))
+            outputs, self._result = flatten(result, _is_array)
+            return [*map(jnp.asarray, outputs)]
+
+        return defer(run, inputs)
+
+    def _again(self, operands: Arrays) -> list[Any]:
+        outputs = copy.copy(self)._defer([operands[i] for i in self._inputs])
+        return [outputs[i] for i in self._ruled]
+
+    def _run(self, named: dict[str, Any], possible: dict[str, bool]) -> Any:
+        """Runs the forward function, and attaches rules for the arguments that are `possible`."""
+        inputs, self._arguments = flatten(named, _is_tracer)
+        self._possible = possible
+        if not any(possible.values()):
+            return self._forward(named, Context(possible, {}))
         self._input_avals = [jax.typeof(x).to_tangent_aval() for x in inputs]
         self._differentiable = {
             str(path[0]): type(named[str(path[0])]) for path in flatten(named, _is_float)[1].paths
@@ -138,6 +182,7 @@ class _Call:
             if position.setdefault(id(x), len(operands)) == len(operands):
                 operands.append(x)
         self._closure_at = [position[id(x)] for x in self._closure]
+        names = zip(self._inputs, self._arguments.paths, strict=True)
         rule = Rule(
             self._name,
             len(raw),
@@ -147,6 +192,8 @@ class _Call:
             self._backward,
             self._jvp if "jvp" in self._rules else None,
             self._remake,
+            frozenset(i for i, path in names if not possible[str(path[0])]),
+            self._again if self._deferred else None,
         )
         attached = dict(zip(self._ruled, rule.apply(operands), strict=True))
         return self._result.build(attached.get(i, x) for i, x in enumerate(outputs))

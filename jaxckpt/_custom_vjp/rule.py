@@ -38,6 +38,8 @@ class Rule:
         forward: From the saved operands, some operands' tangents and those operands, to the
             outputs' tangents. None if there is no such rule.
         remake: From all operands to the intermediates, by running the function again.
+        unprepared: The inputs whose gradients a deferred function was told are not needed.
+        again: For a deferred function, from all operands to the outputs, by calling it again.
     """
 
     name: str
@@ -48,11 +50,13 @@ class Rule:
     backward: Callable[[Arrays, Arrays, Sequence[int]], list[Any]]
     forward: Callable[[Arrays, Arrays, Sequence[int]], list[Any]] | None
     remake: Callable[[Arrays], Arrays]
+    unprepared: frozenset[int] = frozenset()
+    again: Callable[[Arrays], Arrays] | None = None
 
     def apply(self, operands: Arrays) -> list[Any]:
         """The outputs, with this rule attached."""
         first = functools.partial(self._attach, count=self.outputs)
-        if self.forward is not None:
+        if self.forward is not None or self.again is not None:
             return first(operands)
         call = jax.custom_vjp(first)
         call.defvjp(self._save, self._pull, symbolic_zeros=True)
@@ -91,15 +95,19 @@ class Rule:
         if not wanted:
             return values[:count], found
         avals = [jax.typeof(x).to_tangent_aval() for x in values[: self.outputs]]
-        more = linear(
-            [values[i] for i in self.saved],
-            [tangents[i] for i in wanted],
-            avals,
-            push=functools.partial(self._push, wanted=wanted, avals=avals),
-            pull=lambda saved, grads: self.backward(saved, _filled(grads, avals), wanted),
-        )
+        moving = [t if i in self.inputs else None for i, t in enumerate(tangents)]
+        if self.again is not None and not self.unprepared.isdisjoint(wanted):
+            # An outer derivative is by another argument, for which nothing was saved.
+            more = partial_jvp(self.again, operands, moving)[1]
+        else:
+            more = linear(
+                [values[i] for i in self.saved],
+                [tangents[i] for i in wanted],
+                avals,
+                push=functools.partial(self._push, wanted=wanted, avals=avals),
+                pull=lambda saved, grads: self.backward(saved, _filled(grads, avals), wanted),
+            )
         if count > self.outputs:
-            moving = [t if i in self.inputs else None for i, t in enumerate(tangents)]
             more = [*more, *partial_jvp(self.remake, operands, moving)[1]]
         return values[:count], [b if a is None else a + b for a, b in zip(found, more, strict=True)]
 
@@ -120,6 +128,23 @@ class Rule:
             f"The custom_vjp {self.name} has no forward-mode (jvp) rule{detail}. "
             f"Add one with @{self.name}.jvp, or use reverse mode, such as jax.jacrev."
         )
+
+
+def defer(run: Callable[[Arrays, Sequence[int]], Arrays], inputs: Arrays) -> Arrays:
+    """`run(inputs, wanted)`, called once JAX says which of the inputs are differentiated."""
+
+    @jax.custom_jvp
+    def call(*inputs: Any) -> Arrays:
+        return run(inputs, ())
+
+    def jvp(primals: Arrays, tangents: Arrays) -> Any:
+        absent = [isinstance(t, SymbolicZero) or t.dtype == jax.dtypes.float0 for t in tangents]
+        given = [None if zero else t for t, zero in zip(tangents, absent, strict=True)]
+        wanted = [i for i, zero in enumerate(absent) if not zero]
+        return partial_jvp(lambda inputs: run(inputs, wanted), primals, given)
+
+    call.defjvp(jvp, symbolic_zeros=True)
+    return call(*inputs)
 
 
 @jax.tree_util.register_static

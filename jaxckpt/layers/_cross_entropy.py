@@ -128,14 +128,14 @@ def linear_cross_entropy(
 def _loss(
     head: _Head, labels: jax.Array, weights: jax.Array, *, options: _Options, reduce: bool
 ) -> jax.Array:
-    # Every chunk takes tokens from all along the first axis, so that it can stay sharded.
-    batch = labels.shape[0] if labels.ndim else 1
+    # Every chunk takes tokens from all along the leading axis, so that it can be sharded or sliced.
+    batch = next((size for size in labels.shape if size > 1), 1)
     groups = batch if batch <= options.chunk else math.gcd(batch, options.chunk)
     shape = (groups, labels.size // groups)
     head = head._replace(hidden=head.hidden.reshape(*shape, len(head.kernel)))
     options = options._replace(chunk=options.chunk // groups)
     if reduce:
-        return _total(head, labels.reshape(shape), weights.reshape(shape), options)
+        return _total(*head, labels.reshape(shape), weights.reshape(shape), options)
     return _each(*head, labels.reshape(shape), options).reshape(labels.shape) * weights
 
 
@@ -171,13 +171,15 @@ def _run(
             return losses, carry[1]
 
         weight = chunk.of(weights, 1).reshape(rows, 1) / unit
-        wanted = jnp.where(label == jnp.arange(classes)[None], 1 - options.smoothing, 0.0)
+        # A `where` of scalars would broadcast them, and JAX would hoist that out of the loop.
+        wanted = (label == jnp.arange(classes)[None]).astype(wide) * (1 - options.smoothing)
         dlogits = exp * (weight / total) - (wanted + options.smoothing / classes) * weight
         if needs.bias:
             dbias += dlogits.sum(0)
         dlogits = dlogits.astype(dtype)
         if needs.hidden:
-            dhidden = chunk.put(dhidden, dot(dlogits, kernel.T).reshape(*shape, len(kernel)), 1)
+            part = jnp.einsum("tc,fc->tf", dlogits, kernel, preferred_element_type=wide)
+            dhidden = chunk.put(dhidden, part.reshape(*shape, len(kernel)), 1)
         if needs.kernel:
             dkernel = fold_chunks(
                 lambda dk, tile: tile.add(dk, dot(hidden.T, tile.of(dlogits, 1)), 1),
@@ -197,41 +199,30 @@ def _losses(head: _Head, labels: jax.Array, options: _Options) -> jax.Array:
     return _run(head, labels, None, _Head(False, False, False), options)[0]
 
 
-def _unwrap(head: _Head) -> tuple[_Head, _Head]:
-    """The values of `custom_vjp`'s primals, and an empty array of its dtype for each perturbed."""
-    needs = jax.tree.map(lambda p: jnp.zeros(0, p.value.dtype) if p.perturbed else None, head)
-    return jax.tree.map(lambda p: p.value, head), needs
+def _needs(ctx: Any) -> _Head:
+    return _Head(*(ctx.needs_grad[name] for name in _Head._fields))
 
 
-def _cast(grads: _Head, needs: _Head) -> _Head:
-    return jax.tree.map(lambda g, like: g.astype(like.dtype), grads, needs)
+# Deferred, so that a frozen kernel is spared its gradient, and a plain call all of them.
+@custom_vjp.deferred
+def _total(
+    ctx: Any, hidden: Any, kernel: Any, bias: Any, labels: Any, weights: Any, options: _Options
+) -> jax.Array:
+    head, needs = _Head(hidden, kernel, bias), _needs(ctx)
+    losses, grads = _run(head, labels, weights if any(needs) else None, needs, options)
+    ctx.save(**grads._asdict(), weights=losses if ctx.needs_grad["weights"] else None)
+    return (losses * weights).sum()
 
 
-def _flags(needs: _Head) -> _Head:
-    return _Head(*(need is not None for need in needs))
+@_total.backward
+def _(ctx: Any, g: jax.Array) -> Any:
+    return jax.tree.map(lambda grad: grad * g, vars(ctx.saved))
 
 
-# This forward pass does more work for each argument that is differentiated. Only JAX's rule runs
-# late enough to know which those are, and so to spare a frozen kernel its gradient.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _total(head: _Head, labels: jax.Array, weights: jax.Array, options: _Options) -> jax.Array:
-    return (_losses(head, labels, options) * weights).sum()
-
-
-def _total_forward(head: _Head, labels: Any, weights: Any, options: _Options) -> Any:
-    head, needs = _unwrap(head)
-    losses, grads = _run(head, labels.value, weights.value, _flags(needs), options)
-    return (losses * weights.value).sum(), (losses if weights.perturbed else None, grads, needs)
-
-
-def _total_backward(_: _Options, saved: Any, g: Any) -> Any:
-    if isinstance(g, jax.custom_derivatives.SymbolicZero):
-        return None, None, None
-    dweights, grads = jax.tree.map(lambda x: x * g, saved[:2])
-    return _cast(grads, saved[2]), None, dweights
-
-
-_total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
+@_total.jvp
+def _(ctx: Any, tangents: Any) -> Any:
+    moving = [(grad, name) for name, grad in vars(ctx.saved).items() if ctx.needs_grad[name]]
+    return sum((grad * tangents[name].astype(grad.dtype)).sum() for grad, name in moving)
 
 
 @custom_vjp
@@ -242,8 +233,8 @@ def _each(ctx: Any, hidden: Any, kernel: Any, bias: Any, labels: Any, options: _
 
 @_each.backward
 def _(ctx: Any, g: jax.Array) -> Any:
-    s, needs = ctx.saved, _Head(*(ctx.needs_grad[name] for name in _Head._fields))
-    return _run(s.head, s.labels, g, needs, s.options)[1]._asdict()
+    s = ctx.saved
+    return _run(s.head, s.labels, g, _needs(ctx), s.options)[1]._asdict()
 
 
 @_each.jvp
