@@ -140,7 +140,8 @@ def _moments(x: jax.Array) -> Moments:
 
 
 def _channels(vector: jax.Array) -> jax.Array:
-    return vector[None, None, None]
+    """A value for each channel, or for each example and channel, in the shape of images."""
+    return jnp.expand_dims(vector, range(vector.ndim - 1, 3))
 
 
 def _normalize(x: jax.Array, step: NormConv, moments: Moments, epsilon: float) -> tuple[Any, ...]:
@@ -239,13 +240,21 @@ def _(ctx: Any, grads: Any) -> Any:
         g = dx[..., channels : channels + layer[-1].kernel.shape[3]]
         inputs = [features[..., :channels], *hidden[i]]
         for j, step in reversed(list(enumerate(layer))):
-            moments = used[i][j][0] + _zero_after(done), used[i][j][1]
+            mean, variance = used[i][j]
+            if given:
+                # Each example waits for its own gradient, so that a budget can slice the batch.
+                mean = mean[None] + lax.stop_gradient(0 * g[:, :1, :1, :1].sum((1, 2)))
+            else:
+                mean += _zero_after(done)
+            moments = mean, variance
             g, done, dmoments = _step_vjp(inputs[j], step, moments, g, epsilon)
             dlayers[i][j] = done
             dgiven[i][j] = jax.tree.map(jnp.add, dmoments, dused[i][j])
             if not given:
                 g += _moments_vjp(inputs[j], moments, dgiven[i][j])
-        dx = Chunk((_zero_after(done) > 1).astype(jnp.int32), channels).add(dx, g, 3)
+        # At a start that it can't know, XLA adds in place.
+        start = (_zero_after(layer[0].scale if given else done) > 1).astype(jnp.int32)
+        dx = Chunk(start, channels).add(dx, g, 3)
     return dx[..., : len(layers[0][0].scale)], dlayers, given and dgiven
 
 
