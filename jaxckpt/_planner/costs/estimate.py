@@ -127,7 +127,7 @@ def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: Cos
         read[0].readers += made[0].readers - 1
         made[0].stored = False
     for buffer in made:
-        buffer.stored |= op in ops.COSTLY and buffer.readers > 1
+        buffer.stored |= op in ops.COSTLY and buffer.readers > 1 and not costs.fuses_reductions
     # A stored result can take over the buffer of an operand that dies here.
     in_place = op in ops.ELEMENTWISE or op == "transpose"
     return max(time - in_place if b.stored else b.dies for b in made)

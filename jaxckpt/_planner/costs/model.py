@@ -15,7 +15,7 @@ class CostModel(Protocol):
 
     @property
     def fuses_reductions(self) -> bool:
-        """Whether the compiler computes a reduction's operand on the fly."""
+        """Whether the compiler computes a reduction's operand on the fly, and exp for each use."""
         ...
 
     @property

@@ -1,9 +1,11 @@
-"""Recognizing `x[arange(n), labels]`, whose rows are independent though its gather hides that."""
+"""Better forms of what picks one element from each row, as a cross-entropy does."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jax import lax
+from jax import numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxckpt._planner.ir.graph import Node, Value
@@ -13,7 +15,10 @@ from jaxckpt._planner.ir.ops import splits
 def batched_form(
     eqn: JaxprEqn, ins: Sequence[int], producers: Mapping[int, Node], values: Sequence[Value]
 ) -> tuple[Callable[..., list[Any]], list[int]] | None:
-    """The same gather or scatter with each `arange` index as a batch axis, and its operands."""
+    """The same gather or scatter with each `arange` index as a batch axis, and its operands.
+
+    The rows of `x[arange(n), labels]` are independent, though its gather hides that.
+    """
     name, params = eqn.primitive.name, eqn.params
     joined = producers.get(ins[1]) if name in ("gather", "scatter-add") else None
     if joined is None or joined.op != "concatenate":
@@ -44,6 +49,42 @@ def batched_form(
         return [eqn.primitive.bind(table, index, *rest[len(columns) :], **{**params, **changed})]
 
     return function, [ins[0], *columns, *ins[2:]]
+
+
+def selected_form(
+    eqn: JaxprEqn, ins: Sequence[int], values: Sequence[Value]
+) -> tuple[Callable[..., list[Any]], list[int]] | None:
+    """A scatter of one element into each row of zeros as a comparison, and its operands.
+
+    XLA fuses that into what reads it. A scatter's result is stored, and for the gradient of a
+    cross-entropy it is the logits' size in float32.
+    """
+    if eqn.primitive.name != "scatter-add" or not values[ins[0]].zero:
+        return None
+    table, indices, updates = (values[v] for v in ins)
+    _, inserted, addressed, table_batch, index_batch = eqn.params["dimension_numbers"]
+    if len(addressed) != 1 or addressed[0] not in inserted or not table.elements:
+        return None
+    (axis,) = addressed
+    rows = tuple(1 if d == axis else extent for d, extent in enumerate(table.shape))
+    paired = [i for t, i in sorted(zip(table_batch, index_batch, strict=True)) if rows[t] > 1]
+    if (
+        any(value.sharded for value in (table, indices, updates))
+        or indices.dtype not in ("int32", "int64")
+        or paired != sorted(paired)
+        or len(paired) != sum(extent > 1 for extent in rows)
+        or not indices.elements == updates.elements == math.prod(rows)
+    ):
+        return None
+
+    def function(zeros: Any, index: Any, update: Any) -> list[Any]:
+        index = index.reshape(rows)
+        if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
+            index = index.clip(0, table.shape[axis] - 1)
+        hit = index == lax.broadcasted_iota(index.dtype, table.shape, axis)
+        return [lax.select(hit, jnp.broadcast_to(update.reshape(rows), table.shape), zeros)]
+
+    return function, list(ins)
 
 
 def _counting_axis(v: int, producers: Mapping[int, Node], values: Sequence[Value]) -> int | None:

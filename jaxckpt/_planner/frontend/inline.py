@@ -19,7 +19,7 @@ from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.sources import is_users_barrier, source_line
 from jaxckpt._planner.frontend import released
 from jaxckpt._planner.frontend.expansions import expansion
-from jaxckpt._planner.frontend.indexing import batched_form
+from jaxckpt._planner.frontend.indexing import batched_form, selected_form
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import (
     Body,
@@ -153,6 +153,8 @@ class Inliner:
             aval: Any = eqn.outvars[0].aval
             return [self._constant(np.asarray(self._literals[ins[0]], aval.dtype), aval)]
         rewritten = batched_form(eqn, ins, self._producers, self._graph.values)
+        if not rewritten and not self.released:
+            rewritten = selected_form(eqn, ins, self._graph.values)
         function, operands = rewritten or (expansion(eqn), ins)
         if function:
             with eqn.ctx.manager:

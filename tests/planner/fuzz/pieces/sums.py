@@ -50,5 +50,14 @@ def histogram(x, w, tokens):
     return totals.mean()
 
 
+def picked(x, w, tokens):
+    """Labels outside the row, with each way to treat them, and rows that are picked by `arange`."""
+    logits, labels = jnp.tanh(x @ w["up"]), tokens[..., None] - 2
+    ends = (jnp.take_along_axis(logits, labels, -1, mode=m, fill_value=0) for m in ("clip", "fill"))
+    flat = logits.reshape(-1, 4 * WIDTH)
+    down = jnp.take_along_axis(logits, jnp.ones_like(logits[:, :1], int), 1)
+    return sum(ends).mean() + flat[jnp.arange(len(flat)), tokens.ravel() % 32].mean() + down.mean()
+
+
 LAYERS = [permuted, routed, top_two, scattered, overwritten]
-HEADS = [filled_gather, wrapping_count, padded_sum, histogram]
+HEADS = [filled_gather, wrapping_count, padded_sum, histogram, picked]
