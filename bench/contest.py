@@ -141,19 +141,20 @@ def _summary(results):
 
 def _least(name, options):
     steps = Steps(name, options.cache, options.layers)
+    memory = functools.partial(steps.memory, runs=False)
     # A micro-batch of one can be laid out worse than one of two.
     counts = {max(steps.batch // 2, 1), steps.batch}
     usual = [Recipe(PER_BLOCK, parts=parts) for parts in sorted(counts)]
-    best = min([*usual, Recipe(parts=steps.batch)], key=steps.memory)
+    best = min([*usual, Recipe(parts=steps.batch)], key=memory)
     everything = (
         dataclasses.replace(usual[-1], chunks=chunks, nested=nested)
         for chunks in steps.chunks
         for nested in {False, steps.scans}
     )
     figures = {
-        "plain": steps.memory(Recipe()),
-        "usual": steps.memory(best),
-        "any": min(map(steps.memory, [best, *everything])),
+        "plain": memory(Recipe()),
+        "usual": memory(best),
+        "any": min(map(memory, [best, *everything])),
         "plan": steps.planned("min", runs=False).memory,
     }
     above = figures["plan"] > figures["usual"]

@@ -89,8 +89,8 @@ class Steps:
             return self._cached((recipe, "figures"), lambda: self._compile(step, runs=False))
         return self._cached(recipe, lambda: self._compile(step))
 
-    def memory(self, recipe):
-        return self.by_hand(recipe, runs=False).memory
+    def memory(self, recipe, *, runs=True):
+        return self.by_hand(recipe, runs=runs).memory
 
     def equinox(self):
         """The step with Equinox's checkpointed scan, at its default setting."""

@@ -97,3 +97,21 @@ def test_the_plugin_of_the_installed_cuda_is_loaded(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax_cuda13_plugin", installed)
     topologies._load_cuda_compiler("h100")
     assert loaded == [cuda]
+
+
+@pytest.mark.parametrize(
+    ("refusal", "memory"),
+    [
+        ("Ran out of memory in memory space hbm. Used 40.00G of 15.75G hbm.", 38 * GiB),
+        (f"Allocation (size={40 * GiB}) would exceed memory (size=1) :: [space=hbm]", 40 * GiB),
+    ],
+)
+def test_a_step_that_a_tpu_refuses_still_has_figures(refusal, memory, monkeypatch):
+    def refuse(*args):
+        raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {refusal}")
+
+    monkeypatch.setattr(jax.stages.Lowered, "compile", refuse)
+    x = jax.ShapeDtypeStruct((1 << 14, 1 << 14), "float32")
+    found = target.target_of([x], None, arguments=1).compile(lambda x: x @ x)
+    assert (found.refused, found.memory, found.total) == (True, memory, memory + 2 * GiB)
+    assert found.seconds > 2 * (1 << 42) / REFERENCE["cpu"].half
