@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, Sharding
 
 _AXIS = "data"
 
@@ -41,18 +41,24 @@ class Layout:
             )
         return rounded
 
-    def of_batch(self, x: Any) -> NamedSharding:
+    def of_batch(self, x: Any) -> Sharding:
         """The sharding of an array of examples, or of a scalar."""
-        return NamedSharding(self.mesh, jax.P(_AXIS) if x.shape else jax.P())
+        return self._sharding(_AXIS) if x.shape else self._sharding()
 
-    def of_weights(self, x: Any) -> NamedSharding:
+    def of_weights(self, x: Any) -> Sharding:
         """The sharding of a parameter, or of the optimizer's state for one."""
         # Of three axes or more, the first is the layers, and each layer needs every device.
         axes = range(len(x.shape) > 2, len(x.shape))
         even = [axis for axis in axes if x.shape[axis] % self.mesh.size == 0]
         if not self.fsdp or len(x.shape) < 2 or not even:
-            return NamedSharding(self.mesh, jax.P())
-        return NamedSharding(self.mesh, jax.P(*[None] * even[0], _AXIS))
+            return self._sharding()
+        return self._sharding(*[None] * even[0], _AXIS)
+
+    def _sharding(self, *spec: str | None) -> Sharding:
+        # A mesh changes how a loss traces, even one of one device, and `jaxckpt plan` has none.
+        if self.mesh.size == 1 and isinstance(self.mesh, Mesh):
+            return jax.sharding.make_single_device_sharding(self.mesh.devices.item())
+        return NamedSharding(self.mesh, jax.P(*spec))
 
     def pin(self, loss: Callable[..., Any]) -> Callable[..., Any]:
         """`loss`, with gradients sharded like the parameters. Left alone, XLA may copy them."""
@@ -67,7 +73,7 @@ class Layout:
         return pinned
 
 
-def shaped(tree: Any, sharding_of: Callable[[Any], NamedSharding]) -> Any:
+def shaped(tree: Any, sharding_of: Callable[[Any], Sharding]) -> Any:
     """The shapes of arrays, with their shardings."""
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding_of(x)), tree
@@ -83,6 +89,6 @@ def place(tree: Any, shardings: Any) -> Any:
     return jax.tree.map(one, tree, shardings)
 
 
-def put(tree: Any, sharding_of: Callable[[Any], NamedSharding]) -> Any:
+def put(tree: Any, sharding_of: Callable[[Any], Sharding]) -> Any:
     """`place`, with each array's sharding following from its shape."""
     return place(tree, jax.tree.map(sharding_of, tree))

@@ -1,5 +1,7 @@
+import dataclasses
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +12,9 @@ import pytest
 from jaxckpt import Plan
 from jaxckpt._base.sizes import format_size, parse_size
 from jaxckpt._cli.text import builtin_text
+from jaxckpt._cli.tokens import Tokenizer
 from jaxckpt.models import GPT2
+from jaxckpt.models._files import Origin
 from tests.cli.running import NEW, held_out_losses, losses, run, train
 
 RANK = ["--processes", "2", "--process-id", "2"]
@@ -37,6 +41,7 @@ def test_a_budget_halves_the_memory_and_keeps_the_loss_curve(unplanned):
     assert after <= 0.51 * before  # The printed sizes are rounded.
 
 
+@pytest.mark.filterwarnings("error:This plan was made for")
 def test_a_plan_made_from_shapes_is_trained_with(unplanned, tmp_path):
     path, sizes = tmp_path / "plan.json", ["--batch-size", "8"]
     status, printed = run("plan", unplanned[0], *sizes, "--budget", "50%", "--output", path)
@@ -149,7 +154,14 @@ def test_runs_as_a_module():
 def test_distilgpt2_fine_tunes_at_512_tokens_in_half_the_memory(tmp_path):
     import transformers
 
-    common = ["--pretrained", "distilbert/distilgpt2", "--batch-size", "1", "--steps", "2"]
+    # Its other four layers would only add to the time to compile.
+    name, base = "distilbert/distilgpt2", tmp_path / "base"
+    model, params = GPT2.from_pretrained(name)
+    kept = {key: value for key, value in params.items() if not re.fullmatch("h_[2-5]", key)}
+    GPT2(dataclasses.replace(model.config, n_layer=2)).save_pretrained(kept, base)
+    for path in Tokenizer(Origin(name), model.config.vocab_size).files.values():
+        shutil.copy(path, base)
+    common = ["--pretrained", base, "--batch-size", "1", "--steps", "2"]
     common += ["--log-every", "1", "--output", tmp_path, "--overwrite", "--held-out", "0"]
 
     def fine_tune(budget):
