@@ -40,7 +40,7 @@ nav:
       - Reports: reports.md
       - Checkpoints and policies: checkpoints.md
       - Loops and chains: loops.md
-      - Flax: flax.md
+      - Flax and Equinox: flax.md
       - Custom gradients: custom_vjp.md
       - Layers: layers.md
       - Precision: precision.md

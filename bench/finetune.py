@@ -1,6 +1,7 @@
 """A LoRA fine-tune of SmolLM2-135M-Instruct by `jaxckpt train`, and by transformers with PEFT.
 
 Run `python -m bench.finetune`. Other options go to `jaxckpt train`, as in `--bits 8`.
+`--peer-python` names an interpreter with PyTorch, if this one has none.
 
 Both sides compute in f32, from the same adapter, on the same batches, with the same optimizer. The
 peer has gradient checkpointing on, and PyTorch's fused attention. Each side runs in a process of
@@ -20,7 +21,7 @@ from pathlib import Path
 import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RANK, RATE, HELD_OUT = 16, 1e-3, 2
+RANK, RATE, HELD_OUT = 16, 1e-3, 1
 
 
 def prepare(args):
@@ -114,9 +115,10 @@ def measure(command, tokens):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--steps", type=int, default=5, choices=range(2, 1000), metavar="N")
+    parser.add_argument("--steps", type=int, default=4, choices=range(2, 1000), metavar="N")
     parser.add_argument("--seq-len", type=int, default=2048)
     parser.add_argument("--memory", default="750MiB")
+    parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--part", choices=("prepare", "peer"), help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     args, options = parser.parse_known_args()
@@ -134,7 +136,7 @@ def main():
         print("jaxckpt train")
         our_losses, ours = measure([*train, *options], args.seq_len)
         print("transformers with PEFT")
-        their_losses, theirs = measure([*part, "peer"], args.seq_len)
+        their_losses, theirs = measure([args.peer_python, *part[1:], "peer"], args.seq_len)
 
     print("\n| | `jaxckpt train` | transformers with PEFT | Ratio |\n|---|--:|--:|--:|")
     for name, value in ours.items():

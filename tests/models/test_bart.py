@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 import jaxckpt.linen
 from jaxckpt._base.memory import working_memory
 from jaxckpt.models import Bart, BartConfig, BartDecoderLayer
+from jaxckpt.models.bart import _FORMAT
 from tests.models.helpers import assert_close, jit, random_like
 
 CONFIG = BartConfig(
@@ -48,21 +49,21 @@ def gradient(model):
     return jit(jax.value_and_grad(functools.partial(loss_and_logits, model), has_aux=True))
 
 
-def check_cached_decoding(model, params, source, target, *, atol):
+def decoded_in_pieces(model, params, source, target, cuts):
     @jit
     def run(params):
         bound, mask = model.bind({"params": params}), source != 1
         encoded = bound.encode(source, attention_mask=mask)
         pieces, cache = [], None
-        for tokens in np.split(target, [1, 3], axis=1):
+        for tokens in np.split(target, cuts, axis=1):
             logits, _, cache = bound.decode(tokens, encoded, attention_mask=mask, cache=cache)
             pieces.append(logits)
-        return jnp.concatenate(pieces, 1), bound(source, target, attention_mask=mask)
+        return jnp.concatenate(pieces, 1)
 
-    assert_close(*run(params), atol=atol)
+    return run(params)
 
 
-def check_against_transformers(folder, source, target, tmp_path):
+def check_against_transformers(folder, source, target):
     import torch
     import transformers
 
@@ -79,15 +80,13 @@ def check_against_transformers(folder, source, target, tmp_path):
     assert_close(
         (loss, logits), (expected.loss.item(), expected.logits.detach().float().numpy()), atol=2e-4
     )
-    # Saving the gradients gives them the names and layout of transformers.
-    model.save_pretrained(grads, tmp_path / "gradients")
-    found = load_file(tmp_path / "gradients" / "model.safetensors")
+    found = dict(_FORMAT.named(grads, params))
     assert found.keys() - dict(peer.named_parameters()).keys() == {"final_logits_bias"}
     for name, tensor in peer.named_parameters():
         # A key's bias has no effect, so its gradient is rounding noise around zero.
         error = np.linalg.norm(found[name] - tensor.grad.float().numpy())
         assert error <= 1e-4 * tensor.grad.norm().item() + 1e-6, name
-    return model, params
+    return model, params, logits
 
 
 def test_checkpointing_changes_no_gradient_or_dropout_mask(params):
@@ -101,7 +100,9 @@ def test_checkpointing_changes_no_gradient_or_dropout_mask(params):
 
 
 def test_cached_decoding_equals_uncached(params):
-    check_cached_decoding(Bart(CONFIG, checkpoint=True), params, SOURCE, TARGET, atol=1e-5)
+    model = Bart(CONFIG, checkpoint=True)
+    expected = jit(model.apply)({"params": params}, SOURCE, TARGET, attention_mask=SOURCE != 1)
+    assert_close(decoded_in_pieces(model, params, SOURCE, TARGET, [1, 3]), expected)
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -179,12 +180,12 @@ def test_absent_settings_are_those_of_transformers(tmp_path):
 @pytest.mark.torch
 def test_transformers_agrees_on_what_is_saved(params, tmp_path):
     Bart(CONFIG).save_pretrained(params, tmp_path)
-    check_against_transformers(tmp_path, SOURCE, TARGET, tmp_path)
+    check_against_transformers(tmp_path, SOURCE, TARGET)
 
 
 @pytest.mark.torch
 @pytest.mark.hub
-def test_bart_base_on_corrupted_text(tmp_path):
+def test_bart_base_on_corrupted_text():
     import tokenizers
     from huggingface_hub import hf_hub_download
 
@@ -198,5 +199,7 @@ def test_bart_base_on_corrupted_text(tmp_path):
     source = encode("Then it rained. The cat<mask> the mat.", "Memory is<mask>.")
     target = encode("</s>The cat sat on the mat. Then it rained.", "</s>Memory is scarce.")
     target[:, :2] = target[:, 1::-1]  # The decoder starts from </s><s>.
-    model, params = check_against_transformers(name, source, target, tmp_path)
-    check_cached_decoding(model, params, source, target, atol=2e-4)
+    model, params, logits = check_against_transformers(name, source, target)
+    # A checkpoint on each layer and piece is slow to compile, and the small model has them.
+    found = decoded_in_pieces(model.clone(checkpoint=False), params, source, target[:, :-1], [3])
+    assert_close(found, logits, atol=2e-4)
