@@ -32,6 +32,9 @@ DISTINCT_CHOICE = 0.97
 STATISTIC = 32
 # Slices for a region, at each level. More than 64 only adds time: what stays whole dominates.
 SLICE_LEVELS = (4, 16, 64)
+# Slices for a loss's head that is differentiated in the same pass. It has no choices to multiply
+# them by, and each slice more adds up the gradient of the largest weight again.
+FUSED_LEVELS = (2, 4, 8, 16, 32, 64)
 # Regions in one list of nodes. Each is a loop to compile, and a block has few large values.
 MOST_REGIONS = 4
 # No value of fewer bytes is worth a loop, whose counters and copies take about as much.

@@ -210,12 +210,24 @@ def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> Work:
     inner = usage(one, chunk.steps, costs)
     axes = dict(chunk.axes)
     copied = [2 * one.sizes[v] for v in (*chunk.reads(graph), *chunk.assembled) if v in axes]
-    # Each part is read, and its total is read and written. A total is not shared among devices.
-    added = [3 * one.sizes[part] * chunk.shards for part, _ in chunk.partial_sums]
+    # A total is not shared among devices.
+    passes = ((_passes_to_add(graph, part, costs), part) for part, _ in chunk.partial_sums)
+    added = [count * one.sizes[part] * chunk.shards for count, part in passes if count]
     around = costs.iteration(sum(copied) + sum(added), len(copied) + len(added))
     around += costs.gathering(graph, chunk)
     cost = inner.cost * chunk.units / chunk.size + around * chunk.count
     return Work(inner.peak + accumulators(graph, chunk), cost)
+
+
+def _passes_to_add(graph: Graph, part: int, costs: CostModel) -> int:
+    """How many times a part's bytes are moved to add it to its total, besides making it."""
+    node = graph.nodes[graph.producers[part]]
+    while node.op in ops.VIEWS and node.ins[0] in graph.producers:
+        node = graph.nodes[graph.producers[node.ins[0]]]
+    if node.op == "scatter-add" or (costs.fuses_reductions and ops.rule(node.op).unit == "matmul"):
+        return 0
+    # A loop adds to each row as it writes it. Anything else is read, and its total too.
+    return 1 if node.loop else 3
 
 
 def accumulators(graph: Graph, chunk: Chunk) -> int:

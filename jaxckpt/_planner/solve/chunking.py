@@ -7,6 +7,7 @@ order that its operands allow. A region costs a proof for each axis, linear in t
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterator, Sequence
 
@@ -59,6 +60,14 @@ class Chunker:
         self._divide(list(nodes), set(keep), set())
         self.largest = max((p[1] for p in self._parts if isinstance(p, tuple)), default=0)
 
+    def _is_stored(self, v: int) -> bool:
+        """Whether a value takes memory. Only an accelerator's fusion is sure enough to say no."""
+        return not self._settings.costs.fuses_reductions or v in self._stored
+
+    @functools.cached_property
+    def _stored(self) -> set[int]:
+        return {b.value for b in usage(self._graph, self._nodes, self._settings.costs).buffers}
+
     def _divide(self, nodes: list[int], keep: set[int], tried: set[int]) -> None:
         graph = self._graph
         whole = keep | graph.external
@@ -70,7 +79,7 @@ class Chunker:
             for n in nodes
             if graph.nodes[n].op not in ops.VIEWS and not graph.nodes[n].loop
             for v in graph.nodes[n].outs
-            if v not in whole and graph.sizes[v] >= self._least
+            if v not in whole and graph.sizes[v] >= self._least and self._is_stored(v)
         ]
         for center in sorted(centers, key=lambda v: -graph.sizes[v]):
             if (

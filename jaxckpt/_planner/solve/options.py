@@ -231,7 +231,7 @@ class BlockSolver:
             return
         chunker = self._chunker(nodes, [*block.after, *block.results])
         own = set(block.forward) - self.derived.nodes
-        for count in tuning.SLICE_LEVELS if chunker.largest and own else ():
+        for count in tuning.FUSED_LEVELS if chunker.largest and own else ():
             steps = chunker.steps(chunker.largest / count)
             ahead = (i for i, step in enumerate(steps) if own.intersection(nodes_of([step])))
             end = 1 + max(ahead, default=-1)
@@ -291,11 +291,11 @@ class BlockSolver:
             for count in tuning.SLICE_LEVELS if thorough else ():
                 yield (Segment(length, solver.run(count=count)),)
             return
-        plain = (
-            (solver.run(), solver.run(solver.leaving)) if thorough and not node.effectful else None
-        )
         size = sum(1 for _ in graph.descend((*body.forward, *body.backward)))
-        for level in solver._body_levels(body, chain_only=node.loop.kind != SCAN):
+        for count, level in solver._body_levels(body, chain_only=node.loop.kind != SCAN):
+            plain = None
+            if thorough and not node.effectful:
+                plain = solver.run(count=count), solver.run(solver.leaving, count)
             if node.loop.kind == SCAN:
                 yield from segmentations(length, level, plain, size, nests=solver._has_pairs)
                 continue
@@ -308,20 +308,23 @@ class BlockSolver:
     def _has_pairs(self) -> bool:
         return any(self.graph.nodes[n].paired for n in self.block.forward)
 
-    def _body_levels(self, body: Body, *, chain_only: bool) -> Iterator[list[Strategy]]:
-        """As `levels`, for a loop's body. One that is a model of its own is solved as a chain."""
+    def _body_levels(self, body: Body, *, chain_only: bool) -> Iterator[tuple[int, list[Strategy]]]:
+        """As `levels`, each with its slices. A body that is a model by itself is also a chain."""
         if self.chained and self.settings.thorough:
             blocks = len(cut(self.graph, body, self.derived))
             if blocks >= tuning.CHAINED_BLOCKS or (blocks > 1 and self._has_pairs):
                 front = spaced(self.chained(self.graph, body, self.settings), tuning.MOST_CHAINED)
                 halves = (candidate.build() for candidate in front)
-                yield [Strategy(forward, backward, forward) for forward, backward in halves]
+                yield (
+                    tuning.SLICE_LEVELS[-2],
+                    [Strategy(there, back, there) for there, back in halves],
+                )
                 if chain_only and blocks > 2 * tuning.CHAINED_BLOCKS:
                     return
-        for level in self.levels():
+        for count, level in zip((1, *tuning.SLICE_LEVELS), self.levels(), strict=False):
             most = tuning.MOST_INNER_SEGMENTATIONS
             variants = (each for one in level for each in self._with_loops(one, most=most))
-            yield list(dict.fromkeys(variants))
+            yield count, list(dict.fromkeys(variants))
 
     def _price(self, strategy: Strategy) -> Option:
         graph, block, costs = self.graph, self.block, self.settings.costs
