@@ -11,6 +11,7 @@ import jaxckpt
 from jaxckpt._base.sizes import format_size
 from jaxckpt._cli.largest import last_that_fits, round_sizes
 from jaxckpt._cli.optimizer import adamw, whole_step
+from jaxckpt._cli.options import dtype_policy
 from jaxckpt._cli.problems import Problem, describe
 
 _SHORTEST = 16
@@ -63,7 +64,7 @@ def _plan(problem: Problem, size: _Size, args: argparse.Namespace) -> Any:
     """The plan for a step of `jaxckpt train`'s optimizer, or the `BudgetError` in its place."""
     loss, params, *inputs = problem.at(size.batch, size.length)
     # The rate and the number of steps change no cost.
-    optimizer = adamw(1e-4, 1000)
+    optimizer = adamw(1e-4, 1000, scaled=dtype_policy(args.dtype or "f32").needs_loss_scaling)
     state = problem.like_weights(jax.eval_shape(optimizer.init, params))
     step = jaxckpt.jit(
         whole_step(loss, optimizer, has_aux=problem.has_aux),

@@ -1,6 +1,9 @@
 """Two ways to compile a training step: its gradient within a budget, or all of it in a memory."""
 
+import ctypes
 import functools
+import gc
+import platform
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +15,12 @@ from jaxckpt._base.memory import working_memory
 from jaxckpt._base.sizes import format_size
 from jaxckpt._cli import processes
 from jaxckpt._cli.optimizer import whole_step
+from jaxckpt._planner.devices.placement import bytes_per_device
+
+_SAME = (
+    "Give `jaxckpt plan` and `jaxckpt train` the same model, --batch-size, --seq-len, --dtype, "
+    "--lora-rank, --bits, --devices and --sharding."
+)
 
 
 class Task(NamedTuple):
@@ -19,13 +28,13 @@ class Task(NamedTuple):
 
     Attributes:
         loss: Of the parameters and the inputs.
-        held_out_loss: The same without dropout.
+        held_out_loss: The same without dropout, or None if nothing is held out.
         optimizer: What makes the updates.
         shapes: The parameters, the optimizer's state and the inputs, with the layout's shardings.
     """
 
     loss: Callable[..., Any]
-    held_out_loss: Callable[..., Any]
+    held_out_loss: Callable[..., Any] | None
     optimizer: optax.GradientTransformation
     shapes: tuple[Any, ...]
 
@@ -56,6 +65,13 @@ def _value_alone(loss: Callable[..., Any], **options: Any) -> Callable[..., Any]
     return lambda *args: both(*args)[0][1]
 
 
+def _release_scratch() -> None:
+    """Compiling leaves hundreds of MiB of freed blocks, which glibc would keep for good."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class WithinBudget:
     """`--budget` and `--plan`: the gradient is planned, and the update is a program of its own."""
 
@@ -81,24 +97,21 @@ class WithinBudget:
         if plan:
             print(f"\n{plan}\n")
         step = jax.jit(jax.value_and_grad(plan.apply(loss) if plan else loss, has_aux=True))
-        fix = (
-            "Give `jaxckpt plan` and `jaxckpt train` the same model, --batch-size, --seq-len, "
-            "--dtype, --lora-rank, --bits, --devices and --sharding."
-        )
         try:
             self._gradient = step.lower(params, *inputs).compile()
         except ValueError as error:
             if not saved or isinstance(error, jaxckpt.BudgetError):
                 raise
-            raise ValueError(f"--plan was made for another step. {fix}") from error
+            raise ValueError(f"--plan was made for another step. {_SAME}") from error
         memory = working_memory(self._gradient)
         if saved and not saved._least and memory > saved.budget:
             raise ValueError(
-                f"--plan needs {format_size(memory)} here, which is over budget. {fix}"
+                f"--plan needs {format_size(memory)} here, which is over budget. {_SAME}"
             )
         before = f"{format_size(plan.baseline_memory)} -> " if plan and not saved else ""
         print(f"Working memory: {before}{format_size(memory)}", flush=True)
-        held_out = self._task.held_out_loss
+        if (held_out := self._task.held_out_loss) is None:
+            return
         budget = plan and max(plan.budget, memory)
         planned = plan.apply(loss) if plan and held_out is loss else None
         if planned:
@@ -126,19 +139,39 @@ class WithinBudget:
 
 
 class WithinMemory:
-    """`--memory`: the whole step is planned, before any weight is read."""
+    """`--memory`, or its `--plan`: the whole step is planned, before any weight is read."""
 
-    def __init__(self, task: Task, memory: str, host_memory: str) -> None:
-        jit = functools.partial(jaxckpt.jit, host_memory=host_memory)
+    def __init__(self, task: Task, **limits: Any) -> None:
         step = whole_step(task.loss, task.optimizer)
-        self._step = jit(step, memory=memory, donate_argnums=(0, 1))
+        self._step = jaxckpt.jit(step, donate_argnums=(0, 1), **limits)
         with processes.in_agreement():
-            self._plan = plan = self._step.plan(*task.shapes)
+            try:
+                self._plan = plan = self._step.plan(*task.shapes)
+            except ValueError as error:
+                if "plan" not in limits or isinstance(error, jaxckpt.BudgetError):
+                    raise
+                raise ValueError(f"--plan was made for another step. {_SAME}") from error
         print(f"\n{plan}\n")
-        print(f"Memory: {format_size(plan.baseline_memory)} -> {format_size(plan.memory)}")
+        before, after = format_size(plan.baseline_memory), format_size(plan.memory)
+        print(f"Memory: {before} -> {after}", flush=True)
+        placed = jax.tree.map(lambda s, at: s.update(sharding=at), task.shapes, self.places())
+        self._step.lower(*placed).compile()
+        if task.held_out_loss:
+            self._value = self._evaluator(task.held_out_loss, *placed)
+        _release_scratch()
+
+    def _evaluator(self, loss: Callable[..., Any], params: Any, state: Any, *inputs: Any) -> Any:
         # The optimizer's state stays where it is meanwhile, and so counts against the memory.
-        value = _value_alone(task.held_out_loss)
-        self._value = jit(value, memory=plan.memory)
+        kept = (x for x in jax.tree.leaves(state) if x.sharding.memory_kind != "pinned_host")
+        memory = self._plan.budget - sum(map(bytes_per_device, kept))
+        value = jaxckpt.jit(lambda *args: loss(*args)[1], memory=memory)
+        try:
+            lowered = value.lower(params, *inputs)
+        except jaxckpt.BudgetError:
+            value = jaxckpt.jit(_value_alone(loss), memory=memory)
+            lowered = value.lower(params, *inputs)
+        lowered.compile()
+        return value
 
     def places(self) -> tuple[Any, ...]:
         return tuple(self._plan.in_shardings)

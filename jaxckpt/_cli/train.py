@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "min, auto, or none to train without a plan (default for a GPT-2: 50%%, or min if "
         "that is more)",
     )
-    add("--plan", Path, "FILE", "a plan that `jaxckpt plan` saved, in place of a budget")
+    add("--plan", Path, "FILE", "a plan that `jaxckpt plan` saved, in place of a limit")
     add(
         "--text",
         Path,

@@ -43,7 +43,7 @@ class _Run(NamedTuple):
     learner: Learner
     tokenizer: Tokenizer
     data: Data
-    plan: jaxckpt.Plan | None
+    plan: Any
     output: Path | None
     checkpoints: Checkpoints | None
 
@@ -185,11 +185,15 @@ def _start(args: argparse.Namespace, run: _Run, layout: Layout) -> Loop:
 def _stepper(args: argparse.Namespace, run: _Run, task: Task, layout: Layout) -> Stepper:
     config: Any = run.learner.model.config
     is_gpt2 = isinstance(run.learner, GPT2Learner)
-    if is_gpt2 and (config.embd_pdrop or config.attn_pdrop or config.resid_pdrop):
+    if not run.data.held_out:
+        task = task._replace(held_out_loss=None)
+    elif is_gpt2 and (config.embd_pdrop or config.attn_pdrop or config.resid_pdrop):
         task = task._replace(held_out_loss=layout.pin(loss_of(run.learner, train=False)))
-    whole = args.memory or args.host_memory or not (is_gpt2 or args.budget or run.plan)
-    if whole:
-        return WithinMemory(task, args.memory or "auto", args.host_memory or "auto")
+    if run.plan and not isinstance(run.plan, jaxckpt.Plan):
+        return WithinMemory(task, plan=run.plan)
+    if args.memory or args.host_memory or not (is_gpt2 or args.budget or run.plan):
+        limits = {"memory": args.memory or "auto", "host_memory": args.host_memory or "auto"}
+        return WithinMemory(task, **limits)
     return WithinBudget(task, args.budget, run.plan)
 
 
