@@ -46,6 +46,24 @@ REGION_SHARES = (0.3, 0.9)
 NEARLY_SMALL = 1.5
 # Regions are compared at this many slices, the middle level.
 TRIAL_SLICES = 16
+# The narrowest tiles must hold no more than this share of their values, overlap included. Wider
+# ones can't save what their loop and their repeated work cost.
+WIDEST_TILE = 0.4
+# Tiles and passes are tried only where no plain axis has this many slices, which cost less.
+ENOUGH_UNITS = 16
+# They are also tried if micro-batches leave a value whole that has this share of their largest.
+LEFT_WHOLE = 1 / 32
+# Values down to these shares of the largest are computed again in each pass, and never stored.
+STREAMED_SHARES = (1 / 3, 1 / 12, 1 / 48)
+# Each pass is a loop to compile. Ten rounds of Sinkhorn's algorithm take about forty.
+MOST_STREAM_PASSES = 48
+# Passes may compute the values that they stream this many times, on average. Statistics in every
+# layer of a deep model would otherwise make the time quadratic in its depth.
+MOST_STREAM_REPEATS = 12
+# Passes must leave at most this share of the memory that one region does, as they repeat work.
+WORTH_PASSES = 0.7
+# A whole step is streamed only if it has at most this many nodes, as each pass looks at them all.
+MOST_STREAM_NODES = 4000
 # A weight is hidden behind a barrier too if it is broadcast to this many times its size.
 SPREAD = 32
 

@@ -1,6 +1,7 @@
 """Slicing happens where it is proved, and changes nothing where examples are coupled."""
 
 import jax
+import numpy as np
 import optax
 import pytest
 from jax import lax
@@ -93,7 +94,8 @@ def spectrum_of_the_rows(logits, y, key):
 
 
 def unknown_primitive(logits, y, key):
-    return mean_loss(lax.cond(y[0] > 0, jnp.sin, jnp.cos, logits), y, key)
+    fixed = lax.stop_gradient(logits)
+    return mean_loss(logits * jax.pure_callback(np.cos, fixed, fixed), y, key)
 
 
 def dropout_with_a_key_for_each_row(logits, y, key):

@@ -1,7 +1,6 @@
 """Running a schedule on JAX values, which under a trace writes the planned program."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Sequence
 
 from jaxckpt._base.quirks import Quirks
@@ -11,10 +10,9 @@ from jaxckpt._planner.emit.control import as_written, is_as_written, run_control
 from jaxckpt._planner.emit.nodes import bind
 from jaxckpt._planner.emit.scans import run_scan_pass
 from jaxckpt._planner.emit.slices import run_chunk
-from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import SCAN, SHARD_MAP, Graph
-from jaxckpt._planner.ir.linearity import relations
 from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends, opened
+from jaxckpt._planner.ir.slicing import fitted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Machine:
                     if graph.nodes[step].op in ("broadcast_in_dim", "iota"):
                         outs = [v for v in outs if v in unadded]  # Waiting would store it.
                 case Chunk():
-                    chunk = _fitted(graph, step)
+                    chunk = fitted(graph, step)
                     added = run_chunk(graph, chunk, env, _one_each(start, unadded), inside)
                 case ScanPass() if (loop := graph.nodes[step.node].loop) and loop.kind != SCAN:
                     run_control(graph, step, env, self if loop.kind == SHARD_MAP else inside)
@@ -88,18 +86,6 @@ class Machine:
         waiting = [v for v in dict.fromkeys(made) if v not in values]
         sides = buffers.hide([env[v] for v in values], [env[v] for v in waiting], self.quirks)
         env.update(zip((*values, *waiting), (*sides[0], *sides[1]), strict=True))
-
-
-def _fitted(graph: Graph, chunk: Chunk) -> Chunk:
-    """A chunk for the extents that it meets, which are shorter in an outer chunk's last slice."""
-    axes = dict(chunk.axes)
-    blocks = ops.pieces(relations(graph, chunk.nodes()), graph.values, axes)
-    parts = math.gcd(*(graph.values[v].shape[axis] for v, axis in chunk.axes), *blocks)
-    if parts % (chunk.shards * chunk.units) == 0:
-        return chunk
-    shards = math.gcd(parts, chunk.shards)
-    units = parts // shards
-    return dataclasses.replace(chunk, shards=shards, units=units, size=min(chunk.size, units))
 
 
 def _one_each(start: Env, totals: dict[int, list[int]]) -> Env:

@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 
 from jaxckpt._base.convolutions import convolve
 from jaxckpt._base.quirks import Quirks
-from jaxckpt._planner.emit import buffers
+from jaxckpt._planner.emit import buffers, tiles
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
@@ -23,18 +23,25 @@ def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) ->
     while outer:
         scope, outer = outer[0].name_stack + scope, outer[1]
     scope = source_info_util.current_name_stack() + scope
+    apply = functools.partial(_results, graph, quirks=quirks, looped=looped)
+    with source_info_util.user_context(info.traceback, name_stack=scope), eqn.ctx.manager:
+        outs = tiles.run(node, [env[v] for v in node.ins], apply)
+    env.update(zip(node.outs, outs, strict=True))
+
+
+def _results(
+    graph: Graph, node: Node, operands: Sequence[Any], *, quirks: Quirks, looped: bool
+) -> Sequence[Any]:
     apply = _primitive(node)
     if node.op == "select_and_scatter_add" and quirks.hoists_pooling_indices:
         apply = functools.partial(buffers.isolated, apply)
     if node.op == "conv_general_dilated" and looped and quirks.slow_convolutions_in_loops:
         apply = functools.partial(convolve, params=node.params)
-    operands = [env[v] for v in node.ins]
-    with source_info_util.user_context(info.traceback, name_stack=scope), eqn.ctx.manager:
-        if graph.wide.isdisjoint(node.ins + node.outs):
-            outs = apply(*operands)
-        else:
-            outs = _in_float32(graph, node, apply, operands, quirks)
-    env.update(zip(node.outs, outs if eqn.primitive.multiple_results else [outs], strict=True))
+    if graph.wide.isdisjoint(node.ins + node.outs):
+        outs = apply(*operands)
+    else:
+        outs = _in_float32(graph, node, apply, operands, quirks)
+    return outs if node.eqn.primitive.multiple_results else [outs]
 
 
 def _primitive(node: Node, **changes: Any) -> Callable[..., Any]:

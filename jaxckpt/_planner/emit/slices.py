@@ -5,11 +5,12 @@ from typing import Any
 from jax import lax
 from jax import numpy as jnp
 
-from jaxckpt._planner.emit import buffers
+from jaxckpt._planner.emit import buffers, tiles
 from jaxckpt._planner.emit.buffers import Env, Runner
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.schedule import Chunk
 from jaxckpt._planner.ir.slicing import sliced, widened
+from jaxckpt._planner.ir.tiles import Tiling
 
 
 def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
@@ -31,16 +32,21 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner)
     shift = int(chunk.shards > 1)
 
     def one_slice(outputs: Env, first: Any, size: int) -> Env:
-        part, local = sliced(graph, chunk, size), folded | {~v: outputs[v] for v in sums}
+        part, local = sliced(graph, chunk, size, first), folded | {~v: outputs[v] for v in sums}
+        tiling = Tiling(graph, chunk, size, first) if chunk.windows else None
         for v in inputs:
-            if v in axes:
+            if v in axes and tiling:
+                local[v] = tiles.read(folded[v], tiling.span(v))
+            elif v in axes:
                 piece = buffers.take(folded[v], first * unit(v), size * unit(v), axes[v] + shift)
                 local[v] = piece.reshape(part.values[v].shape)
         machine.run(part, chunk.steps, local, chunk.assembled, partial_sums=chunk.partial_sums)
         new = {v: local[~v] for v in sums}
         for v in chunk.assembled:
             new[v] = local[v]  # With no axis, every slice computes the same.
-            if v in axes:
+            if v in axes and tiling:
+                new[v] = tiles.write(outputs[v], local[v], tiling.span(v))
+            elif v in axes:
                 new[v] = buffers.update(
                     outputs[v], fold(local[v], v), first * unit(v), axes[v] + shift
                 )
@@ -59,10 +65,10 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner)
         wide=widened(graph, chunk),
     )
     outputs = {v: fold(x, v) for v, x in empty.items()} | start
-    count, rest = divmod(chunk.units, chunk.size)
+    count = chunk.count - bool(chunk.rest)
     (first, outputs), _ = lax.scan(iteration, (jnp.int32(0), outputs), length=count)
-    if rest:
-        outputs = one_slice(outputs, first, rest)
+    if chunk.rest:
+        outputs = one_slice(outputs, first, chunk.rest)
     for v in empty:
         x = outputs.pop(v).reshape(graph.values[v].shape)
         env[v] = x.astype(buffers.dtype_of(graph, v)) if v in sums else x

@@ -8,6 +8,7 @@ from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 
 from jaxckpt._base.compat import scan_arity
+from jaxckpt._planner.frontend import pairs
 from jaxckpt._planner.frontend.control import ControlFlow, Readers
 from jaxckpt._planner.frontend.inline import Scope
 from jaxckpt._planner.ir import ops
@@ -39,6 +40,11 @@ class Flattener(ControlFlow):
         forward = len(scope.nodes)
         self._run(scope, step.eqns[boundary:], env)
         results = [self._read(env, var) for var in step.outvars]
+        if not released:
+            halves = pairs.Halves(scope.nodes, forward, results)
+            for rewrite in (pairs.distributed, pairs.oriented):
+                halves = rewrite(self._graph, halves, self._copy)
+            scope.nodes, forward, results = halves
         body = self._body(scope, forward, results[:outputs], results[outputs:])
         *inputs, cotangent = (self._read(env, var) for var in step.invars)
         self.graph = dataclasses.replace(
@@ -48,6 +54,11 @@ class Flattener(ControlFlow):
             cotangent=cotangent,
             external=self._external(body),
         )
+
+    def _copy(self, node: Node) -> int:
+        """Adds a node that is merged with no other, and returns its number."""
+        self._add(scope := Scope(), node, [self.avals[v] for v in node.outs])
+        return scope.nodes[0]
 
     def _external(self, step: Body) -> frozenset[int]:
         """The results, and the values that turn into them in place."""

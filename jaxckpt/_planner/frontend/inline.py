@@ -136,6 +136,9 @@ class Inliner:
         if name == "cond" and ins[0] in self._literals and params.get("branches_platforms") is None:
             branch = np.clip(int(self._literals[ins[0]]), 0, len(params["branches"]) - 1)
             return self._call(scope, params["branches"][branch], ins[1:], where)
+        if params.get("branches_platforms") == (("mosaic",), None) and not self.released:
+            # As in `jnp.diagonal`. The first branch is only ever taken inside a Pallas kernel.
+            return self._call(scope, params["branches"][1], ins[1:], where)
         if name == "cond" and self._opens_control_flow and _is_cheap_cond(eqn):
             return self._selected(scope, eqn, ins, where)
         if name == "custom_linear_solve" and self._opens_control_flow:

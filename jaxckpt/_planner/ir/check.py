@@ -17,10 +17,14 @@ from jaxckpt._planner.ir.schedule import (
     Schedule,
     Segment,
     Step,
+    directives,
     ends,
+    nodes_of,
     opened,
+    reads,
     stacked,
 )
+from jaxckpt._planner.ir.tiles import Tiling
 
 # For each value that exists: how it was computed, or None if it was given.
 _Copies = dict[int, Copy | None]
@@ -37,9 +41,10 @@ def check(graph: Graph, schedule: Schedule) -> None:
     - Each effect runs once, in the graph's order.
     - A loop's segments cover its steps.
     - A slice cuts each node as its rule allows, and applies only linear nodes to its part of a sum.
+    - A tile holds all that its nodes touch, and the tiles hold each term of a sum once.
     - No comparison sees two copies of one value.
     """
-    step, checker = graph.step, _Checker(graph)
+    step, checker = graph.step, _Checker(graph, (*graph.step.forward, *graph.step.backward))
     copies: _Copies = dict.fromkeys((*graph.inputs, *graph.literals, graph.cotangent))
     checker.run(schedule.forward, copies, step.outputs)
     checker.run(schedule.backward, copies, step.gradients)
@@ -49,19 +54,27 @@ def check(graph: Graph, schedule: Schedule) -> None:
         raise ScheduleError("its effects don't run once each, in their order")
 
 
+def keeps_ties(graph: Graph, steps: Sequence[Step]) -> bool:
+    """Whether no comparison in `steps` sees two copies of a value that they compute."""
+    try:
+        _Checker(graph, nodes_of(steps)).run(steps, dict.fromkeys(reads(graph, steps)), ())
+    except ScheduleError:
+        return False
+    return True
+
+
 def _is_split(graph: Graph, node: Node, axes: dict[int, int]) -> bool:
-    """Whether a node's rule allows its values to be cut along `axes`, if any of them is."""
+    """Whether a node's rule allows its values to be cut along `axes`."""
     ins, outs = tuple(map(axes.get, node.ins)), tuple(axes.get(v, ops.SUM) for v in node.outs)
-    untouched = all(v not in axes for v in (*node.ins, *node.outs))
-    return untouched or (ins, outs) in ops.splits(node, graph.values)
+    return (ins, outs) in ops.splits(node, graph.values)
 
 
 class _Checker:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, nodes: Iterable[int]) -> None:
         self.graph = graph
         self.effects: list[int] = []
         self._ties = collections.defaultdict(list)
-        for tie in decisions.ties(graph, graph.descend(sum(graph.step[:2], ()))):
+        for tie in decisions.ties(graph, graph.descend(dict.fromkeys(nodes))):
             self._ties[tie.decision].append(tie)
 
     def _fail(self, n: int, problem: str) -> ScheduleError:
@@ -79,7 +92,7 @@ class _Checker:
                 case int():
                     self._node(step, copies)
                 case Chunk():
-                    self._chunk(step, copies)
+                    self._chunk(slicing.fitted(self.graph, step), copies)
                 case ScanPass():
                     self._loop(step, copies)
                     self._node(step.node, copies)
@@ -96,26 +109,49 @@ class _Checker:
 
     def _chunk(self, chunk: Chunk, copies: _Copies) -> None:
         graph, inner = self.graph, dict(copies)
-        self.run(chunk.steps, inner, chunk.results)
+        # One slice of one unit is the whole, as an inner chunk may be in a short last slice.
+        if chunk.shards * chunk.units > 1:
+            self._cuts(chunk)
+        # Inner chunks cut what a slice has, which is less in a shorter last one.
+        nested = any(isinstance(step, Chunk) for step in directives(chunk.steps))
+        for size in {chunk.size, chunk.rest or chunk.size} if nested else [0]:
+            self.graph = slicing.sliced(graph, chunk, size) if nested else graph
+            self.run(chunk.steps, inner := dict(copies), chunk.results)
+        self.graph = graph
+        copies.update((v, inner[v]) for v in chunk.assembled)
+        copies.update((total, inner[part]) for part, total in chunk.partial_sums)
+
+    def _cuts(self, chunk: Chunk) -> None:
+        graph, count = self.graph, chunk.shards * chunk.units
         parts, nodes, axes = slicing.parts(graph, chunk), set(chunk.nodes()), dict(chunk.axes)
         mapped = slicing.mapped_shards(graph, nodes, axes)
         if not mapped or chunk.shards % mapped:
             raise ScheduleError("its slices would move rows between the devices of a shard_map")
+        values, tiling = graph.values, Tiling(graph, chunk, 1) if chunk.windows else None
+        divides = True
+        if tiling:
+            known = axes.keys() <= {v for v, *_ in chunk.windows} and chunk.shards == 1
+            divides = known and all(tiling.covers(v) for v in chunk.assembled if v in axes)
+        if not divides or any(values[a].shape != values[b].shape for a, b in chunk.partial_sums):
+            raise ScheduleError("its slices don't make up the values that they are cut from")
         for n in graph.descend(nodes):
             node = graph.nodes[n]
             rounding = () if n in nodes else slicing.DEFERRED_ROUNDING
+            touched = not axes.keys().isdisjoint((*node.ins, *node.outs))
             if node.effectful:
                 raise self._fail(n, "has an effect, and would run once for each slice")
-            if not node.loop and not is_linear(graph, node, parts, rounding=rounding):
+            if node.loop and not (tiling and touched):
+                continue
+            if not is_linear(graph, node, parts, rounding=rounding):
                 raise self._fail(n, "is not linear, and is applied to each slice's part of a sum")
-            if not node.loop and not _is_split(graph, node, axes):
+            if not touched:
+                continue
+            if not parts.isdisjoint(node.ins):
+                raise self._fail(n, "needs a sum over all the slices, and gets one slice's part")
+            if not (tiling.tile(n) if tiling else _is_split(graph, node, axes)):
                 raise self._fail(n, "can't be sliced along this axis")
-            if any(
-                k % (chunk.shards * chunk.units) for k in ops.pieces([node], graph.values, axes)
-            ):
+            if any(k % count for k in ops.pieces([node], values, axes)):
                 raise self._fail(n, "would be sliced inside one of its blocks")
-        copies.update((v, inner[v]) for v in chunk.assembled)
-        copies.update((total, inner[part]) for part, total in chunk.partial_sums)
 
     def _loop(self, scan: ScanPass, copies: _Copies) -> None:
         node = self.graph.nodes[scan.node]

@@ -21,6 +21,7 @@ class Value:
     Attributes:
         zero: Whether it is known to be all zeros.
         sharded: The axes that its type says are spread over devices.
+        fixed: Within a slice, the axes that can't be cut again.
     """
 
     shape: tuple[int, ...]
@@ -28,6 +29,7 @@ class Value:
     itemsize: int
     zero: bool = False
     sharded: tuple[int, ...] = ()
+    fixed: tuple[int, ...] = ()
 
     @property
     def elements(self) -> int:
@@ -38,7 +40,13 @@ class Value:
         return self.elements * self.itemsize
 
     def resized(self, shape: tuple[int, ...]) -> "Value":
-        return Value(shape, self.dtype, self.itemsize, self.zero, self.sharded)
+        return Value(shape, self.dtype, self.itemsize, self.zero, self.sharded, self.fixed)
+
+    def cut(self, axis: int, extent: int, *, fixed: bool = False) -> "Value":
+        """With another extent along one axis."""
+        shape = (*self.shape[:axis], extent, *self.shape[axis + 1 :])
+        axes = (*self.fixed, axis) if fixed else self.fixed
+        return Value(shape, self.dtype, self.itemsize, self.zero, self.sharded, axes)
 
     @property
     def is_float(self) -> bool:
@@ -144,6 +152,7 @@ class Node:
         effectful: Whether it has an effect, and so must run exactly once.
         eqn: The jaxpr equation that it came from.
         origin: The equation's source, paired with the origin of the call that it was in.
+        tiles: Within tiles, its `Tile` in each, from the outermost.
     """
 
     op: str
@@ -156,6 +165,7 @@ class Node:
     loop: Loop | None = None
     eqn: Any = None
     origin: Any = None
+    tiles: tuple[Any, ...] = ()
 
     @property
     def paired(self) -> bool:

@@ -74,6 +74,9 @@ class Chunk:
         size: The units in a slice. The last slice has what is left.
         assembled: The values that are put together from their slices.
         partial_sums: The values that each slice adds to a sum, each with that sum.
+        windows: If the slices are tiles, the (value, rate, low, high) of each sliced value, and of
+            the terms of each sum. Then the axes needn't divide equally. See `ir/tiles.py`.
+        cyclic: Whether the tiles go round a ring.
     """
 
     steps: Steps
@@ -83,6 +86,8 @@ class Chunk:
     size: int
     assembled: tuple[int, ...]
     partial_sums: tuple[tuple[int, int], ...]
+    windows: tuple[tuple[int, int, int, int], ...] = ()
+    cyclic: bool = False
 
     @property
     def sums(self) -> tuple[int, ...]:
@@ -101,6 +106,11 @@ class Chunk:
     @property
     def count(self) -> int:
         return -(-self.units // self.size)
+
+    @property
+    def rest(self) -> int:
+        """The units in a shorter last slice, or 0. A last tile just runs on past the end."""
+        return 0 if self.windows and not self.cyclic else self.units % self.size
 
     def reads(self, graph: Graph) -> Sequence[int]:
         return graph.remember(lambda: reads(graph, self.steps), "reads", self.steps)
@@ -121,6 +131,7 @@ class Chunk:
             axes=tuple((values[v], axis) for v, axis in self.axes),
             assembled=tuple(values[v] for v in self.assembled),
             partial_sums=tuple((values[part], values[total]) for part, total in self.partial_sums),
+            windows=tuple((values[v], rate, low, high) for v, rate, low, high in self.windows),
         )
 
 

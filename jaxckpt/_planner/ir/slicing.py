@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import SHARD_MAP, Graph, Node
+from jaxckpt._planner.ir.graph import SHARD_MAP, Graph, Node, Value
 from jaxckpt._planner.ir.linearity import dependents, relations
 from jaxckpt._planner.ir.schedule import Chunk, directives, nodes_of
+from jaxckpt._planner.ir.tiles import Tiling
 
 # A loop inside a slice may round its part of a sum to these. The part stays in float32 all the
 # same, and the total is rounded instead.
@@ -47,6 +49,20 @@ def mapped_shards(graph: Graph, nodes: Iterable[int], axes: Mapping[int, int]) -
         own = max(ways, default=1) if len(ways) < 2 else 0
         needed = math.lcm(needed, own * mapped_shards(graph, body, axes))
     return needed
+
+
+def fitted(graph: Graph, chunk: Chunk) -> Chunk:
+    """A chunk for the extents that it meets, which are shorter in an outer chunk's last slice."""
+    if chunk.windows:
+        return chunk
+    axes = dict(chunk.axes)
+    blocks = ops.pieces(relations(graph, chunk.nodes()), graph.values, axes)
+    parts = math.gcd(*(graph.values[v].shape[axis] for v, axis in chunk.axes), *blocks)
+    if parts % (chunk.shards * chunk.units) == 0:
+        return chunk
+    shards = math.gcd(parts, chunk.shards)
+    units = parts // shards
+    return dataclasses.replace(chunk, shards=shards, units=units, size=min(chunk.size, units))
 
 
 def parts(graph: Graph, chunk: Chunk) -> set[int]:
@@ -90,14 +106,17 @@ def _wide_parts(graph: Graph, chunk: Chunk) -> set[int]:
     return {v for v in wide if graph.values[v].is_half}
 
 
-def sliced(graph: Graph, chunk: Chunk, size: int) -> Graph:
-    """The graph as a slice of `size` units sees it."""
+def sliced(graph: Graph, chunk: Chunk, size: int, first: Any = 0) -> Graph:
+    """The graph as a slice of `size` units sees it. A tile also knows its `first` unit."""
     values, nodes, sizes = list(graph.values), list(graph.nodes), list(graph.sizes)
+    tiling = Tiling(graph, chunk, size, first) if chunk.windows else None
+    # Steps that cut this axis again would not fit a shorter last slice, or a window.
+    fixed = bool(tiling or chunk.units % chunk.size)
     for v, axis in chunk.axes:
         value = values[v]
-        extent = value.shape[axis] // chunk.units * size
-        values[v] = value.resized((*value.shape[:axis], extent, *value.shape[axis + 1 :]))
-        sizes[v] = sizes[v] // chunk.units * size
+        extent = tiling.span(v).length if tiling else value.shape[axis] // chunk.units * size
+        values[v] = value.cut(axis, extent, fixed=fixed)
+        sizes[v] = values[v].size if tiling else sizes[v] // chunk.units * size
     wide = _wide_parts(graph, chunk)
     for v in wide:
         values[v] = dataclasses.replace(values[v], dtype="float32", itemsize=4)
@@ -105,9 +124,11 @@ def sliced(graph: Graph, chunk: Chunk, size: int) -> Graph:
     changed = {v for v, _ in chunk.axes}
     for n in set(graph.descend(nodes_of(chunk.steps))):
         node = nodes[n]
-        if (node.flops or ops.rule(node.op).resize) and not changed.isdisjoint(
-            node.ins + node.outs
-        ):
+        if changed.isdisjoint(node.ins + node.outs):
+            continue
+        if tiling:
+            nodes[n] = _in_tile(graph, n, tiling, values)
+        elif node.flops or ops.rule(node.op).resize:
             params = ops.resized_params(node, graph.values, values)
             flops = node.flops * size // chunk.units
             nodes[n] = dataclasses.replace(node, params=params, flops=flops)
@@ -124,3 +145,13 @@ def sliced(graph: Graph, chunk: Chunk, size: int) -> Graph:
     )
     smaller.__dict__["sizes"] = sizes
     return smaller
+
+
+def _in_tile(graph: Graph, n: int, tiling: Tiling, values: list[Value]) -> Node:
+    node, tile = graph.nodes[n], tiling.tile(n)
+    assert tile is not None
+    tiled = dataclasses.replace(node, tiles=(*node.tiles, tile))
+    params = ops.resized_params(node, graph.values, values, tiled)
+    if tile.slide.params and tile.spans[0]:
+        params |= tile.slide.params(params, tile.spans[0].length, tile.padding)
+    return dataclasses.replace(tiled, params=params, flops=math.ceil(node.flops * tile.share))

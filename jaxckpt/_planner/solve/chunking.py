@@ -1,33 +1,27 @@
 """Running the parts of a node list that hold its largest values in slices.
 
 The largest value that needn't be whole is the center of a region, which takes in the large values
-next to it. Each of its axes is tried, and the one that needs the least memory wins. What is left
-before and after the region is divided in the same way. Each node stays in the list once, in an
-order that its operands allow. A region costs a proof for each axis, linear in the list's length.
+next to it. Each of its axes is tried, and the one that needs the least memory wins. If none has
+slices enough, tiles are tried. If large values are still whole, so are several passes. What is left
+before and after is divided in the same way. Only passes repeat a node, and the order is one that
+the operands allow. A region costs a proof for each axis, linear in the list's length.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Chunk, Step, Steps, reads
+from jaxckpt._planner.ir.schedule import Chunk, Step, Steps, reads, writes
 from jaxckpt._planner.ir.slicing import sliced
-from jaxckpt._planner.solve.regions import Region, between, prove
+from jaxckpt._planner.solve.regions import Region, between, prove, slice_size
 from jaxckpt._planner.solve.settings import Settings
-
-
-def slice_size(units: int, count: float) -> int:
-    """The units per slice for about `count` slices, or more.
-
-    A size that divides the axis is preferred, as a shorter last slice is compiled separately.
-    """
-    most = max(1, int(units / count))
-    return next((size for size in range(most, most // 2, -1) if units % size == 0), most)
+from jaxckpt._planner.solve.streams import Part, passes, steps_of, worth_streaming
 
 
 class Chunker:
@@ -56,7 +50,7 @@ class Chunker:
         self._least = max(least, settings.smallest) if settings.thorough else math.inf
         self._parts: list[list[int] | tuple[Region, int]] = []
         self._inner: dict[int, Chunker] = {}
-        self._nodes = tuple(nodes)
+        self._nodes, self._found, self._streamed = tuple(nodes), 0, frozenset[int]()
         self._divide(list(nodes), set(keep), set())
         self.largest = max((p[1] for p in self._parts if isinstance(p, tuple)), default=0)
 
@@ -82,58 +76,91 @@ class Chunker:
             if v not in whole and graph.sizes[v] >= self._least and self._is_stored(v)
         ]
         for center in sorted(centers, key=lambda v: -graph.sizes[v]):
-            if (
-                center in tried
-                or sum(isinstance(p, tuple) for p in self._parts) >= tuning.MOST_REGIONS
-            ):
+            if center in tried or self._found >= tuning.MOST_REGIONS:
                 continue
-            if region := self._around(nodes, keep, center, tried):
-                needed = reads(graph, (*region.inside, *region.after), keep)
-                self._divide(list(region.before), set(needed), tried)
-                self._parts.append((region, graph.sizes[center]))
-                self._divide(list(region.after), keep, tried)
+            if parts := self._around(nodes, keep, center, tried):
+                self._found += 1
+                for i, part in enumerate(parts):
+                    if isinstance(part, Region):
+                        self._parts.append((part, graph.sizes[center]))
+                    else:
+                        later = (p if isinstance(p, list) else p.inside for p in parts[i + 1 :])
+                        needed = reads(graph, itertools.chain(*later), keep)
+                        self._divide(part, set(needed), tried)
                 return
         self._parts.append(nodes)
 
     def _around(
         self, nodes: list[int], keep: set[int], center: int, tried: set[int]
-    ) -> Region | None:
-        """The region around a value that needs the least memory, if it beats having none."""
-        graph = self._graph
-        held = reads(graph, nodes)
-
-        def score(region: Region) -> tuple[float, float]:
-            size = slice_size(region.chunk.units, tuning.TRIAL_SLICES)
-            steps = (*region.before, dataclasses.replace(region.chunk, size=size), *region.after)
-            used = usage(graph, steps, self._settings.costs, held=held, keep=keep)
-            # An axis that is used up at this count loses a tie, as it can be cut no finer.
-            return used.timeline[len(region.before)] * (tuning.TIE if size == 1 else 1), used.cost
-
+    ) -> list[Part] | None:
+        """`nodes` with the region around a value that needs the least memory, or with passes."""
+        graph, region = self._graph, None
         for share in tuning.REGION_SHARES:
             floor = share * graph.values[center].elements
             values, core = _connected(graph, nodes, center, floor)
-            found = list(
-                self._along_each_axis(nodes, between(graph, nodes, core), center, keep, floor)
-            )
+            found = self._along_each_axis(nodes, between(graph, nodes, core), center, keep, floor)
             if found:
-                tried |= values
-                return min(found, key=score) if len(found) > 1 else found[0]
+                region = (
+                    min(found, key=lambda r: self._score(r, nodes, keep)) if found[1:] else found[0]
+                )
+                break
         tried |= values
-        return None
+        single = region and [list(region.before), region, list(region.after)]
+        ends = (*region.chunk.outputs, *region.chunk.reads(graph)) if region else ()
+        own = writes(graph, nodes).difference(keep, graph.external)
+        stored = max((graph.sizes[v] for v in ends if v in own), default=0)
+        if region and stored < max(self._least, graph.sizes[center] / tuning.SLICE_LEVELS[0]):
+            return single
+        floor = tuning.STREAMED_SHARES[1] * graph.values[center].elements
+        large = (v for v in _connected(graph, nodes, center, floor)[0] if v in own)
+        streamed = worth_streaming(
+            graph, nodes, (v for v in large if graph.sizes[v] >= self._least), center
+        )
+        if streamed <= self._streamed:
+            return single
+        self._streamed |= streamed
+        several = passes(graph, nodes, keep, streamed, self._settings.devices)
+        if several and self._peak(several, keep) < tuning.WORTH_PASSES * self._peak(
+            single or [nodes], keep
+        ):
+            tried |= streamed
+            return several
+        return single
+
+    def _peak(self, parts: list[Part], keep: set[int]) -> int:
+        graph, steps = self._graph, steps_of(parts, tuning.TRIAL_SLICES)
+        return usage(graph, steps, self._settings.costs, keep=keep).peak
+
+    def _score(self, region: Region, nodes: list[int], keep: set[int]) -> tuple[float, float]:
+        graph, chunk = self._graph, region.in_slices(tuning.TRIAL_SLICES)
+        steps = (*region.before, chunk, *region.after)
+        used = usage(graph, steps, self._settings.costs, held=reads(graph, nodes), keep=keep)
+        # An axis that is used up at this count loses a tie, as it can be cut no finer.
+        return used.timeline[len(region.before)] * (tuning.TIE if chunk.size == 1 else 1), used.cost
 
     def _along_each_axis(
         self, nodes: list[int], core: list[int], center: int, keep: set[int], floor: float
-    ) -> Iterator[Region]:
-        graph, devices = self._graph, self._settings.devices
-        if not any(graph.nodes[n].paired for n in core):
+    ) -> list[Region]:
+        graph, found = self._graph, dict[int, Region]()
+        if any(graph.nodes[n].paired for n in core):
+            return []
+        options = {"keep": keep, "devices": self._settings.devices, "floor": floor}
+        for tiled in (False, True):
             for axis, extent in enumerate(graph.values[center].shape):
-                if extent > 1:
-                    start = center, axis
-                    region = prove(
-                        graph, nodes, core, start, keep=keep, devices=devices, floor=floor
-                    )
+                if extent > 1 and axis not in found:
+                    region = prove(graph, nodes, core, (center, axis), tiled=tiled, **options)
                     if region and center not in region.chunk.outputs:
-                        yield region
+                        found[axis] = region
+            if any(self._divides_well(region, center) for region in found.values()):
+                break
+        return list(found.values())
+
+    def _divides_well(self, region: Region, center: int) -> bool:
+        """Whether a region has slices enough, and leaves nothing whole that tiles might not."""
+        graph, chunk = self._graph, region.chunk
+        ends = (v for v in (*chunk.outputs, *chunk.reads(graph)) if v in graph.producers)
+        whole = max((graph.sizes[v] for v in ends if v not in graph.external), default=0)
+        return chunk.units >= tuning.ENOUGH_UNITS and 2 * whole < graph.sizes[center]
 
     def steps(self, limit: float) -> Steps:
         """The nodes, sliced so that each region's largest value has at most `limit` bytes."""

@@ -5,17 +5,28 @@ if a node has no such split, if a value is needed along two axes, or if a slice 
 all slices. That is what keeps batch statistics, contrastive losses and routing capacities whole.
 """
 
-import collections
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import dependents, is_linear, relations
-from jaxckpt._planner.ir.ops import SUM
+from jaxckpt._planner.ir.ops import unsliced
 from jaxckpt._planner.ir.schedule import Chunk, nodes_of
 from jaxckpt._planner.ir.slicing import DEFERRED_ROUNDING, mapped_shards
+from jaxckpt._planner.solve import windows
+from jaxckpt._planner.solve.axes import Axes, Refusal, made_outside
+
+
+def slice_size(units: int, count: float) -> int:
+    """The units per slice for about `count` slices, or more.
+
+    A size that divides the axis is preferred, as a shorter last slice is compiled separately.
+    """
+    most = max(1, int(units / count))
+    return next((size for size in range(most, most // 2, -1) if units % size == 0), most)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,58 +43,9 @@ class Region:
         """The nodes that a slice runs: those inside, less the additions that the chunk makes."""
         return tuple(nodes_of(self.chunk.steps))
 
-
-class _Axes:
-    """The axis of each sliced value, kept free of contradictions."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.of: dict[int, int] = {}
-        self.whole: set[int] = set()
-        self.sums: set[int] = set()
-
-    def adopt(self, node: Node) -> list[int] | None:
-        """Splits a node as its sliced values demand. Returns the newly sliced ones, or None."""
-        touched = (*node.ins, *node.outs)
-        for split in ops.splits(node, self.graph.values):
-            wanted: dict[int, int | None] = {}
-            pairs = list(zip(touched, (*split.ins, *split.outs), strict=True))
-            if all(wanted.setdefault(v, a) == a and self._allows(v, a) for v, a in pairs):
-                new = [v for v, a in wanted.items() if a not in (None, SUM) and v not in self.of]
-                self.of.update((v, a) for v, a in pairs if a is not None and a != SUM)
-                self.whole.update(v for v, a in pairs if a in (None, SUM))
-                self.sums.update(v for v, a in pairs if a == SUM)
-                return new
-        return None
-
-    def _allows(self, v: int, axis: int | None) -> bool:
-        if v in self.of:
-            return self.of[v] == axis
-        if axis is None or axis == SUM:
-            return True
-        return v not in self.whole and axis not in self.graph.values[v].sharded
-
-    def spread(self, links: list[Node], value: int, axis: int) -> bool:
-        """Follows an axis through `links`."""
-        touching = collections.defaultdict(list)
-        for i, node in enumerate(links):
-            for v in (*node.ins, *node.outs):
-                touching[v].append(i)
-        if not self._allows(value, axis):
-            return False
-        self.of[value] = axis
-        queue, seen = [value], set()
-        for v in queue:
-            for i in touching[v]:
-                if i not in seen:
-                    seen.add(i)
-                    if (new := self.adopt(links[i])) is None:
-                        return False
-                    queue += new
-        return True
-
-    def touches(self, node: Node) -> bool:
-        return any(v in self.of for v in (*node.ins, *node.outs))
+    def in_slices(self, count: float) -> Chunk:
+        """Its chunk, in about `count` slices."""
+        return dataclasses.replace(self.chunk, size=slice_size(self.chunk.units, count))
 
 
 def between(graph: Graph, nodes: Sequence[int], core: Collection[int]) -> list[int]:
@@ -104,6 +66,14 @@ def between(graph: Graph, nodes: Sequence[int], core: Collection[int]) -> list[i
 
 
 def prove(
+    graph: Graph, nodes: Sequence[int], core: Sequence[int], start: tuple[int, int], **options: Any
+) -> Region | None:
+    """`attempt`, for whoever has no use for the reason."""
+    found = attempt(graph, nodes, core, start, **options)
+    return found if isinstance(found, Region) else None
+
+
+def attempt(
     graph: Graph,
     nodes: Sequence[int],
     core: Sequence[int],
@@ -113,7 +83,8 @@ def prove(
     devices: int,
     floor: float,
     towers: bool = False,
-) -> Region | None:
+    tiled: bool = False,
+) -> Region | Refusal:
     """Tries to run `core` in slices.
 
     Args:
@@ -126,23 +97,32 @@ def prove(
         floor: A neighbour joins if it can, and shares a value of this many elements.
         towers: Whether parts of `core` that the axis doesn't reach are sliced too, along an axis
             of the same extent.
+        tiled: Whether the slices are tiles, which may overlap but can't hold a loop.
     """
-    axes, links = _Axes(graph), list(relations(graph, core))
-    if not axes.spread(links, *start):
-        return None
+    if not core:
+        return Refusal(graph.nodes[graph.producers[start[0]]], "is not among the nodes", "")
+    axes, links = Axes(graph, tiled=tiled), list(relations(graph, core))
+    loops = [graph.nodes[n] for n in core if graph.nodes[n].loop]
+    if tiled and loops:
+        return Refusal(loops[0], "can't run on tiles that overlap", unsliced.LOOP)
+    axes.free = made_outside(links) - {start[0]} if tiled else set()
+    if refusal := axes.spread(links, *start):
+        # The link of a port is no operation of the user's.
+        return refusal if refusal.node.origin else refusal._replace(node=loops[0])
+    axes.settle()
     extent = graph.values[start[0]].shape[start[1]]
     for node in links if towers else ():
         if node.flops and not axes.touches(node) and node.outs[0] not in axes.whole:
             shape = graph.values[node.outs[0]].shape
-            if shape[:1] == (extent,) and not axes.spread(links, node.outs[0], 0):
-                return None
+            if shape[:1] == (extent,) and (refusal := axes.spread(links, node.outs[0], 0)):
+                return refusal if refusal.node.origin else refusal._replace(node=loops[0])
     for n in core:
         # What a loop's body reads whole stays whole, whichever neighbours join.
         for link in relations(graph, [n]) if graph.nodes[n].loop else ():
             axes.whole.update(v for v in (*link.ins, *link.outs) if v not in axes.of)
     parts = _part(graph, nodes, set(core), axes, floor)
-    if parts is None:
-        return None
+    if isinstance(parts, Refusal):
+        return parts
     before, inside, after = parts
     read_outside = {*keep, *(v for n in after for v in graph.nodes[n].ins)}
     for n in reversed(before):
@@ -157,16 +137,40 @@ def prove(
         {x.residuals for n in side if (x := graph.nodes[n].loop)}
         for side in (inside, before + after)
     ]
-    if effects[0] != effects[1] or stacks[0] & stacks[1]:
-        return None
+    if effects[0] != effects[1]:
+        return Refusal(graph.nodes[effects[0][0]], *unsliced.EFFECT)
+    if parted := stacks[0] & stacks[1]:
+        loop = graph.nodes[graph.producers[min(parted)]]
+        return Refusal(loop, "has a derivative that can't run in the same slices", unsliced.LOOP)
     steps = [n for n in nodes if n in inside]
     chunk = _chunk(graph, steps, axes, read_outside, devices)
-    return Region(tuple(before), tuple(steps), tuple(after), chunk) if chunk.units > 1 else None
+    if tiled:
+        chunk = windows.tiled(graph, chunk)
+    if chunk is None or chunk.units < 2:
+        return _too_coarse(graph, steps or core, axes)
+    return Region(tuple(before), tuple(steps), tuple(after), chunk)
 
 
-def _chunk(graph: Graph, steps: list[int], axes: _Axes, wanted: set[int], devices: int) -> Chunk:
+def _too_coarse(graph: Graph, steps: Sequence[int], axes: Axes) -> Refusal:
+    """Blames the node that reads farthest, or that leaves the axis with no common divisor."""
+    touching = [node for node in relations(graph, steps) if node.origin and axes.touches(node)]
+    touching = touching or [graph.nodes[steps[0]]]
+    if axes.tiled:
+        node = max(touching, key=lambda node: windows.distance(graph, node, axes.of))
+        return Refusal(
+            node, "reads so far that each tile would hold most of its array", unsliced.OVERLAP
+        )
+
+    def parts(node: Node) -> int:
+        cut = (v for v in (*node.ins, *node.outs) if v in axes.of)
+        return math.gcd(*(graph.values[v].shape[axes.of[v]] for v in cut))
+
+    return Refusal(min(touching, key=parts), "leaves the axis with no equal parts", unsliced.MIXES)
+
+
+def _chunk(graph: Graph, steps: list[int], axes: Axes, wanted: set[int], devices: int) -> Chunk:
     own = {v for node in relations(graph, steps) for v in (*node.ins, *node.outs)}
-    sliced = tuple((v, axis) for v, axis in axes.of.items() if v in own)
+    sliced = tuple((v, int(axis)) for v, axis in axes.of.items() if v in own)
     units = math.gcd(*(graph.values[v].shape[axis] for v, axis in sliced))
     units = math.gcd(units, *ops.pieces(relations(graph, steps), graph.values, axes.of))
     shards = math.lcm(math.gcd(units, devices), mapped_shards(graph, steps, axes.of))
@@ -177,7 +181,8 @@ def _chunk(graph: Graph, steps: list[int], axes: _Axes, wanted: set[int], device
     terms, queue = [], [(v, v) for v in outputs if v in axes.sums]
     for term, total in queue:
         # Each use of a tied weight adds its own part, so that none waits for the others.
-        if producers[term].op == "add_any" and len(queue) < 4 * len(producers):
+        adds = producers[term].op == "add_any" and not producers[term].tiles
+        if adds and len(queue) < 4 * len(producers):
             queue += [(v, total) for v in producers[term].ins if v in axes.sums]
         else:
             terms.append((term, total))
@@ -187,8 +192,8 @@ def _chunk(graph: Graph, steps: list[int], axes: _Axes, wanted: set[int], device
 
 
 def _part(
-    graph: Graph, nodes: Sequence[int], core: set[int], axes: _Axes, floor: float
-) -> tuple[list[int], set[int], list[int]] | None:
+    graph: Graph, nodes: Sequence[int], core: set[int], axes: Axes, floor: float
+) -> tuple[list[int], set[int], list[int]] | Refusal:
     """Places each node before, inside or after the slices."""
     before, inside, after = [], set(), []
     made_inside: set[int] = set()
@@ -201,10 +206,10 @@ def _part(
             splits_well = (
                 _loop_adds_up(graph, n, axes)
                 if node.loop
-                else not summed and axes.adopt(node) is not None
+                else not summed and axes.adopt(node, sliding=True) is not None
             )
             if late or node.effectful or not splits_well:
-                return None
+                return _refusal(graph, node, axes, made_after)
             joins = True
         elif made_inside.isdisjoint(node.ins) and not late:
             before.append(n)
@@ -234,7 +239,27 @@ def _part(
     return [n for n in before if n in early], inside, [n for n in nodes if n in late]
 
 
-def _loop_adds_up(graph: Graph, n: int, axes: _Axes) -> bool:
+def _refusal(graph: Graph, node: Node, axes: Axes, late: Collection[int]) -> Refusal:
+    """Why a node of the core can't join. If it waits for a sum, that is what is blamed."""
+    if node.effectful:
+        return Refusal(node, *unsliced.EFFECT)
+    queue = [v for v in node.ins if v in late or v in axes.sums]
+    for v in queue:
+        maker = graph.nodes[graph.producers[v]]
+        if v in axes.sums and axes.touches(maker):
+            reason = (
+                f"sums over all the slices, and {node.op} at {graph.locate(node)} needs the total"
+            )
+            return Refusal(maker, reason, unsliced.SUMS)
+        if axes.touches(maker):
+            return axes.refusal(maker)
+        queue += (u for u in maker.ins if (u in late or u in axes.sums) and u not in queue)
+    if node.loop:
+        return Refusal(node, "needs a sum over all the slices in each of its steps", unsliced.SUMS)
+    return axes.refusal(node)
+
+
+def _loop_adds_up(graph: Graph, n: int, axes: Axes) -> bool:
     """Whether the terms of sums in a loop only ever meet linear nodes, such as an accumulator."""
     links = list(relations(graph, [n]))
     axes.sums |= dependents(links, axes.sums)
@@ -247,7 +272,7 @@ def _loop_adds_up(graph: Graph, n: int, axes: _Axes) -> bool:
     )
 
 
-def _joins_above(graph: Graph, node: Node, axes: _Axes, floor: float) -> bool:
+def _joins_above(graph: Graph, node: Node, axes: Axes, floor: float) -> bool:
     """Takes in a node that only the slices read, so that its result is never whole."""
     if node.loop or node.effectful or not any(v in axes.of or v in axes.whole for v in node.outs):
         return False

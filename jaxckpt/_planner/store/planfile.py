@@ -30,6 +30,8 @@ _STEPS: dict[str, tuple[type, dict[str, str]]] = {
             "size": "size",
             "assembled": "assembled",
             "terms": "partial_sums",
+            "windows": "windows",
+            "cyclic": "cyclic",
         },
     ),
     "span": (
@@ -38,6 +40,8 @@ _STEPS: dict[str, tuple[type, dict[str, str]]] = {
     ),
     "sweep": (ScanPass, {"node": "node", "spans": "segments"}),
 }
+# Keys that came after format 1, and are left out when they are empty.
+_OPTIONAL = ("windows", "cyclic")
 _TAGS = {cls: tag for tag, (cls, _) in _STEPS.items()}
 
 
@@ -85,7 +89,8 @@ def _number(text: str) -> float:
 
 def _encode(value: Any) -> Any:
     if tag := _TAGS.get(type(value)):
-        return {tag: {key: _encode(getattr(value, name)) for key, name in _STEPS[tag][1].items()}}
+        fields = {key: _encode(getattr(value, name)) for key, name in _STEPS[tag][1].items()}
+        return {tag: {key: item for key, item in fields.items() if item or key not in _OPTIONAL}}
     return [_encode(item) for item in value] if isinstance(value, tuple) else value
 
 

@@ -3,6 +3,7 @@
 To add a primitive, add its `Rule` to the file of its family. Nothing else names it.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,17 +13,20 @@ from jaxckpt._planner.ir.ops import (
     elementwise,
     indexing,
     kernels,
+    linalg,
     products,
     reductions,
     shapes,
+    unsliced,
 )
-from jaxckpt._planner.ir.ops.record import SUM, Fusion, Rule, Site, Split
+from jaxckpt._planner.ir.ops.record import NONE, SUM, Fill, Fusion, Rule, Site, Slide, Split, Tap
 
 RULES: dict[str, Rule] = {
     **control.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **kernels.RULES,
+    **linalg.RULES,
     **products.RULES,
     **reductions.RULES,
     **shapes.RULES,
@@ -58,6 +62,54 @@ def splits(node: Node, values: Sequence[Value]) -> list[Split]:
     return [split for split in found if SUM not in split.outs]
 
 
+# These come to no harm on the stray elements of a window. A loop might not end on them, and a
+# kernel might read out of bounds.
+_HARDY = frozenset(
+    op
+    for family in (elementwise, indexing, linalg, products, reductions, shapes)
+    for op in family.RULES
+)
+
+
+def slides(node: Node, values: Sequence[Value]) -> list[Slide]:
+    """The ways to divide a node's work among tiles. Its plain splits come first."""
+    record, site = rule(node.op), Site.of(node, values)
+    types = (*site.operands, *site.results)
+    if node.effectful or not (record.slides or node.op in _HARDY):
+        return []
+    found = []
+    for ins, outs in splits(node, values):
+        extents = [
+            0 if a in (None, SUM) else x.shape[a] for x, a in zip(types, ins + outs, strict=True)
+        ]
+        count = math.gcd(*extents) or 1
+        taps = [Tap(0, extent // count, extent // count) for extent in extents]
+        if SUM in outs:
+            # Zeros add nothing to a sum, if the node is linear in them.
+            if set(outs) != {SUM} or not (record.multiplicative or record.additive != NONE):
+                continue
+            for i in set(range(len(ins))).difference(range(len(ins))[record.indices]):
+                taps[i] = taps[i]._replace(fill=Fill.ZERO)
+        found.append(Slide(ins, outs, count, tuple(taps)))
+    if record.slides:
+        summable = all(result.is_summable for result in site.results)
+        found += (slide for slide in record.slides(site) if summable or SUM not in slide.outs)
+    # An empty array has no rate, and keys can't be padded.
+    unfit = [not value.elements or value.dtype.startswith("key<") for value in types]
+    return [
+        slide
+        for slide in found
+        if not any(
+            bad and a is not None for bad, a in zip(unfit, slide.ins + slide.outs, strict=True)
+        )
+    ]
+
+
+def why_unsliced(op: str) -> unsliced.Why | None:
+    """What to say of a node with no split, unless its rule is complete and it just has none."""
+    return unsliced.REASONS.get(op, None if op in _HARDY else unsliced.UNKNOWN)
+
+
 def pieces(
     nodes: Iterable[Node], values: Sequence[Value], axes: Mapping[int, int]
 ) -> Iterator[int]:
@@ -69,7 +121,11 @@ def pieces(
                 yield count(Site.of(node, values), split)
 
 
-def resized_params(node: Node, old: Sequence[Value], new: Sequence[Value]) -> dict[str, Any]:
-    """The node's parameters once its values have shrunk from `old` to `new`."""
+def resized_params(
+    node: Node, old: Sequence[Value], new: Sequence[Value], tiled: Node | None = None
+) -> dict[str, Any]:
+    """The node's parameters once its values have shrunk from `old` to `new`, and it is `tiled`."""
     resize = rule(node.op).resize
-    return {**node.params, **(resize(Site.of(node, old), Site.of(node, new)) if resize else {})}
+    if resize is None:
+        return dict(node.params)
+    return {**node.params, **resize(Site.of(node, old), Site.of(tiled or node, new))}

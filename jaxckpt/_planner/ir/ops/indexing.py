@@ -9,7 +9,9 @@ from jaxckpt._planner.ir.ops.record import (
     Fusion,
     Rule,
     Site,
+    Slide,
     Split,
+    Tap,
     all_but,
     each,
     following,
@@ -56,8 +58,27 @@ def _scatter_add(site: Site) -> Iterator[Split]:
             yield Split((t, index, d), (SUM if t is None else t,))
 
 
+def _addressed(site: Site) -> list[int]:
+    """The axes of the table along which each index picks one element."""
+    _, collapsed, addressed, *_ = site.params["dimension_numbers"]
+    return [t for t in addressed if t in collapsed]
+
+
+def _gather_slides(site: Site) -> Iterator[Slide]:
+    """Each window of the table gives the rows that it has, and zeros for the others."""
+    for t in _addressed(site) if site.results[0].is_float else ():
+        yield Slide((t, None), (SUM,), site.ins[0][t], (Tap(),) * 3, placed=True)
+
+
+def _scatter_slides(site: Site) -> Iterator[Slide]:
+    # A window drops what is not its own, and so couldn't also clip the indices of another axis.
+    if site.params["mode"].name != "CLIP" or site.ins[1][-1] == 1:
+        for t in _addressed(site):
+            yield Slide((t, None, None), (t,), site.ins[0][t], (Tap(),) * 4, placed=True)
+
+
 _READ = Rule(fusion=Fusion.INDEXED, mergeable=True, additive=FIRST, indices=slice(1, None))
-_WRITE = Rule(_scatter, indices=slice(1, 2))
+_WRITE = Rule(_scatter, slides=_scatter_slides, indices=slice(1, 2))
 _TABLE_AND_ROWS = slice(0, 3, 2)
 
 RULES = {
@@ -68,9 +89,14 @@ RULES = {
     "dynamic_update_slice": Rule(
         all_but(lambda site: _differing(*site.ins[:2])), additive=slice(2), indices=slice(2, None)
     ),
-    "gather": _READ.but(splits=_gather, resize=following("slice_sizes"), exact=_fills_with_zero),
+    "gather": _READ.but(
+        splits=_gather,
+        slides=_gather_slides,
+        resize=following("slice_sizes"),
+        exact=_fills_with_zero,
+    ),
     "scatter": _WRITE.but(additive=_TABLE_AND_ROWS),
     "scatter-add": _WRITE.but(splits=_scatter_add, additive=_TABLE_AND_ROWS),
     **each("scatter-max scatter-min", _WRITE.but(selects=True)),
-    "scatter-sub": _WRITE,
+    **each("scatter-mul scatter-sub", _WRITE),
 }

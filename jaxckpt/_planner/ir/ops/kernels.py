@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxckpt._planner.ir.ops import pallas, products
-from jaxckpt._planner.ir.ops.record import SUM, Rule, Site, Split, along
+from jaxckpt._planner.ir.ops.record import SUM, Fill, Rule, Site, Slide, Split, Tap, along
 
 # Among the operands of cuDNN's attention. Its backward pass has three more than its forward pass:
 # the softmax's statistics, the result, and the result's cotangent. One that is not given is empty.
@@ -66,6 +66,21 @@ def _ragged(site: Site) -> Iterator[Split]:
     for (a, b), d in (*results, *((pair, SUM) for pair in zip(contracted, theirs, strict=True))):
         if a != ragged:
             yield Split((a, b, prefix.index(a) if a in prefix else None), (d,))
+
+
+def _ragged_slides(site: Site) -> Iterator[Slide]:
+    """Along the ragged axis, where a window has a part of each group."""
+    ((contracted, theirs), (batch, _)), ragged, _ = _ragged_numbers(site)
+    extent = site.ins[0][ragged]
+    if ragged in batch or site.params["group_offset"] is not None:
+        return
+    if ragged in contracted:
+        taps = Tap(fill=Fill.ZERO), Tap(fill=Fill.ZERO), Tap(), Tap()
+        ins = ragged, theirs[contracted.index(ragged)], None
+        yield Slide(ins, (SUM,), extent, taps, placed=True)
+    else:
+        d = len(batch) + sum(a not in (*contracted, *batch) for a in range(ragged))
+        yield Slide((ragged, None, None), (d,), extent, (Tap(),) * 4, placed=True)
 
 
 def _ragged_dimensions(site: Site) -> tuple[int, int, int, int]:
@@ -132,6 +147,7 @@ RULES = {
     "pallas_call": _KERNEL.but(splits=pallas.splits, resize=pallas.resize, pieces=pallas.pieces),
     "ragged_dot_general": Rule(
         _ragged,
+        slides=_ragged_slides,
         mergeable=True,
         multiplicative=True,
         unit="matmul",

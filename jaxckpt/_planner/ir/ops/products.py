@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from jaxckpt._planner.ir.ops.record import SUM, Rule, Site, Split
+from jaxckpt._planner.ir.ops.record import SUM, Fill, Rule, Site, Slide, Split, Tap, repadding
 
 
 def _free_axes(site: Site) -> list[list[int]]:
@@ -51,6 +51,23 @@ def _conv(site: Site) -> Iterator[Split]:
         yield Split((None, kernel[0]), (result[1],))
 
 
+def _conv_slides(site: Site) -> Iterator[Slide]:
+    params = site.params
+    spatial = zip(*(axes[2:] for axes in params["dimension_numbers"]), strict=True)
+    for i, (image, kernel, result) in enumerate(spatial):
+        stride, gap = int(params["window_strides"][i]), int(params["rhs_dilation"][i])
+        width, extent = site.ins[1][kernel], site.outs[0][result]
+        tap = Tap(-int(params["padding"][i][0]), 1, 1, int(params["lhs_dilation"][i]), Fill.ZERO)
+        if width <= extent:
+            taps = tap._replace(stride=stride, span=(width - 1) * gap + 1), Tap(), Tap()
+            yield Slide((image, None), (result,), extent, taps, repadding(i))
+        else:
+            # A kernel's gradient slides the cotangent over the image, and so sums along it.
+            tap = tap._replace(stride=gap, span=(extent - 1) * stride + 1)
+            taps = tap, Tap(fill=Fill.ZERO), Tap()
+            yield Slide((image, kernel), (SUM,), width, taps, repadding(i))
+
+
 def _conv_copies(site: Site) -> int:
     """A kernel's gradient has its batch axis elsewhere than first, and is transposed for it."""
     transposed = site.params["dimension_numbers"][0][0] != 0
@@ -63,5 +80,7 @@ RULES = {
     "dot_general": _PRODUCT.but(
         splits=dot_splits, unit="matmul", dimensions=dot_dimensions, scratch=_dot_copies
     ),
-    "conv_general_dilated": _PRODUCT.but(splits=_conv, unit="convolution", scratch=_conv_copies),
+    "conv_general_dilated": _PRODUCT.but(
+        splits=_conv, slides=_conv_slides, unit="convolution", scratch=_conv_copies
+    ),
 }

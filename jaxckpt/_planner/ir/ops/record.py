@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,56 @@ class Split(NamedTuple):
     outs: Axes
 
 
+class Fill(enum.Enum):
+    """What a node must find past the ends of an operand."""
+
+    NOTHING = None
+    GIVEN = "its second operand"
+    ZERO = 0
+    LOWEST = -math.inf
+    HIGHEST = math.inf
+
+
+class Tap(NamedTuple):
+    """Position `p` touches the `span` elements from `p * stride + offset`.
+
+    They are counted with `dilation - 1` fills between each two true ones.
+    """
+
+    offset: int = 0
+    stride: int = 1
+    span: int = 1
+    dilation: int = 1
+    fill: Fill = Fill.NOTHING
+
+
+class Slide(NamedTuple):
+    """A split whose work is done at `extent` positions, each of which touches a few elements.
+
+    Attributes:
+        taps: One for each operand, and then for each result.
+        params: The parameters that change when it works on a window, from those so far, the length
+            of its first operand's window, and the padding that this lacks at each end.
+        placed: Whether it must also be told where the window is. See `emit/tiles.py`.
+    """
+
+    ins: Axes
+    outs: Axes
+    extent: int
+    taps: tuple[Tap, ...]
+    params: Callable[[Mapping[str, Any], int, tuple[int, int]], Mapping[str, Any]] | None = None
+    placed: bool = False
+
+
+def replaced(entries: Sequence[Any], index: int, entry: Any) -> tuple[Any, ...]:
+    return (*entries[:index], entry, *entries[index + 1 :])
+
+
+def repadding(index: int) -> Callable[..., dict[str, Any]]:
+    """The `Slide.params` of a primitive with a pair of paddings for each axis."""
+    return lambda params, _, padding: {"padding": replaced(params["padding"], index, padding)}
+
+
 class Site(NamedTuple):
     """A node with the types of its operands and results: all that a rule may look at."""
 
@@ -33,7 +84,13 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, values: Sequence[Value]) -> "Site":
-        return cls(node, [values[v] for v in node.ins], [values[v] for v in node.outs])
+        if not node.tiles:
+            return cls(node, [values[v] for v in node.ins], [values[v] for v in node.outs])
+        seen = [values[v] for v in (*node.ins, *node.outs)]
+        for tile in node.tiles:
+            pairs = zip(seen, tile.spans, strict=True)
+            seen = [value.cut(span.axis, span.length) if span else value for value, span in pairs]
+        return cls(node, seen[: len(node.ins)], seen[len(node.ins) :])
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -68,6 +125,7 @@ class Rule:
 
     Attributes:
         splits: The axes along which its work is independent.
+        slides: The axes along which it reads near, or at a known distance from, what it writes.
         pieces: How many equal parts a split allows at most, if not as many as its axes do.
         resize: The parameters that change when its values shrink, from the old and the new site.
         fusion: How XLA combines it with its neighbours.
@@ -87,6 +145,7 @@ class Rule:
 
     splits: SplitRule = lambda site: ()
     resize: Callable[[Site, Site], Mapping[str, Any]] | None = None
+    slides: Callable[[Site], Iterable[Slide]] | None = None
     pieces: Callable[[Site, Split], int] | None = None
     fusion: Fusion = Fusion.KERNEL
     costly: bool = False

@@ -1,24 +1,35 @@
 """Primitives that combine or order the elements along some axes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jaxckpt._planner.ir.ops.record import (
     ALL,
     FIRST,
     SUM,
+    Fill,
     Fusion,
     Rule,
     Site,
+    Slide,
     Split,
+    Tap,
     all_but,
     dropping,
     each,
+    repadding,
 )
 
 
 def _sum(site: Site) -> Iterator[Split]:
     yield from dropping(site, site.params["axes"])
     yield from (Split((i,), (SUM,)) for i in site.params["axes"])
+
+
+def _general(site: Site) -> Iterator[Split]:
+    """Its operands are followed by an initial value for each."""
+    count = len(site.results)
+    for ins, outs in dropping(site, site.params["dimensions"]):
+        yield Split(ins * count + (None,) * (len(site.operands) - count), outs)
 
 
 def _windowed(site: Site) -> list[int]:
@@ -29,6 +40,30 @@ def _windowed(site: Site) -> list[int]:
         for d, padding in enumerate(params["padding"])
         if any(padding) or any(params[key][d] != 1 for key in keys if key in params)
     ]
+
+
+def _window_taps(site: Site, fill: Fill) -> Iterator[tuple[int, Tap]]:
+    params, ones = site.params, [1] * len(site.ins[0])
+    for d in _windowed(site) if site.operands[0].is_float else ():
+        span = (params["window_dimensions"][d] - 1) * params.get("window_dilation", ones)[d] + 1
+        if params.get("base_dilation", ones)[d] == 1:
+            offset, stride = -int(params["padding"][d][0]), int(params["window_strides"][d])
+            yield d, Tap(offset, stride, int(span), fill=fill)
+
+
+def _pooling(fill: Fill) -> Callable[[Site], Iterator[Slide]]:
+    return lambda site: (
+        Slide((d,), (d,), site.outs[0][d], (tap, Tap()), repadding(d))
+        for d, tap in _window_taps(site, fill)
+    )
+
+
+def _unpooling(site: Site) -> Iterator[Slide]:
+    fill = Fill.LOWEST if site.params["select_prim"].name == "ge" else Fill.HIGHEST
+    for d, tap in _window_taps(site, fill):
+        if tap.span >= tap.stride:
+            taps = Tap(fill=Fill.ZERO), tap, tap
+            yield Slide((d, d), (d,), site.ins[0][d], taps, repadding(d))
 
 
 _REDUCTION = Rule(
@@ -47,13 +82,22 @@ RULES = {
     **each("cummax cummin", _CUMULATIVE.but(selects=True)),
     "cumsum": _CUMULATIVE.but(additive=ALL),
     "reduce_window": _WINDOWED.but(mergeable=False, selects=True),
-    **each("reduce_window_max reduce_window_min", _WINDOWED.but(selects=True)),
-    "reduce_window_sum": _WINDOWED.but(additive=ALL),
+    "reduce_window_max": _WINDOWED.but(slides=_pooling(Fill.LOWEST), selects=True),
+    "reduce_window_min": _WINDOWED.but(slides=_pooling(Fill.HIGHEST), selects=True),
+    "reduce_window_sum": _WINDOWED.but(slides=_pooling(Fill.ZERO), additive=ALL),
     "select_and_gather_add": _WINDOWED,
     "select_and_scatter_add": _WINDOWED.but(
-        additive=FIRST, scratch=lambda site: 2 * site.results[0].size
+        slides=_unpooling, additive=FIRST, scratch=lambda site: 2 * site.results[0].size
     ),
     "sort": _ORDERING.but(splits=all_but(lambda site: [site.params["dimension"]])),
     "top_k": _ORDERING.but(splits=all_but(lambda site: [site.params.get("axis", -1)])),
-    "fft": Rule(all_but(lambda site: range(-len(site.params["fft_lengths"]), 0))),
+    "approx_top_k": _ORDERING.but(
+        splits=all_but(lambda site: [site.params["reduction_dimension"]])
+    ),
+    "reduce": Rule(_general, fusion=Fusion.REDUCTION, selects=True),
+    "fft": Rule(
+        all_but(lambda site: range(-len(site.params["fft_lengths"]), 0)),
+        mergeable=True,
+        additive=ALL,
+    ),
 }

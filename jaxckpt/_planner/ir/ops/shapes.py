@@ -1,19 +1,27 @@
 """Primitives that only move elements, to places that are known in advance."""
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from jaxckpt._planner.ir.ops.record import (
     ALL,
     FIRST,
+    Fill,
     Fusion,
     Rule,
+    Shapes,
     Site,
+    Slide,
     Split,
+    Tap,
     all_but,
     along,
     dropping,
     following,
+    replaced,
 )
 
 _MOVE = Rule(fusion=Fusion.INDEXED, mergeable=True, additive=ALL)
@@ -29,6 +37,45 @@ def _sliced(site: Site) -> list[int]:
 
 def _padded(site: Site) -> list[int]:
     return [d for d, pad in enumerate(site.params["padding_config"]) if any(pad)]
+
+
+def _slice_slides(site: Site) -> Iterator[Slide]:
+    def params(d: int, old: Mapping[str, Any], length: int, _: Any) -> dict[str, Any]:
+        ends = {"start_indices": 0, "limit_indices": length}
+        return {key: replaced(old[key], d, end) for key, end in ends.items()}
+
+    for d in _sliced(site):
+        stride = site.params["strides"][d] if site.params["strides"] else 1
+        taps = Tap(int(site.params["start_indices"][d]), int(stride)), Tap()
+        yield Slide((d,), (d,), site.outs[0][d], taps, functools.partial(params, d))
+
+
+def _pad_slides(site: Site) -> Iterator[Slide]:
+    def params(d: int, old: Mapping[str, Any], _: int, padding: tuple[int, int]) -> dict[str, Any]:
+        config = old["padding_config"]
+        return {"padding_config": replaced(config, d, (*padding, config[d][2]))}
+
+    for d in _padded(site):
+        low, _, interior = map(int, site.params["padding_config"][d])
+        taps = Tap(-low, dilation=interior + 1, fill=Fill.GIVEN), Tap(), Tap()
+        yield Slide((d, None), (d,), site.outs[0][d], taps, functools.partial(params, d))
+
+
+def _piece_taps(pieces: Shapes, d: int) -> list[Tap]:
+    starts = itertools.accumulate((shape[d] for shape in pieces[:-1]), initial=0)
+    return [Tap(-start) for start in starts]
+
+
+def _concatenate_slides(site: Site) -> Iterator[Slide]:
+    d = site.params["dimension"]
+    taps = *_piece_taps(site.ins, d), Tap()
+    yield Slide((d,) * len(site.ins), (d,), site.outs[0][d], taps, placed=True)
+
+
+def _split_slides(site: Site) -> Iterator[Slide]:
+    d = site.params["axis"]
+    taps = Tap(), *_piece_taps(site.outs, d)
+    yield Slide((d,), (d,) * len(site.outs), site.ins[0][d], taps, placed=True)
 
 
 def _tile(site: Site) -> Iterator[Split]:
@@ -65,15 +112,19 @@ def _stack(site: Site) -> Iterator[Split]:
 
 RULES = {
     "broadcast_in_dim": _VIEW.but(splits=_broadcast, resize=lambda _, new: {"shape": new.outs[0]}),
-    "concatenate": _MOVE.but(splits=all_but(lambda site: [site.params["dimension"]])),
+    "concatenate": _MOVE.but(
+        splits=all_but(lambda site: [site.params["dimension"]]), slides=_concatenate_slides
+    ),
     "iota": Rule(fusion=Fusion.INDEXED, mergeable=True),
-    "pad": _MOVE.but(splits=all_but(_padded)),
+    "pad": _MOVE.but(splits=all_but(_padded), slides=_pad_slides),
     "reshape": _VIEW.but(
         splits=_reshape, resize=lambda _, new: {"new_sizes": new.outs[0]}, fusion=Fusion.ALIAS
     ),
     "rev": _MOVE.but(splits=all_but(lambda site: site.params["dimensions"])),
-    "slice": _MOVE.but(splits=all_but(_sliced), resize=following("limit_indices")),
-    "split": _MOVE.but(splits=all_but(lambda site: [site.params["axis"]])),
+    "slice": _MOVE.but(
+        splits=all_but(_sliced), slides=_slice_slides, resize=following("limit_indices")
+    ),
+    "split": _MOVE.but(splits=all_but(lambda site: [site.params["axis"]]), slides=_split_slides),
     "squeeze": _VIEW.but(splits=_reshape, fusion=Fusion.ALIAS),
     "stack": _MOVE.but(splits=_stack),
     "tile": _MOVE.but(splits=_tile),

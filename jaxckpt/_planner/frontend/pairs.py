@@ -1,0 +1,223 @@
+"""Rewrites that let a matrix of pairs be cut along one axis at a time.
+
+A value has one axis in a slice, and a node one split. Two things in a pairwise loss defeat that:
+
+- A matrix and its transpose share a value, such as a mask, which is then wanted along both axes.
+  `oriented` gives each axis a copy. Where neither is sliced, XLA merges them again.
+- The derivative of a maximum must be sliced along an axis that the maximum keeps, and a loss that
+  takes maxima both ways adds the two. `distributed` carries them apart until they are small.
+
+Neither changes a graph without such a conflict, and each is about linear in the nodes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jaxckpt._planner import tuning
+from jaxckpt._planner.ir import decisions, ops
+from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.linearity import is_linear
+
+# Adds a node to the graph, with new results of the types of those it has, and gives its number.
+Add = Callable[[Node], int]
+
+
+class Halves(NamedTuple):
+    """The nodes of a step in order, of which `boundary` are forward, and its results."""
+
+    nodes: list[int]
+    boundary: int
+    results: list[int]
+
+
+class _Writer:
+    """A step that is being written again. A node whose operands are unchanged keeps its number."""
+
+    def __init__(self, graph: Graph, step: Halves, add: Add) -> None:
+        self._graph, self._step, self._add = graph, step, add
+        self._nodes: list[int] = []
+        self._boundary = 0
+        self.now: dict[int, int] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, Node]]:
+        for i, n in enumerate(self._step.nodes):
+            yield n, self._graph.nodes[n]
+            if i < self._step.boundary:
+                self._boundary = len(self._nodes)
+
+    def copy(self, node: Node, ins: Sequence[int]) -> tuple[int, ...]:
+        self._nodes.append(self._add(dataclasses.replace(node, ins=tuple(ins))))
+        return self._graph.nodes[self._nodes[-1]].outs
+
+    def keep(self, n: int, ins: Sequence[int]) -> None:
+        node = self._graph.nodes[n]
+        if tuple(ins) == node.ins:
+            self._nodes.append(n)
+        else:
+            self.now.update(zip(node.outs, self.copy(node, ins), strict=True))
+
+    def operands(self, node: Node) -> list[int]:
+        return [self.now.get(v, v) for v in node.ins]
+
+    def finished(self) -> Halves:
+        return Halves(self._nodes, self._boundary, [self.now.get(v, v) for v in self._step.results])
+
+
+def _long_axes(graph: Graph, v: int) -> list[int]:
+    return [d for d, extent in enumerate(graph.values[v].shape) if extent >= tuning.ENOUGH_UNITS]
+
+
+def _paired_axes(graph: Graph, v: int) -> list[int]:
+    shape = graph.values[v].shape
+    return [d for d in _long_axes(graph, v) if shape.count(shape[d]) > 1]
+
+
+def oriented(graph: Graph, step: Halves, add: Add) -> Halves:
+    """`step`, with a copy for each axis of the values that one result wants along two."""
+    # The graph remembers who makes each value, and is still growing.
+    view = dataclasses.replace(graph, _shared={})
+    wanted: dict[int, list[int]] = {}
+    chosen: dict[int, Sequence[int | None]] = {}
+    for n in _after_swaps(view, step.nodes):
+        node = view.nodes[n]
+        walks = [(s.ins, _walk(view, node, s.ins)) for s in ops.slides(node, view.values)]
+        walks = [(ins, walk) for ins, walk in walks if walk]
+        if walks and all(len(dict(walk)) < len(walk) for _, walk in walks):
+            chosen[n], walk = max(walks, key=lambda w: sum(a in wanted.get(v, ()) for v, a in w[1]))
+            for v, axis in walk:
+                wanted[v] = [*dict.fromkeys((*wanted.get(v, ()), axis))]
+    twice = {v for v, axes in wanted.items() if axes[1:]}
+    if not twice or not _may_copy(view, step.nodes, twice):
+        return step
+    writer, copies = _Writer(graph, step, add), dict[tuple[int, int | None], int]()
+
+    def operands(node: Node, axes: Sequence[int | None] | None) -> list[int]:
+        pairs = zip(node.ins, axes or [None] * len(node.ins), strict=True)
+        return [copies.get(pair, writer.now.get(pair[0], pair[0])) for pair in pairs]
+
+    for n, node in writer:
+        first, *others = wanted.get(node.outs[0], [None]) if node.outs else [None]
+        axes = chosen.get(n) if first is None else _operand_axes(view, node, first)
+        writer.keep(n, operands(node, axes))
+        for axis in others:
+            ins = operands(node, _operand_axes(view, node, axis))
+            (copies[node.outs[0], axis],) = writer.copy(node, ins)
+    return writer.finished()
+
+
+def _after_swaps(graph: Graph, nodes: Sequence[int]) -> Iterator[int]:
+    """The nodes that make something smaller of a square that has been transposed."""
+    swapped: set[int] = set()
+    for n in nodes:
+        node = graph.nodes[n]
+        if node.op == "transpose":
+            axes = _paired_axes(graph, node.outs[0])
+            order = [node.params["permutation"][d] for d in axes]
+            swapped.update(node.outs if order != sorted(order) else ())
+        if not swapped.isdisjoint(node.ins):
+            squares = [v for v in node.outs if _paired_axes(graph, v) and not node.flops]
+            swapped.update(squares)
+            if not squares:
+                yield n
+
+
+def _operand_axes(graph: Graph, node: Node, axis: int | None) -> Sequence[int | None] | None:
+    """The axes of the operands that go with an axis of the result. A product ends the search."""
+    slides = () if node.flops else ops.slides(node, graph.values)
+    return next((slide.ins for slide in slides if slide.outs == (axis,)), None)
+
+
+def _walk(graph: Graph, node: Node, axes: Sequence[int | None]) -> list[tuple[int, int]]:
+    """The squares that a node's operands are computed from, each with the axes that it needs."""
+    found: dict[tuple[int, int], None] = {}
+    queue = [(node, axes)]
+    for node, axes in queue:
+        for v, axis in zip(node.ins, axes, strict=True):
+            square = v in graph.producers and axis in _paired_axes(graph, v)
+            if axis is not None and square and (v, axis) not in found:
+                maker = graph.nodes[graph.producers[v]]
+                if len(maker.outs) == 1 and ops.slides(maker, graph.values):
+                    found[v, axis] = None
+                    if above := _operand_axes(graph, maker, axis):
+                        queue.append((maker, above))
+    return list(found)
+
+
+def _may_copy(graph: Graph, nodes: Sequence[int], values: set[int]) -> bool:
+    """A copy of a value that is compared with itself would hide that from `decisions`."""
+    makers = {graph.producers[v] for v in values}
+    return makers.isdisjoint(decisions.routing(graph)) and all(
+        values.isdisjoint(tie.forks) and makers.isdisjoint(tie.between)
+        for tie in decisions.ties(graph, nodes)
+    )
+
+
+def distributed(graph: Graph, step: Halves, add: Add) -> Halves:
+    """`step`, with the terms of a large sum kept apart if no one axis suits them both."""
+    allowed = _searches_for_maxima(graph, step.nodes)
+    if len(allowed) < 2:
+        return step
+    writer, terms, adder = _Writer(graph, step, add), dict[int, list[int]](), dict[int, Node]()
+
+    def follow(node: Node, ins: Sequence[int], result: int) -> None:
+        """Notes the long axes along which a result can be cut, if an operand limits them."""
+        limits = [(i, allowed[v]) for i, v in enumerate(ins) if v in allowed]
+        if limits and len(_long_axes(graph, result)) > 1 and not node.flops:
+            splits = ops.splits(node, graph.values)
+            fits = (s.outs[0] for s in splits if all(s.ins[i] in axes for i, axes in limits))
+            allowed.setdefault(result, {d for d in fits if d in _long_axes(graph, result)})
+
+    def added(node: Node, like: int, a: int, b: int) -> int:
+        (total,) = writer.copy(dataclasses.replace(node, outs=(like,)), (a, b))
+        if limits := [allowed[v] for v in (a, b) if v in allowed]:
+            allowed[total] = limits[0] & limits[-1]
+        return total
+
+    def clash(a: int, b: int) -> bool:
+        return bool(allowed.get(a) and allowed.get(b)) and allowed[a].isdisjoint(allowed[b])
+
+    for n, node in writer:
+        ins, apart = writer.operands(node), {v for v in node.ins if v in terms}
+        parts: list[int] = []
+        if node.op == "add_any" and (apart or clash(*ins)):
+            for term in (t for v, u in zip(node.ins, ins, strict=True) for t in terms.get(v, [u])):
+                i = next((i for i, part in enumerate(parts) if not clash(part, term)), len(parts))
+                parts[i : i + 1] = [added(node, term, parts[i], term) if parts[i:] else term]
+            adder[node.outs[0]] = node
+        elif len(apart) == len(node.outs) == 1 and is_linear(graph, node, apart):
+            (v,) = apart
+            for term in terms[v]:
+                own = [term if u == v else w for u, w in zip(node.ins, ins, strict=True)]
+                parts += writer.copy(node, own)
+                follow(node, own, parts[-1])
+            adder[node.outs[0]] = adder[v]
+        if parts:
+            # The total is dropped as dead code, unless it is small or meets a node that needs it.
+            result, total = node.outs[0], parts[0]
+            for part in parts[1:]:
+                total = added(adder[result], result, total, part)
+            writer.now[result] = total
+            if parts[1:] and all(allowed.get(part) for part in parts):
+                terms[result] = parts
+        else:
+            writer.keep(n, ins)
+            for v in node.outs[:1]:
+                if v in allowed:
+                    allowed[writer.now.get(v, v)] = allowed[v]
+                follow(node, ins, writer.now.get(v, v))
+    return writer.finished() if adder else step
+
+
+def _searches_for_maxima(graph: Graph, nodes: Sequence[int]) -> dict[int, set[int]]:
+    """The masks of where a matrix has its maxima or minima, with the long axes that those keep."""
+    reduced: dict[int, Sequence[int]] = {}
+    found = {}
+    for node in (graph.nodes[n] for n in nodes):
+        if node.op in ("reduce_max", "reduce_min") and len(_long_axes(graph, node.ins[0])) > 1:
+            reduced[node.outs[0]] = node.params["axes"]
+        elif node.op in ops.VIEWS and node.ins[0] in reduced:
+            reduced[node.outs[0]] = reduced[node.ins[0]]
+        elif node.op == "eq" and node.ins[1] in reduced:
+            found[node.outs[0]] = set(_long_axes(graph, node.outs[0])) - set(reduced[node.ins[1]])
+    return found

@@ -1,0 +1,142 @@
+"""Following an axis from value to value, through the rules of the nodes between them.
+
+Each node is looked at once, when the axis first reaches it, and takes the first of its splits that
+agrees with all that is known. That is linear in the nodes, and never revised: a failure says which
+node stood in the way, and why.
+"""
+
+import collections
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.ops import SUM, Slide, Split, unsliced
+
+
+class Refusal(NamedTuple):
+    """Why some nodes can't run in slices.
+
+    Attributes:
+        node: The one that stands in the way.
+        reason: What it does, as the rest of a sentence that starts with its name.
+        fix: What its author could change, as a sentence.
+    """
+
+    node: Node
+    reason: str
+    fix: str
+
+
+class Axes:
+    """The axis of each sliced value, kept free of contradictions.
+
+    Attributes:
+        tiled: Whether the slices are tiles.
+        free: In tiles, the operands that stay whole, and that each node cuts for itself.
+    """
+
+    def __init__(self, graph: Graph, *, tiled: bool = False) -> None:
+        self.graph, self.tiled = graph, tiled
+        self.of: dict[int, int] = {}
+        self.whole: set[int] = set()
+        self.sums: set[int] = set()
+        self.free: set[int] = set()
+        self._wanted: dict[int, set[int | None]] = collections.defaultdict(set)
+
+    def _options(self, node: Node, *, sliding: bool) -> Sequence[Split | Slide]:
+        if not self.tiled:
+            return ops.splits(node, self.graph.values)
+        found = ops.slides(node, self.graph.values)
+        return [slide for slide in found if sliding or not (slide.params or slide.placed)]
+
+    def adopt(self, node: Node, *, sliding: bool = False) -> list[int] | None:
+        """Splits a node as its sliced values demand. Returns the newly sliced ones, or None.
+
+        Only if it is `sliding` may it widen the windows of a tile.
+        """
+        touched = (*node.ins, *node.outs)
+        for split in self._options(node, sliding=sliding):
+            wanted: dict[int, int | None] = {}
+            every = list(zip(touched, (*split.ins, *split.outs), strict=True))
+            pairs = [(v, a) for v, a in every if v not in self.free or not self._can_cut(v, a)]
+            if all(wanted.setdefault(v, a) == a and self._allows(v, a) for v, a in pairs):
+                new = [v for v, a in wanted.items() if a not in (None, SUM) and v not in self.of]
+                self.of.update((v, a) for v, a in pairs if a is not None and a != SUM)
+                self.whole.update(v for v, a in pairs if a in (None, SUM))
+                self.sums.update(v for v, a in pairs if a == SUM)
+                for v, a in every if self.free else ():
+                    self._wanted[v].add(a)
+                return new
+        return None
+
+    def _can_cut(self, v: int, axis: int | None) -> bool:
+        value = self.graph.values[v]
+        return axis is None or (axis not in value.sharded and axis not in value.fixed)
+
+    def _allows(self, v: int, axis: int | None) -> bool:
+        if v in self.of:
+            return self.of[v] == axis
+        return axis is None or axis == SUM or (v not in self.whole and self._can_cut(v, axis))
+
+    def spread(
+        self, links: Sequence[Node], value: int, axis: int, *, lenient: bool = False
+    ) -> Refusal | None:
+        """Follows an axis through `links`. If it is `lenient`, it goes round those that refuse."""
+        touching = collections.defaultdict(list)
+        for i, node in enumerate(links):
+            for v in (*node.ins, *node.outs):
+                touching[v].append(i)
+        if not self._allows(value, axis):
+            return Refusal(links[min(touching[value], default=0)], *unsliced.SHARDED)
+        self.of[value] = axis
+        queue, seen = [value], set()
+        for v in queue:
+            for i in touching[v]:
+                if i not in seen:
+                    seen.add(i)
+                    if (new := self.adopt(links[i], sliding=True)) is None and not lenient:
+                        return self.refusal(links[i])
+                    queue += new or ()
+        return None
+
+    def settle(self) -> None:
+        """Slices each free operand that all its readers so far have cut alike."""
+        for v in sorted(self.free):
+            (axis, *others) = self._wanted[v] or [SUM]
+            if axis != SUM and axis is not None and not others:
+                self.of[v] = axis
+            elif axis != SUM:
+                self.whole.add(v)
+            if not others:
+                self.free.remove(v)
+
+    def touches(self, node: Node) -> bool:
+        return any(v in self.of for v in (*node.ins, *node.outs))
+
+    def refusal(self, node: Node) -> Refusal:
+        """Why `adopt` fails."""
+        values, touched = self.graph.values, (*node.ins, *node.outs)
+        if node.effectful:
+            return Refusal(node, *unsliced.EFFECT)
+        options = [(*split.ins, *split.outs) for split in self._options(node, sliding=True)]
+        if not options and (why := ops.why_unsliced(node.op)):
+            return Refusal(node, *why)
+        for i, v in enumerate(touched):
+            if v in self.of and all(option[i] != self.of[v] for option in options):
+                reason = f"mixes the elements along axis {self.of[v]} of {values[v]}"
+                return Refusal(node, reason, unsliced.MIXES)
+        first = next((i for i, v in enumerate(touched) if v in self.of), None)
+        if first is None:
+            return Refusal(node, "needs its operands whole", unsliced.MIXES)
+        option = next(each for each in options if each[first] == self.of[touched[first]])
+        pairs = zip(touched, option, strict=True)
+        v, axis = next((p for p in pairs if not self._allows(*p)), (touched[first], None))
+        if not self._can_cut(v, axis):
+            return Refusal(node, *unsliced.SHARDED)
+        return Refusal(node, f"needs all of {values[v]} for each slice of it", unsliced.PAIRS)
+
+
+def made_outside(links: Collection[Node]) -> set[int]:
+    """The values that `links` read, and don't compute."""
+    return {v for node in links for v in node.ins}.difference(*(node.outs for node in links))

@@ -1,0 +1,207 @@
+"""Running nodes in several passes over slices, so that their large values are never stored.
+
+One pass is not enough where a slice needs what all the slices give: a softmax down the columns of a
+matrix that is cut into rows, or over the edges of each node of a graph. The *streamed* values are
+then computed again in each pass that needs them, and only the small values are kept in between.
+
+A *sink* reads a streamed value and gives a stored one. Each pass starts from the first sink that is
+left, tries each axis, and takes in every later sink that can run along it without waiting for a
+sum. A comparison is streamed along with the maximum that it looks for, so that it sees one copy.
+If no axis will do for a sink, what it reads is stored after all. A pass costs a walk and a proof
+for each axis, each linear in the nodes.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from jaxckpt._planner import tuning
+from jaxckpt._planner.ir import decisions, ops
+from jaxckpt._planner.ir.check import keeps_ties
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.schedule import Step, Steps, reads
+from jaxckpt._planner.solve.axes import Axes, made_outside
+from jaxckpt._planner.solve.regions import Region, between, prove
+
+# Nodes that run whole, or a pass.
+Part = list[int] | Region
+
+
+def worth_streaming(
+    graph: Graph, nodes: Iterable[int], large: Iterable[int], center: int
+) -> frozenset[int]:
+    """The `large` values that are about as long as `center`, as a graph's nodes are not.
+
+    With them go the values on the way from one of them to a comparison with itself.
+    """
+    least = max(graph.values[center].shape, default=1) / 2
+    found = {v for v in large if max(graph.values[v].shape, default=0) > least}
+    for tie in decisions.ties(graph, nodes):
+        if not found.isdisjoint(tie.forks):
+            found.update(v for n in tie.between for v in graph.nodes[n].outs)
+    return frozenset(found)
+
+
+def passes(
+    graph: Graph, nodes: Sequence[int], keep: Collection[int], streamed: Iterable[int], devices: int
+) -> list[Part] | None:
+    """`nodes` as passes and what runs between them, or None if that takes too many.
+
+    Args:
+        graph: The graph.
+        nodes: Nodes in order, each once.
+        keep: The values that are read after them.
+        streamed: The values that shouldn't be stored.
+        devices: The devices that an axis might be spread over.
+    """
+    streams = _Streams(graph, nodes, set(keep), set(streamed), devices)
+    parts: list[Part] = []
+    most = tuning.MOST_STREAM_REPEATS * len(streams.makers)
+    for _ in range(tuning.MOST_STREAM_PASSES):
+        if not streams.sinks():
+            parts.append([n for n in nodes if n in streams.pending])
+            return parts if keeps_ties(graph, steps_of(parts)) else None
+        if region := streams.advance():
+            parts += [list(region.before), region]
+            most -= len(streams.makers.intersection(region.inside))
+        if most < 0:
+            break
+    return None
+
+
+def steps_of(parts: Iterable[Part], count: float = math.inf) -> Steps:
+    """The steps of `parts`, with about `count` slices in each pass."""
+    steps: list[Step] = []
+    for part in parts:
+        steps += part if isinstance(part, list) else [part.in_slices(count)]
+    return tuple(steps)
+
+
+class _Streams:
+    """What is left to run.
+
+    Attributes:
+        makers: The nodes that compute streamed values. Each runs in any pass that needs it.
+        pending: The nodes that have yet to give their stored values.
+    """
+
+    def __init__(
+        self, graph: Graph, nodes: Sequence[int], keep: set[int], streamed: set[int], devices: int
+    ) -> None:
+        self._graph, self._nodes, self._keep, self._devices = graph, nodes, keep, devices
+        once, self._streamed = decisions.routing(graph), set[int]()
+        for n in nodes:
+            node = graph.nodes[n]
+            if not (node.loop or node.effectful or n in once):
+                self._streamed.update(v for v in node.outs if v in streamed and v not in keep)
+        self.makers = {n for n in nodes if not self._streamed.isdisjoint(graph.nodes[n].outs)}
+        self._read = keep.union(*(graph.nodes[n].ins for n in nodes))
+        self.pending = {n for n in nodes if n not in self.makers or self._stored(n)}
+
+    def _stored(self, n: int) -> list[int]:
+        return [v for v in self._graph.nodes[n].outs if v not in self._streamed and v in self._read]
+
+    def sinks(self) -> list[int]:
+        graph, streamed = self._graph, self._streamed
+        return [
+            n
+            for n in self._nodes
+            if n in self.pending
+            and (n in self.makers or not streamed.isdisjoint(graph.nodes[n].ins))
+        ]
+
+    def _cone(self, sinks: Iterable[int]) -> set[int]:
+        """`sinks`, and the makers of all the streamed values that they need."""
+        graph, queue = self._graph, list(sinks)
+        found = set(queue)
+        for n in queue:
+            new = {graph.producers[v] for v in graph.nodes[n].ins if v in self._streamed} - found
+            found |= new
+            queue += new
+        return found
+
+    def advance(self) -> Region | None:
+        """The next pass, or None if a value had to be stored instead."""
+        graph, sinks = self._graph, self.sinks()
+        first = graph.nodes[sinks[0]]
+        own = [v for v in (*first.ins, *first.outs) if v in self._streamed]
+        center = max(own, key=lambda v: graph.values[v].elements)
+        found = list(self._candidates(sinks, center))
+        if not found:
+            self._streamed.difference_update(own)
+            self.pending.update(graph.producers[v] for v in own)
+            self.makers = {n for n in self.makers if self._streamed & set(graph.nodes[n].outs)}
+            return None
+
+        def merit(region: Region) -> tuple[int, int]:
+            units = min(region.chunk.units, tuning.SLICE_LEVELS[-1])
+            return units, len(self.pending.intersection(region.inside))
+
+        region = max(found, key=merit)
+        self.pending.difference_update(region.before, region.inside)
+        return region
+
+    def _candidates(self, sinks: list[int], center: int) -> Iterator[Region]:
+        for axis, extent in enumerate(self._graph.values[center].shape):
+            group = self._group(sinks, (center, axis)) if extent > 1 else []
+            if group[:1] == sinks[:1]:
+                tries = ((each, tiled) for each in (group, group[:1]) for tiled in (False, True))
+                regions = (self._pass(sinks, each, (center, axis), tiled) for each, tiled in tries)
+                if region := next(filter(None, regions), None):
+                    yield region
+
+    def _group(self, sinks: list[int], start: tuple[int, int]) -> list[int]:
+        """The sinks that look as if they can share a pass along an axis."""
+        graph, cone = self._graph, self._cone(sinks)
+        links = [graph.nodes[n] for n in self._nodes if n in cone and n in self.makers]
+        guess = Axes(graph, tiled=True)
+        guess.free = made_outside(links) - self._streamed
+        guess.spread(links, *start, lenient=True)
+        # Only the values that the pass makes have to agree. It can cut the others as it likes.
+        cut, late, group = dict[int, int](), set[int](), []
+        for n in (n for n in self._nodes if n in cone or n in self.pending):
+            node = graph.nodes[n]
+            unreached = any(v in self._streamed and v not in guess.of for v in node.outs)
+            if unreached or not late.isdisjoint(node.ins):
+                late.update(node.outs)
+            elif n in cone or not cut.keys().isdisjoint(node.ins):
+                wanted = [cut.get(v) for v in node.ins]
+                wanted += (guess.of[v] if v in self._streamed else None for v in node.outs)
+                fitting = (
+                    split.outs
+                    for split in (*ops.splits(node, graph.values), *ops.slides(node, graph.values))
+                    if all(
+                        a in (None, b) for a, b in zip(wanted, split.ins + split.outs, strict=True)
+                    )
+                )
+                outs = next(fitting, None)
+                if outs is not None and n in cone and n in self.pending:
+                    group.append(n)
+                for v, axis in zip(node.outs, outs or [None] * len(node.outs), strict=True):
+                    late.add(v) if axis is None or axis == ops.SUM else cut.update({v: axis})
+        return group
+
+    def _pass(
+        self, sinks: list[int], group: list[int], start: tuple[int, int], tiled: bool
+    ) -> Region | None:
+        graph, cone = self._graph, self._cone(group)
+        waiting, nodes, later = set(sinks) - cone, [], []
+        unmade: set[int] = set()
+        for n in (n for n in self._nodes if n in cone or n in self.pending):
+            node = graph.nodes[n]
+            # Effects keep their order, and a streamed value may stand for one that is unmade.
+            blocked = n in waiting or not unmade.isdisjoint(node.ins) or (later and node.effectful)
+            if blocked and n in cone:
+                return None
+            (later if blocked else nodes).append(n)
+            unmade.update(node.outs if blocked else ())
+        needed = self._cone(later)
+        keep = self._keep.union(reads(graph, (n for n in self._nodes if n in needed)))
+        # A later pass may run such a node again, and must not be left to store its other results.
+        keep.update(v for n in cone & self.pending for v in self._stored(n) if n in self.makers)
+        keep -= self._streamed
+        floor = graph.values[start[0]].elements * tuning.STREAMED_SHARES[-1]
+        options = {"keep": keep, "devices": self._devices, "floor": floor, "tiled": tiled}
+        region = prove(graph, nodes, between(graph, nodes, cone), start, **options)
+        if region is None or not cone.issubset(region.inside):
+            return None
+        return region if self._streamed.isdisjoint(region.chunk.outputs) else None
