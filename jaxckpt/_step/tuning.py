@@ -12,6 +12,8 @@ NEAR = 1 / 24
 TABLE_SHARE = 1 / 8
 # A value this share of the largest argument, handed to or from a gradient, is planned with it.
 HANDED_SHARE = 1 / 4
+# A loop whose arithmetic takes under this share of its transfers' time hides none of them.
+LIGHT_LOOP = 0.1
 
 # Compiles for one scheme. Each corrects the estimate that chooses the next.
 MOST_TRIALS = 4

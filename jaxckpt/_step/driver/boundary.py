@@ -169,12 +169,20 @@ class Boundary:
         shardings = (getattr(like, "sharding", None) for like in self.types)
         return [s.with_memory_kind(HOST) if i in hosted else s for i, s in enumerate(shardings)]
 
-    def jitted(self, function: Callable[..., Any], hosted: Collection[int], *, plain: bool) -> Any:
+    def jitted(
+        self,
+        function: Callable[..., Any],
+        hosted: Collection[int],
+        compiler: Mapping[str, Any],
+        *,
+        plain: bool,
+    ) -> Any:
         """A function of flat inputs, as a jitted function of the step's own arguments.
 
         Args:
             function: The function.
             hosted: The inputs that are on the host.
+            compiler: Options for the compiler, unless the user has others.
             plain: Whether it is the step as written, whose results XLA may shard as it likes.
         """
         parked, places = self.hosted_outputs(hosted), self.in_shardings(())
@@ -194,7 +202,8 @@ class Boundary:
             shardings[first] = self._concrete(shardings[first])
         args, kwargs = self.in_tree.unflatten(self.donated)
         options = dict(self.options)
-        compiler = self.target.required_options | (options.pop("compiler_options", None) or {})
+        theirs = options.pop("compiler_options", None) or {}
+        compiler = {**self.target.required_options, **compiler, **theirs}
         if any(shardings):
             options["out_shardings"] = self.out_tree.unflatten(shardings)
         step.__name__ = step.__qualname__ = self.name

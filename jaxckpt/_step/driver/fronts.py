@@ -122,8 +122,10 @@ class Fronts:
 
     def updates_early(self, room: float) -> bool:
         """Whether running the update in the backward pass is possible, and matters in `room`."""
+        if room <= 0:
+            return False
         least = self.any_batch[-1].memory
-        if room <= 0 or self.gradients < tuning.WORTH_COMPILING * min(room, least):
+        if self.gradients < tuning.WORTH_COMPILING * min(room, least):
             return False
         if tuning.OPTIMISM * self.whole_batch[-1].memory > min(room, least + self.gradients):
             return False

@@ -143,7 +143,11 @@ class Search:
             return fitting([self._all_parked(limit)]) or fitting([self.least()])
         if fitting([self.baseline]):
             return self.baseline
-        found = [self._descend(self._fronts.any_batch, AS_WRITTEN, limit)]
+        found = (
+            [self._descend(self._fronts.any_batch, AS_WRITTEN, limit)]
+            if self._held <= limit
+            else []
+        )
         if self._may_gain(fitting(found)) and self._fronts.updates_early(limit - self._held):
             found.append(self._descend(self._fronts.whole_batch, ORDERED, limit))
         if self._parks and self._may_gain(fitting(found)):
@@ -216,7 +220,7 @@ class Search:
 
         fronts = self._fronts
         # Micro-batches read the weights again and again, which pays only if those are few.
-        several = fronts.gradients < room and fronts.any_batch[-1].memory < room
+        several = 2 * fronts.gradients < room and fronts.any_batch[-1].memory < room
         for front in [fronts.offloaded, fronts.any_batch][: 1 + several]:
             allowed, shares = 0.0 if lean else room, list(tuning.SMALLER_SCHEDULES)
             for _ in range(tuning.MOST_LAYOUTS):

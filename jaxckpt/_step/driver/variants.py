@@ -32,6 +32,16 @@ ORDERED = "ordered"  # Each piece of the update runs as soon as it can.
 STREAMED = "streamed"  # Large pieces run in slices, so that their state can be on the host.
 TABLES = "tables"  # So do the gradient's own uses of the largest tables.
 
+# By default XLA's GPU scheduler has only two copies in flight, where a layer has a dozen. It counts
+# the stacks on the host as pressure on the card, and so starts copies late. And the estimator that it
+# uses for collectives would take a copy's latency for work.
+_OVERLAPPING = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    "xla_gpu_experimental_parallel_async_compute_limit": 256,
+    "xla_gpu_memory_limit_slop_factor": 100_000,
+    "xla_gpu_enable_analytical_sol_latency_estimator": False,
+}
+
 Schedules = tuple[Schedule | None, ...]
 
 
@@ -96,9 +106,10 @@ class Program(NamedTuple):
     function: Callable[..., Sequence[Any]]
     hosted: frozenset[int]
     plain: bool
+    compiler_options: dict[str, Any]
 
     def jitted(self, boundary: Boundary) -> Any:
-        return boundary.jitted(self.function, self.hosted, plain=self.plain)
+        return boundary.jitted(self.function, self.hosted, self.compiler_options, plain=self.plain)
 
 
 class Variants:
@@ -151,7 +162,7 @@ class Variants:
         Raises:
             ScheduleError: One of its schedules would not compute its part.
         """
-        streamed: set[int] = set()
+        streamed, options = set[int](), {}
         if choice.mode == AS_WRITTEN:
             closed = self._jaxpr(choice.schedules) if choice.schedules else self.boundary.closed
             run = functools.partial(eval_jaxpr, closed.jaxpr, closed.consts)
@@ -161,9 +172,11 @@ class Variants:
             values = {v for group in parked for v in group.values}
             streamed = {i for i, v in enumerate(layout.flow.inputs) if v in values}
             transfers = Transfers(layout.flow, layout.profile.uses, values, ahead=choice.ahead)
-            run = functools.partial(run_flow, transfers)
+            hinted = choice.ahead and bool(values) and self.boundary.target.platform == "gpu"
+            options = _OVERLAPPING if hinted else {}
+            run = functools.partial(run_flow, transfers, hinted)
 
         def function(*inputs: Any) -> Sequence[Any]:
             return run(*(moved(x, i in streamed) for i, x in enumerate(inputs)))
 
-        return Program(function, self.boundary.pinned[0].union(streamed), choice == PLAIN)
+        return Program(function, self.boundary.pinned[0].union(streamed), choice == PLAIN, options)

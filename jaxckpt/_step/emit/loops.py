@@ -1,17 +1,38 @@
 """Units as JAX operations. A loop fetches and stores its slices of what is on the host."""
 
+import contextlib
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax import numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
 
+from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.emit.buffers import Env, take, update
 from jaxckpt._planner.ir.graph import Node
-from jaxckpt._step.flow.ir import Call, Flow, Loop, Pass, Read, Rows, Unit, Write, is_barrier
+from jaxckpt._step.flow.ir import Call, Flow, Loop, Pass, Read, Unit, Write, is_barrier
+from jaxckpt._step.flow.pipeline import pipeline
 from jaxckpt._step.flow.slicing import filled, typed
+
+# In nanoseconds: longer than any iteration seems to the scheduler.
+_LONG = 10**9
+
+
+class Streaming(NamedTuple):
+    """How a unit is run.
+
+    Attributes:
+        hosted: Those of its operands and results that are on the host, and are used in slices.
+        speeds: The device's, if transfers are to run beside arithmetic, in more memory.
+        hinted: Whether the compiler is told to start them early.
+    """
+
+    hosted: Collection[int]
+    speeds: Speeds | None
+    hinted: bool
 
 
 def fetch(x: Any) -> Any:
@@ -22,18 +43,8 @@ def park(x: Any) -> Any:
     return jax.device_put(x, jax.memory.Space.Host)
 
 
-def run_unit(
-    flow: Flow, unit: Unit, env: Env, hosted: Collection[int] = (), *, ahead: bool = False
-) -> None:
-    """Adds a unit's results to `env`.
-
-    Args:
-        flow: The flow.
-        unit: The unit.
-        env: Its operands, at least.
-        hosted: Those of its operands and results that are on the host, and are used in slices.
-        ahead: Whether a loop moves the slices of other iterations while it computes one.
-    """
+def run_unit(flow: Flow, unit: Unit, env: Env, how: Streaming) -> None:
+    """Adds a unit's results to `env`, which has its operands."""
     if is_barrier(unit):
         tied = [v for v in unit.ins if v in env]
         env.update(zip(tied, lax.optimization_barrier([env[v] for v in tied]), strict=True))
@@ -46,12 +57,12 @@ def run_unit(
         env.update((v, local[v]) for v in unit.outs)
     elif isinstance(unit, Node):
         _bind(unit, env)
-        if unit.ins and unit.ins[0] in hosted:
+        if unit.ins and unit.ins[0] in how.hosted:
             env[unit.outs[0]] = fetch(env[unit.outs[0]])
-    elif unit.source and not any(v in hosted for v in (*unit.ins, *unit.outs)):
+    elif unit.source and not any(v in how.hosted for v in (*unit.ins, *unit.outs)):
         _bind(unit.source, env)
     else:
-        _Scan(flow, unit, env, hosted, ahead).run()
+        _Scan(flow, unit, env, how).run()
 
 
 def _bind(node: Node, env: Env) -> None:
@@ -68,73 +79,68 @@ def _bind(node: Node, env: Env) -> None:
 
 
 class _Scan:
-    """One loop.
+    """One loop, with its transfers as its `Pipeline` says.
 
-    Working ahead, iteration `t` stores the rows of `t - 1` and fetches those of `t + 1`, so neither
-    transfer depends on its arithmetic. A stack that is updated in place is always read one
-    iteration ahead, from the updated buffer: were a read and a write unordered, XLA would copy it.
+    A stack that is updated in place has its read and its write in order, or XLA would copy it.
     """
 
-    def __init__(
-        self, flow: Flow, loop: Loop, env: Env, hosted: Collection[int], ahead: bool
-    ) -> None:
-        self._flow, self._loop, self._env, self._hosted = flow, loop, env, hosted
-        self._ahead, ahead = ahead, ahead and loop.length > 2
-        written = {(w.base, w.rows): w.out for w in loop.writes}
-        # The stack that each read is taken from, if the loop carries it.
-        self._carried = {
-            r: written[r.stack, r.rows] for r in loop.reads if (r.stack, r.rows) in written
-        }
-        self._early = [r for r in loop.reads if r in self._carried or (ahead and r.stack in hosted)]
-        self._late = [w for w in loop.writes if ahead and w.out in hosted]
+    def __init__(self, flow: Flow, loop: Loop, env: Env, how: Streaming) -> None:
+        self._flow, self._loop, self._env, self._how = flow, loop, env, how
+        self._moves = pipeline(flow, loop, how.hosted, how.speeds)
+        moves = self._moves
+        self._shifts = dict.fromkeys(moves.early, 1) | dict.fromkeys(moves.late, -1)
+        places = (self._place(each) for each in (*loop.reads, *loop.writes))
+        self._places = list(dict.fromkeys(places))
+
+    def _place(self, each: Read | Write) -> tuple[int, int, int]:
+        return each.rows.start, each.rows.step, self._shifts.get(each, 0)
 
     def run(self) -> None:
-        flow, loop, env = self._flow, self._loop, self._env
+        flow, loop, env, moves = self._flow, self._loop, self._env, self._moves
         stacks = {write.out: self._buffer(write) for write in loop.writes}
-        fetched = {read.row: self._row(read, stacks, 0) for read in self._early}
-        # The first iteration stores these in its own rows, which are read by then and written anew.
-        late = {w.out: filled(flow.avals[w.out], flow.values[w.row].shape) for w in self._late}
-        if tied := [read for read in self._early if read in self._carried]:
-            ends = {read.row: fetched[read.row] for read in tied}, stacks
-            rows, stacks = lax.optimization_barrier(ends)
-            fetched |= rows
-        start = (
-            jnp.int32(0),
-            self._typed(env[c.initial] for c in loop.carries),
-            stacks,
-            fetched,
-            late,
+        fetched = self._read(moves.early, stacks, self._offsets(jnp.int32(-1)))
+        # The first iteration stores these in its own rows, which the second writes anew.
+        late = {w.out: filled(flow.avals[w.out], flow.values[w.row].shape) for w in moves.late}
+        carry = self._typed(env[c.initial] for c in loop.carries)
+        (_, at, carry, stacks, _, late), _ = lax.scan(
+            self._iteration,
+            (jnp.int32(0), self._offsets(jnp.int32(0)), carry, stacks, fetched, late),
+            length=loop.length,
+            unroll=loop.unroll,
         )
-        (_, carry, stacks, _, late), _ = lax.scan(
-            self._iteration, start, length=loop.length, unroll=loop.unroll
-        )
-        env.update(self._stored(self._late, stacks, late, loop.length - 1))
+        self._write(moves.late, stacks, late, at)
+        env.update(stacks)
         env.update(zip((c.final for c in loop.carries), carry, strict=True))
 
     def _iteration(self, state: Any, _: None) -> tuple[Any, None]:
-        loop, (t, carry, stacks, fetched, late) = self._loop, state
-        stacks = self._stored(self._late, stacks, late, jnp.maximum(t - 1, 0))
+        loop, moves, (t, at, carry, stacks, fetched, late) = self._loop, self._moves, state
+        stacks = dict(stacks)
+        self._write(moves.late, stacks, late, at)
         local = self._env | fetched | {loop.counter: t}
         local.update(zip((c.enter for c in loop.carries), carry, strict=True))
-        local.update((r.row, self._row(r, stacks, t)) for r in loop.reads if r.row not in fetched)
+        local |= self._read([read for read in loop.reads if read.row not in fetched], stacks, at)
+        coming = self._read([r for r in moves.early if r not in moves.last], stacks, at)
         for unit in loop.body:
-            run_unit(self._flow, unit, local, self._hosted, ahead=self._ahead)
+            run_unit(self._flow, unit, local, self._how)
         rows = {w.out: typed(local[w.row], self._flow.avals[w.out].dtype) for w in loop.writes}
-        stacks = self._stored([w for w in loop.writes if w.out not in late], stacks, rows, t)
-        following = jnp.minimum(t + 1, loop.length - 1)
-        fetched = {read.row: self._row(read, stacks, following) for read in self._early}
+        self._write([write for write in loop.writes if write.out not in late], stacks, rows, at)
+        coming |= self._read(moves.last, stacks, at)
+        for read in moves.doubled:
+            # A copy that XLA can't remove, so that the fetch has a buffer of its own.
+            row = coming[read.row]
+            coming[read.row] = lax.select(
+                lax.optimization_barrier(t) >= 0, row, jnp.zeros_like(row)
+            )
         carry = self._typed(local[c.leave] for c in loop.carries)
-        return (t + 1, carry, stacks, fetched, {out: rows[out] for out in late}), None
+        late = {out: rows[out] for out in late}
+        return (t + 1, self._offsets(t + 1), carry, stacks, coming, late), None
 
     def _typed(self, carry: Iterable[Any]) -> list[Any]:
         avals = (self._flow.avals[c.enter] for c in self._loop.carries)
-        return [
-            x if aval.weak_type else typed(x, aval.dtype)
-            for x, aval in zip(carry, avals, strict=True)
-        ]
+        return [x if a.weak_type else typed(x, a.dtype) for x, a in zip(carry, avals, strict=True)]
 
     def _buffer(self, write: Write) -> Any:
-        hosted = write.out in self._hosted
+        hosted = write.out in self._how.hosted
         if write.base is not None and not (hosted and write.fresh):
             return self._env[write.base]
         aval = self._flow.avals[write.out]
@@ -144,19 +150,45 @@ class _Scan:
         empty = lax.empty(aval.shape, aval.dtype, out_sharding=sharding)
         return park(empty) if hosted else empty
 
-    def _row(self, read: Read, stacks: Env, t: Any) -> Any:
-        stack = stacks[self._carried[read]] if read in self._carried else self._env[read.stack]
-        row = take(stack, _offset(read.rows, t), read.rows.size, read.rows.axis)
-        return fetch(row) if read.stack in self._hosted else row
+    def _slow(self, each: Read | Write, stack: int) -> contextlib.AbstractContextManager[Any]:
+        """Has XLA's scheduler put all the work that it can between a transfer's start and end.
 
-    def _stored(self, writes: Sequence[Write], stacks: Env, rows: Env, t: Any) -> Env:
-        stacks = dict(stacks)
+        It goes backwards, and its clock jumps by the latency of each start that it can't put off.
+        So the sooner a transfer can start, the longer it must seem.
+        """
+        if not self._how.hinted or stack not in self._how.hosted:
+            return contextlib.nullcontext()
+        latency = _LONG * (2 - self._moves.free.get(each, 0.0))
+        return set_xla_metadata(latency_metadata=str(int(latency)))
+
+    def _offsets(self, t: Any) -> list[Any]:
+        """Where the rows of an iteration are, and those of its neighbours.
+
+        They are carried. Computed from the counter, they would be fused with its increment, which
+        comes last, and so would the transfers.
+        """
+        last = self._loop.length - 1
+        return [start + step * jnp.clip(t + shift, 0, last) for start, step, shift in self._places]
+
+    def _read(self, reads: Sequence[Read], stacks: Env, offsets: Sequence[Any]) -> Env:
+        """Some rows. Later writes to their stacks wait for them."""
+        rows, carried = {}, self._moves.carried
+        for read in reads:
+            stack = stacks[carried[read]] if read in carried else self._env[read.stack]
+            at = offsets[self._places.index(self._place(read))]
+            with self._slow(read, read.stack):
+                row = take(stack, at, read.rows.size, read.rows.axis)
+            row = fetch(row) if read.stack in self._how.hosted else row
+            if read in carried:
+                row, stacks[carried[read]] = lax.optimization_barrier((row, stack))
+            rows[read.row] = row
+        return rows
+
+    def _write(
+        self, writes: Sequence[Write], stacks: Env, rows: Env, offsets: Sequence[Any]
+    ) -> None:
         for write in writes:
-            row = park(rows[write.out]) if write.out in self._hosted else rows[write.out]
-            at = _offset(write.rows, t)
-            stacks[write.out] = update(stacks[write.out], row, at, write.rows.axis)
-        return stacks
-
-
-def _offset(rows: Rows, t: Any) -> Any:
-    return rows.start + t * rows.step
+            at = offsets[self._places.index(self._place(write))]
+            row = park(rows[write.out]) if write.out in self._how.hosted else rows[write.out]
+            with self._slow(write, write.out):
+                stacks[write.out] = update(stacks[write.out], row, at, write.rows.axis)

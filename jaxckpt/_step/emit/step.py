@@ -10,7 +10,7 @@ from typing import Any
 from jax import lax
 
 from jaxckpt._planner.emit.buffers import Env
-from jaxckpt._step.emit.loops import fetch, park, run_unit
+from jaxckpt._step.emit.loops import Streaming, fetch, park, run_unit
 from jaxckpt._step.flow.ir import Loop, Pass, Unit, is_barrier, operands
 from jaxckpt._step.flow.transfers import Transfers
 
@@ -18,9 +18,10 @@ from jaxckpt._step.flow.transfers import Transfers
 _RECENT = 8
 
 
-def run_flow(transfers: Transfers, *inputs: Any) -> list[Any]:
+def run_flow(transfers: Transfers, hinted: bool, *inputs: Any) -> list[Any]:
     """A flow's outputs. Those that wait on the host are left there, as such inputs arrive."""
     flow, last = transfers.flow, transfers.uses.last
+    speeds = transfers.uses.speeds if transfers.ahead else None
     card: Env = dict(flow.constants)
     host: Env = {}
     for v, x in zip(flow.inputs, inputs, strict=True):
@@ -36,7 +37,7 @@ def run_flow(transfers: Transfers, *inputs: Any) -> list[Any]:
         streams = transfers.streams[i]
         sides = ((v, host if v in streams else card) for v in unit.ins)
         env = {v: side[v] for v, side in sides if v in side}
-        run_unit(flow, unit, env, streams, ahead=transfers.ahead)
+        run_unit(flow, unit, env, Streaming(streams, speeds, hinted))
         for v in unit.outs:
             (host if v in streams else card)[v] = env[v]
         host.update((v, park(card[v])) for v in transfers.stores[i])

@@ -50,22 +50,15 @@ class Profile:
         spread: set[int] = set()
         for unit in flow.units:
             # XLA never stores a broadcast, and zeros that a loop fills become its stack.
-            if isinstance(unit, Node) and unit.op in ops.VIEWS | {"iota"}:
-                if unit.op in ("broadcast_in_dim", "iota") or unit.ins[0] in spread:
-                    spread.update(unit.outs)
-                    continue
+            op = unit.op if isinstance(unit, Node) else ""
+            if op in ("broadcast_in_dim", "iota") or (op in ops.VIEWS and unit.ins[0] in spread):
+                spread.update(unit.outs)
+                continue
             stacks = {write.out for write in unit.writes} if isinstance(unit, Loop) else ()
             for v in filter(flow.is_large, unit.outs):
-                if (
-                    v in stacks
-                    or len(uses.stays(v, uses.of[v], born_whole=True)) > 1
-                    or (
-                        uses.of[v]
-                        and uses.stays(
-                            v, [u._replace(row=None) for u in uses.of[v]], born_whole=True
-                        )[1:]
-                    )
-                ):
+                whole = [use._replace(row=None) for use in uses.of[v]]
+                streams = v in stacks and whole != uses.of[v]
+                if streams or len(uses.stays(v, whole, born_whole=True)) > 1:
                     found.add(v)
         return found
 

@@ -62,7 +62,7 @@ class Uses:
     """
 
     def __init__(self, flow: Flow, seconds: Sequence[float], speeds: Speeds) -> None:
-        self._flow, self._speeds = flow, speeds
+        self._flow, self.speeds = flow, speeds
         self.born = {v: i for i, unit in enumerate(flow.units) for v in unit.outs}
         self.last: dict[int, int] = {}
         self.of: dict[int, list[Use]] = collections.defaultdict(list)
@@ -80,7 +80,7 @@ class Uses:
         self.last.update(dict.fromkeys(flow.outputs, len(flow.units)))
 
     def transfer(self, v: int) -> float:
-        return self._flow.local(v) / self._speeds.host_link
+        return self._flow.local(v) / self.speeds.host_link
 
     def stays(self, v: int, uses: Sequence[Use], *, born_whole: bool) -> list[tuple[int, int]]:
         """The first and last position of each stretch for which a parked value is on the card."""
