@@ -1,6 +1,7 @@
 """Spreading a model and its batches over devices: data parallelism and FSDP."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -66,6 +67,7 @@ class Layout:
             return loss
         abstract = dataclasses.replace(self, mesh=self.mesh.abstract_mesh)
 
+        @functools.wraps(loss)
         def pinned(params: Any, *args: Any) -> Any:
             shardings = jax.tree.map(abstract.of_weights, params)
             return loss(jax.lax.with_sharding_constraint(params, shardings), *args)

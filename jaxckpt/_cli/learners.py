@@ -139,6 +139,7 @@ def loss_of(learner: Learner, *, train: bool = True) -> Callable[..., Any]:
         mean = losses.mean() if weights is None else (losses * weights).sum()
         return scale * mean, mean
 
+    vars(loss)["input_names"] = ("batch", "key", "loss_scale", "frozen")
     return loss
 
 

@@ -1,5 +1,6 @@
 """The optimizer of `jaxckpt train`, and the whole step around a loss."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -52,4 +53,9 @@ def whole_step(
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state, value
 
+    # A plan says where each argument lives by its name.
+    if names := getattr(loss, "input_names", ()):
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        given = [inspect.Parameter(n, kind, default=None) for n in ("trained", "optimizer", *names)]
+        step.__signature__ = inspect.Signature(given)  # pyright: ignore[reportFunctionMemberAccess]
     return step

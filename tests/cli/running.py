@@ -4,12 +4,14 @@ import contextlib
 import functools
 import io
 import re
+import signal
 import tempfile
 
 import jax
 import numpy as np
 
 from jaxckpt._cli import main
+from jaxckpt._cli.data import Data
 from jaxckpt.models import GPT2
 
 NEW = ["--layers", "1", "--width", "32", "--seq-len", "64", "--batch-size", "8", "--steps", "12"]
@@ -30,6 +32,17 @@ def run(*arguments):
 
 def train(*options):
     return run("train", "--log-every", "1", *options)
+
+
+def signal_at(monkeypatch, at, *numbers):
+    batch = Data.batch
+
+    def interrupted(self, step, size):
+        for number in numbers * (step == at):
+            signal.raise_signal(number)
+        return batch(self, step, size)
+
+    monkeypatch.setattr(Data, "batch", interrupted)
 
 
 def losses(status, printed):

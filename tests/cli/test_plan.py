@@ -1,12 +1,13 @@
 import re
 import sys
+import types
 
 import jax
 import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt._cli import losses, plan
+from jaxckpt._cli import fitting, losses, plan
 from jaxckpt._cli.largest import largest
 from jaxckpt._planner.devices import target
 from jaxckpt.models import FCN, BartConfig, DenseNet
@@ -62,6 +63,31 @@ def test_the_largest_batch_is_found_and_its_plan_is_saved():
     assert memory(compiled_step(jaxckpt.Plan.load("plan.json").apply(loss), *args)) <= budget
     with pytest.raises(jaxckpt.BudgetError):
         jaxckpt.plan(*make(planned + 1), budget=budget)
+
+
+def test_the_largest_batch_for_a_whole_step():
+    # The weights, their two moments and their gradients take 49,152 bytes.
+    status, printed = run("plan", "mine:make", "--memory", 20_000, "--largest-batch", 1)
+    assert status == 1 and "Largest batch: none" in printed and "the least possible" in printed
+    status, printed = run("plan", "mine:make", "--memory", "1MiB", "--largest-batch", 40)
+    assert status == 0 and "Largest batch: 40 or more" in printed, printed
+    assert re.search(r"It fits: .* on the device\nModelled time: .* a step", printed)
+
+
+def test_the_longest_context_is_searched_for_with_few_plans(monkeypatch):
+    tried = []
+
+    def plan_at(problem, size, args):
+        tried.append(size.length)
+        if size.length > 5000:
+            return jaxckpt.BudgetError("too long", size.length)
+        return types.SimpleNamespace(memory=1, host_memory=0, seconds=2.0, baseline_seconds=1.0)
+
+    monkeypatch.setattr(fitting, "_plan", plan_at)
+    status, printed = run("plan", "llama-3.1-8b", "--memory", "22GiB", "--longest-context")
+    assert status == 0 and "Longest context: 4,608 tokens" in printed, printed
+    assert "8,030,261,248 parameters, batch 1 x 4,608" in printed and "2,304 tokens/s" in printed
+    assert 5120 in tried and len(set(tried)) == len(tried) <= 8
 
 
 def test_auto_leaves_room_for_the_optimizer(monkeypatch, tmp_path):

@@ -6,25 +6,13 @@ import sys
 
 import pytest
 
-from jaxckpt._cli.data import Data
-from tests.cli.running import NEW, losses, train
+from tests.cli.running import NEW, losses, signal_at, train
 
 RUN = [*NEW, "--steps", "6", "--budget", "none"]
 
 
 def weights(folder):
     return (folder / "model.safetensors").read_bytes()
-
-
-def signal_at(monkeypatch, at, *numbers):
-    batch = Data.batch
-
-    def interrupted(self, step, size):
-        for number in numbers * (step == at):
-            signal.raise_signal(number)
-        return batch(self, step, size)
-
-    monkeypatch.setattr(Data, "batch", interrupted)
 
 
 @pytest.fixture(scope="module")
