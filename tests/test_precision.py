@@ -69,7 +69,7 @@ def test_steps_that_are_not_finite_leave_no_trace():
         scales.append(float(state.scale))
         assert state.last_finite == np.isfinite(g)
         if np.isfinite(g):
-            updates, inner_state = inner.update(grad, inner_state, expected)
+            updates, inner_state = jax.jit(inner.update)(grad, inner_state, expected)
             expected += updates
     np.testing.assert_allclose(w, expected, rtol=1e-6)
     assert scales == [8, 16, 16, 8, 4, 2, 2, 2, 4]
@@ -125,18 +125,21 @@ def test_small_fp16_gradients_survive_unscaling(master, given):
     np.testing.assert_allclose(updates, -1e-8, rtol=1e-3)
 
 
+INNER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
+inner_update = jax.jit(INNER.update)
+
+
 @pytest.mark.parametrize("gradient", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("master", ["float16", "bfloat16", "float32"])
 def test_any_mix_of_dtypes_follows_the_f32_optimizer(master, gradient):
-    inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
-    optimizer, w = precision.dynamic_loss_scale(inner), jnp.ones(4, master)
-    state, expected_state = optimizer.init(w), inner.init(jnp.ones(4))
+    optimizer, w = precision.dynamic_loss_scale(INNER), jnp.ones(4, master)
+    state, expected_state = optimizer.init(w), INNER.init(jnp.ones(4))
     first, update = state, jax.jit(optimizer.update)
     for g in (2.0**-20, jnp.inf, -(2.0**-19), 2.0**-21):
-        updates, state = update(jnp.full(4, g * state.scale, gradient), state, w)
+        updates, state = update(np.full(4, g * float(state.scale), gradient), state, w)
         expected = 0
         if g != jnp.inf:
-            expected, expected_state = inner.update(jnp.full(4, g), expected_state, jnp.ones(4))
+            expected, expected_state = inner_update(np.full(4, g), expected_state, jnp.ones(4))
         rtol = 3e-2 if "bfloat16" in (master, gradient) else 1e-4
-        np.testing.assert_allclose(updates.astype(jnp.float32), expected, rtol=rtol)
+        np.testing.assert_allclose(np.float32(updates), expected, rtol=rtol)
     assert jax.tree.map(jnp.result_type, state) == jax.tree.map(jnp.result_type, first)

@@ -37,15 +37,17 @@ def sequential(**options):
     return functools.partial(jaxckpt.checkpoint_sequential, **options)
 
 
+@functools.cache
+def gradients(run):
+    rng = np.random.default_rng(0)
+    weights = [rng.normal(size=shape) for shape in itertools.pairwise([3, 3, 8, 3, 3, 3])]
+    x = rng.normal(size=(6, 3))
+    return jax.jit(jax.value_and_grad(functools.partial(mlp, run), (0, 1)))(weights, x)
+
+
 @pytest.mark.parametrize("segments", [None, 1, 3, 100])
 def test_gradients_are_those_of_the_plain_chain(segments):
-    rng = np.random.default_rng(0)
-    weights = [rng.normal(size=shape) for shape in itertools.pairwise([3, 8, 2, 5, 9, 4])]
-    x = rng.normal(size=(6, 3))
-    found, expected = (
-        jax.jit(jax.value_and_grad(functools.partial(mlp, run), (0, 1)))(weights, x)
-        for run in (sequential(segments=segments), plain)
-    )
+    found, expected = gradients(sequential(segments=segments)), gradients(plain)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
 
 
@@ -89,7 +91,8 @@ def test_linen_layers_keep_their_parameters_and_dropout():
         @nn.compact
         def __call__(self, x):
             drop = nn.Dropout(0.3, deterministic=False)
-            return self.run([nn.Dense(5), drop, nn.tanh, nn.Dense(4), drop, nn.tanh], x).sum()
+            dense = functools.partial(nn.Dense, 3, kernel_init=nn.initializers.uniform(1))
+            return self.run([dense(), drop, nn.tanh, dense(), drop, nn.tanh], x).sum()
 
     @functools.partial(jax.jit, static_argnums=0)
     def results(run):

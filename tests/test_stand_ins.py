@@ -15,6 +15,7 @@ import jaxckpt
 from tests.checkpoint.compare import assert_same
 
 X = jnp.linspace(-1, 1, 12).reshape(3, 4)
+KEY = jax.random.key(1, impl="unsafe_rbg")  # It compiles faster than the default.
 # Ours, theirs, and our released names for their first arguments.
 PAIRS = {
     "checkpoint": (jaxckpt.checkpoint, jax.checkpoint, ()),
@@ -46,7 +47,7 @@ def test_the_other_names_reach_the_same_arguments():
     assert jaxckpt.while_loop(**named, max_steps=9) == 16
     assert jaxckpt.nnx.checkpoint(f=jnp.negative)(1.0) == -1
     named = {"query": X[None], "key": X[None] ** 2, "value": X[None] + 1}
-    assert_same(jaxckpt.layers.attention(**named), jax.nn.dot_product_attention(**named))
+    assert_same(*(jax.jit(f)(**named) for f in PAIRS["attention"][:2]))
 
 
 @pytest.mark.parametrize("unroll", [2, True])
@@ -84,8 +85,8 @@ class Curious(nn.Module):
     ids=["defaults", "variables", "rngs", "methods"],
 )
 def test_linen_hides_what_remat_hides(keywords):
-    rngs = {"dropout": jax.random.key(1), "noise": jax.random.key(2)}
-    params = Curious().init({"params": jax.random.key(0), **rngs}, X)["params"]
+    rngs = {"dropout": KEY, "noise": KEY}
+    params = {"Dense_0": {"kernel": X[:2].T, "bias": X[0, :2]}}
 
     def run(wrap):
         model = wrap(Curious, **keywords)()
@@ -95,13 +96,13 @@ def test_linen_hides_what_remat_hides(keywords):
             y, updates = model.apply(variables, X, rngs=rngs, mutable="losses")
             return y.sum() + model.apply({}, X + 1, rngs=rngs, method="other").sum(), updates
 
-        return jax.value_and_grad(loss, has_aux=True)(params)
+        return jax.jit(jax.value_and_grad(loss, has_aux=True))(params)
 
     assert_same(run(jaxckpt.linen.checkpoint), run(nn.remat))
 
 
 def test_linen_refuses_what_remat_refuses():
-    variables = nn.Dense(2).init(jax.random.key(0), X)
+    variables = {"params": {"kernel": X[:2].T, "bias": X[0, :2]}}
     with pytest.raises(errors.ScopeCollectionNotFound):
         jaxckpt.linen.checkpoint(nn.Dense, variables=False)(2).apply(variables, X)
     with pytest.raises(NotImplementedError, match="concrete=True"):

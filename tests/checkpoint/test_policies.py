@@ -1,6 +1,7 @@
 """What each policy keeps, seen in the residuals of the backward pass."""
 
 import dataclasses
+import functools
 import pickle
 import types
 import warnings
@@ -14,7 +15,7 @@ import jaxckpt
 from jaxckpt import checkpoint
 from jaxckpt._base.costs import flops
 from jaxckpt.policies import dots, dots_no_batch, everything, names, nothing, offload, smaller_than
-from tests.checkpoint.compare import assert_same
+from tests.checkpoint.compare import assert_same, identity
 
 STOCK = jax.checkpoint_policies
 SIZES = {"wide": 64, "narrow": 5, "batched": 7, "repeated": 15}
@@ -75,23 +76,28 @@ def test_what_is_kept(inner, policy, on_device, on_host):
     assert (kept(fun), kept(fun, "Host")) == (set(on_device.split()), set(on_host.split()))
 
 
-@pytest.mark.parametrize(
-    "policy", [dots, names("attn_*"), ~names("mlp"), offload(dots) | smaller_than(50)], ids=label
-)
-def test_gradients_do_not_depend_on_the_policy(policy):
+@functools.cache
+def gradients(wrap):
     def loss(x, *weights):
         def step(x, _):
             return jnp.sin(x) * lax.cond(x[0, 0] < 0, block, lambda *_: 1.0, x, *weights) / 9, None
 
         return lax.scan(step, x, length=2)[0].sum() + block(x, *weights)
 
-    assert_same(
-        *(jax.jit(jax.grad(f, (0, 1)))(*ARGS) for f in (checkpoint(loss, policy=policy), loss))
-    )
+    return jax.jit(jax.grad(wrap(loss), (0, 1)))(*ARGS)
+
+
+@pytest.mark.parametrize(
+    "policy", [dots, names("attn_*"), ~names("mlp"), offload(dots) | smaller_than(50)], ids=label
+)
+def test_gradients_do_not_depend_on_the_policy(policy):
+    assert_same(gradients(checkpoint(policy=policy)), gradients(identity))
 
 
 def test_offloading_works_eagerly():
-    assert_same(jax.grad(checkpoint(block, policy=offload(dots)))(*ARGS), jax.grad(block)(*ARGS))
+    assert_same(
+        jax.grad(checkpoint(block, policy=offload(dots)))(*ARGS), jax.jit(jax.grad(block))(*ARGS)
+    )
 
 
 def stored_by_a_stack(layer):

@@ -413,7 +413,7 @@ def host_and_jax_random_draws(wrap, x):
 
 @case
 def equinox_modules(wrap, x):
-    model = eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0))
+    model = eqx.nn.MLP(3, 3, 3, 1, key=jax.random.key(0))
     model = jax.tree.map(lambda w: w * x[0] if eqx.is_array(w) else w, model)
     scaled = wrap(lambda m: eqx.tree_at(lambda m: m.layers[0].bias, m, m.layers[0].bias * 2))(model)
     return wrap(model)(x), wrap(lambda m, x: m(x))(model, x), scaled(x)

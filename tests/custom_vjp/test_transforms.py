@@ -1,5 +1,7 @@
 """A layer's rule holds under every transform, and at every order."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -68,18 +70,26 @@ WRAPS = {
 }
 
 
-def assert_two_orders(f, wrap, hessian=True):
-    def derivatives(f):
-        def loss(x):
-            return jnp.sin(wrap(f)(x, jnp.cos(x))).sum()
+def derivatives(f, wrap, hessian):
+    def loss(x):
+        return jnp.sin(wrap(f)(x, jnp.cos(x))).sum()
 
+    def run():
         gradient = jax.grad(loss)
         found = [gradient(X), jax.grad(lambda x: gradient(x) @ X)(X)]
         return [*found, jax.jvp(gradient, (X,), (X,))[1]] if hessian else found
 
-    run = (lambda f: f()) if wrap is WRAPS["eager"] else (lambda f: jax.jit(f)())
-    expected = run(lambda: derivatives(lambda x, w: jnp.exp(x * w)))
-    assert_allclose(run(lambda: derivatives(f)), expected, rtol=1e-4, atol=1e-5)
+    return run() if wrap is WRAPS["eager"] else jax.jit(run)()
+
+
+@functools.cache
+def plain_derivatives(wrap):
+    return derivatives(lambda x, w: jnp.exp(x * w), wrap, True)
+
+
+def assert_two_orders(f, wrap, hessian=True):
+    found = derivatives(f, wrap, hessian)
+    assert_allclose(found, plain_derivatives(wrap)[: len(found)], rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("with_jvp", [False, True])

@@ -1,5 +1,7 @@
 """Comparisons that the layers' tests share."""
 
+import functools
+
 import jax
 import numpy as np
 from jax import numpy as jnp
@@ -18,13 +20,17 @@ def uniform(*shape, seed=0, dtype=np.float32):
 
 def value_and_vjp(fun, *args):
     """The result, and the gradients of a fixed random weighting of it."""
+    return _compiled_vjp(fun)(*args)
 
+
+@functools.lru_cache(maxsize=16)
+def _compiled_vjp(fun):
     @jax.jit
     def run(*args):
         out, pullback = jax.vjp(fun, *args)
         return out, pullback(jax.tree.map(lambda y: normal(*y.shape, seed=9, dtype=y.dtype), out))
 
-    return run(*args)
+    return run
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -59,7 +59,8 @@ def test_a_bias_of_minus_infinity_is_a_mask():
 
 def test_no_batch_axis_and_narrower_values():
     q, k, v = (x[0] for x in qkv())
-    assert_close(attention(q * 100, k, v[..., :2]), plain(q * 100, k, v)[..., :2], 1e-4)
+    found = jax.jit(attention)(q * 100, k, v[..., :2])
+    assert_close(found, jax.jit(plain)(q * 100, k, v)[..., :2], 1e-4)
 
 
 @pytest.mark.parametrize("sizes", [(0, 3), (3, 0)])
@@ -110,16 +111,18 @@ def test_cudnn_gets_every_option(monkeypatch):
     args = *qkv(), normal(7, 7), uniform(7, 7) < 0.9
     options = {"is_causal": True, "scale": 0.3, "local_window_size": 2, "return_residual": True}
     options |= {"query_seq_lengths": LENGTHS, "key_value_seq_lengths": LENGTHS + 1}
-    assert_close(attention(*args, implementation="cudnn", **options), plain(*args, **options))
+    ours = functools.partial(attention, implementation="cudnn")
+    assert_close(*(jax.jit(functools.partial(f, **options))(*args) for f in (ours, plain)))
     assert asked == ["cudnn"]
 
 
 def test_the_residual_is_jaxs():
     options = {"query_seq_lengths": LENGTHS, "mask": np.tri(7, k=-1, dtype=bool)}
-    found = [f(*qkv(), return_residual=True, **options)[1] for f in (attention, plain)]
+    options["return_residual"] = True
+    found = [jax.jit(functools.partial(f, **options))(*qkv())[1] for f in (attention, plain)]
     np.testing.assert_allclose(*found, rtol=1e-5, atol=1e-6, strict=True)
-    grads = jax.grad(lambda q: attention(q, q, q, return_residual=True)[1].sum())(qkv()[0])
-    assert not grads.any()
+    grad = jax.grad(lambda q: attention(q, q, q, return_residual=True)[1].sum())
+    assert not np.any(jax.jit(grad)(qkv()[0]))
 
 
 @pytest.mark.parametrize(

@@ -69,17 +69,22 @@ def test_no_tokens_give_zero(labels):
     assert_same(loss, lambda h, k: jnp.float32(0), HIDDEN[: len(labels)], KERNEL, tolerance=0)
 
 
-@pytest.mark.parametrize("label", [5, -1])
-def test_a_label_out_of_range_gives_nan(label):
+def test_a_label_out_of_range_gives_nan():
     step = jax.jit(jax.value_and_grad(linear_cross_entropy, 1))
-    loss, grad = step(HIDDEN, KERNEL, np.array([0, 1, label, 2, 3, 4]))
-    assert np.isnan(loss) and np.isnan(grad).all()
+    for label in (5, -1):
+        loss, grad = step(HIDDEN, KERNEL, np.array([0, 1, label, 2, 3, 4]))
+        assert np.isnan(loss) and np.isnan(grad).all()
+
+
+def test_under_jax_checkpoint():
+    ours = jax.checkpoint(lambda h, k: linear_cross_entropy(h, k, LABELS, chunk_size=2))
+    assert_same(ours, lambda h, k: plain.linear_cross_entropy(h, k, LABELS), HIDDEN, KERNEL)
 
 
 def test_small_label_dtypes_do_not_wrap():
     labels, kernel = np.array([156, 255, 0, 1, 2, 3], np.uint8), normal(4, 300)
-    expected = plain.linear_cross_entropy(HIDDEN, kernel, labels.astype(int))
-    assert_close(linear_cross_entropy(HIDDEN, kernel, labels), expected)
+    expected = jax.jit(plain.linear_cross_entropy)(HIDDEN, kernel, labels.astype(int))
+    assert_close(jax.jit(linear_cross_entropy)(HIDDEN, kernel, labels), expected)
 
 
 def test_float16_keeps_small_gradients_for_a_scaled_loss():

@@ -10,7 +10,7 @@ from tests.layers.checks import assert_same, dense_layers, gradient_memory, norm
 X, LAYERS = normal(2, 4, 5, 3), dense_layers(3, 2)
 
 
-@pytest.mark.parametrize("layers", [LAYERS, dense_layers(3, 3, bottleneck=None, size=2), []])
+@pytest.mark.parametrize("layers", [LAYERS, dense_layers(3, 2, bottleneck=None, size=2), []])
 def test_training_matches_autodiff(layers):
     assert_same(dense_block, plain.dense_block, X, layers)
 

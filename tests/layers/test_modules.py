@@ -17,6 +17,7 @@ JOINED = np.concatenate(PIECES, -1)
 IMAGES = normal(2, 4, 4, 3)
 
 
+@jax.jit
 def summed_loss(logits):
     return optax.softmax_cross_entropy_with_integer_labels(logits, LABELS).sum()
 
@@ -26,7 +27,8 @@ def test_linen_modules_have_the_parameters_of_dense(options):
     logits, variables = nn.Dense(5, **options).init_with_output(KEY, JOINED)
     concat, head = our_linen.ConcatLinear(5, **options), our_linen.LinearCrossEntropy(5, **options)
     assert_close(concat.init_with_output(KEY, PIECES), (logits, variables))
-    assert_close(head.apply(variables, JOINED, LABELS, reduction="sum"), summed_loss(logits))
+    loss = jax.jit(lambda v: head.apply(v, JOINED, LABELS, reduction="sum"))(variables)
+    assert_close(loss, summed_loss(logits))
 
 
 @pytest.mark.parametrize("options", [{"bias_init": nn.initializers.normal(1)}, {"use_bias": False}])
@@ -36,7 +38,8 @@ def test_nnx_modules_have_the_parameters_of_linear(options):
         for module in (nnx.Linear, our_nnx.ConcatLinear, our_nnx.LinearCrossEntropy)
     )
     assert_close(concat(PIECES), linear(JOINED))
-    assert_close(head(JOINED, LABELS, reduction="sum"), summed_loss(linear(JOINED)))
+    loss = nnx.jit(lambda head: head(JOINED, LABELS, reduction="sum"))(head)
+    assert_close(loss, summed_loss(linear(JOINED)))
 
 
 def test_dtype_is_that_of_the_computation():
@@ -64,7 +67,8 @@ def test_linen_dense_block_matches_flax_layers(train):
 
 
 def test_nnx_dense_block_follows_train_and_eval():
-    block = our_nnx.DenseBlock(3, 2, 2, momentum=0.0, rngs=nnx.Rngs(0))
+    rngs = nnx.Rngs(jax.random.key(0, impl="unsafe_rbg"))  # It compiles faster than the default.
+    block = our_nnx.DenseBlock(3, 2, 2, momentum=0.0, rngs=rngs)
     trained = nnx.jit(lambda m: m(IMAGES))(block)
     assert_close(block.layers[1][0].var[...], trained[..., :5].var((0, 1, 2)))
     viewed = nnx.view(block, use_running_average=True)(IMAGES[:1])

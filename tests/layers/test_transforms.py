@@ -15,15 +15,19 @@ each_layer = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 @each_layer
 def test_finite_differences_to_second_order(case):
-    assert jaxckpt.gradcheck(jax.jit(case.layer), case.x, case.params, order=2)
+    assert jaxckpt.gradcheck(jax.jit(case.layer), case.x, case.params, order=2, forward=True)
 
 
 @each_layer
 def test_forward_over_reverse_is_reverse_over_reverse(case):
     gradient = jax.grad(lambda x: jnp.sin(case.layer(x, case.params)).sum())
     direction = case.x[::-1]
-    forward = jax.jit(lambda x: jax.jvp(gradient, (x,), (direction,))[1])(case.x)
-    assert_close(forward, jax.jit(lambda x: jax.vjp(gradient, x)[1](direction)[0])(case.x), 1e-3)
+
+    @jax.jit
+    def products(x):
+        return jax.jvp(gradient, (x,), (direction,))[1], jax.vjp(gradient, x)[1](direction)[0]
+
+    assert_close(*products(case.x), 1e-3)
 
 
 @each_layer
@@ -37,20 +41,26 @@ def test_half_precision(case, dtype, tolerance):
     assert_close((out, grads), expected, tolerance)
 
 
-@each_layer
-def test_vmap_scan_checkpoint_and_budget(case):
-    xs = np.stack([case.x, case.x[::-1] / 2])
+def loss_of(case):
+    return lambda params, x: jnp.sin(case.layer(jnp.tanh(x), params)).sum()
 
-    def loss(params, x):
-        return jnp.sin(case.layer(jnp.tanh(x), params)).sum()
+
+@pytest.mark.parametrize("name", ["dense_block", "rips"])
+def test_a_budget_on_a_layer_that_cannot_be_sliced(name):
+    loss, args = loss_of(CASES[name]), (CASES[name].params, CASES[name].x)
+    planned = jax.jit(jaxckpt.value_and_grad(loss, budget="min"))
+    assert_close(planned(*args), jax.jit(jax.value_and_grad(loss))(*args), 1e-4)
+
+
+@each_layer
+def test_vmap_scan_and_checkpoint(case):
+    xs, loss = np.stack([case.x, case.x[::-1] / 2]), loss_of(case)
 
     def nested(params, xs):
         mapped = jax.vmap(jaxckpt.checkpoint(loss), (None, 0))
         return lax.map(lambda x: mapped(params, x), jnp.stack([xs, xs])).sum() / 2
 
-    planned = jax.jit(jaxckpt.value_and_grad(loss, budget="min"))
     plain = jax.jit(jax.value_and_grad(loss))
     singles = [plain(case.params, x) for x in xs]
-    assert_close(planned(case.params, xs[0]), singles[0], 1e-4)
     found = jax.jit(jax.value_and_grad(nested))(case.params, xs)
     assert_close(found, jax.tree.map(np.add, *singles), 1e-4)

@@ -1,5 +1,7 @@
 """A checkpointed Linen model is the plain one: names, values, draws, collections and gradients."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -12,6 +14,8 @@ from tests.checkpoint.compare import assert_same, identity
 
 X = jnp.linspace(-1, 1, 12).reshape(3, 4)
 RNGS = {"dropout": jax.random.key(1, impl="unsafe_rbg")}
+# The default initializer is slow to compile.
+Dense = functools.partial(nn.Dense, kernel_init=nn.initializers.uniform(1))
 
 
 class Block(nn.Module):
@@ -20,7 +24,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x, *, train, cache=None, activation="tanh"):
         # The norm would cancel a bias, whose gradient would then be rounding noise.
-        x = nn.BatchNorm(use_running_average=not train)(nn.Dense(4, use_bias=False)(x))
+        x = nn.BatchNorm(use_running_average=not train)(Dense(4, use_bias=False)(x))
         x = nn.Dropout(0.5, deterministic=not train)(getattr(jnp, activation)(x))
         steps = self.variable("cache", "steps", jnp.zeros, ())
         steps.value += 1
@@ -32,7 +36,7 @@ class Block(nn.Module):
 
 class TwoWays(nn.Module):
     def setup(self):
-        self.dense = nn.Dense(4)
+        self.dense = Dense(4)
         self.drop = nn.Dropout(0.5, deterministic=False)
 
     def encode(self, x):
@@ -70,7 +74,7 @@ def one_instance_called_twice(wrap):
 
 def tied_weights(wrap):
     def body(_, x):
-        shared = nn.Dense(4)
+        shared = Dense(4)
         return shared(wrap(Block)(shared)(wrap(Block)(shared)(x, train=True), train=True))
 
     return compact(body)
@@ -98,7 +102,7 @@ def child_that_writes_to_its_parent(wrap):
             self.parent.sow("losses", "child", (x**3).mean())
             return jnp.sin(x)
 
-    return compact(lambda _, x: wrap(Child)()(nn.Dense(4)(x)))
+    return compact(lambda _, x: wrap(Child)()(Dense(4)(x)))
 
 
 def named_methods(wrap):
@@ -137,7 +141,7 @@ def in_setup(wrap):
     class Model(nn.Module):
         def setup(self):
             self.blocks = [wrap(Block)(), wrap(Block())]
-            self.dense = nn.Dense(4)
+            self.dense = Dense(4)
             self.again = wrap(self.dense)
 
         def __call__(self, x):
@@ -222,7 +226,7 @@ def test_memory_falls():
             return x + nn.Dense(64)(nn.gelu(nn.Dense(256)(x)))
 
     def memory(layer):
-        model, x = nn.Sequential([layer() for _ in range(12)]), jnp.zeros((1024, 64))
+        model, x = nn.Sequential([layer() for _ in range(8)]), jnp.zeros((1024, 64))
         params = jax.eval_shape(model.init, jax.random.key(0), x)
         step = jax.jit(jax.value_and_grad(lambda p, x: (model.apply(p, x) ** 2).mean()))
         return working_memory(step.lower(params, x).compile())

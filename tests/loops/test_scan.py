@@ -26,10 +26,10 @@ def inputs(length):
 
 def rnn(scan, w, h, xs):
     def step(carry, x):
-        h = jnp.tanh(carry["h"] @ w + x["value"] * jax.random.uniform(x["key"]))
+        h = jnp.tanh(carry["h"] @ w + x["value"] * jax.random.key_data(x["key"])[0] / 50)
         return {"h": h, "steps": carry["steps"] + 1}, (h * x["index"] / 10, None, carry["steps"])
 
-    keys = jax.random.split(jax.random.key(0, impl="unsafe_rbg"), len(xs))
+    keys = jax.random.wrap_key_data(np.arange(2 * len(xs), dtype=np.uint32).reshape(-1, 2))
     xs = {"value": xs, "key": keys, "index": np.arange(len(xs))}
     carry, ys = scan(step, {"h": h, "steps": 0}, xs)
     return carry["h"].sum() + (ys[0] ** 2).sum(), (carry, ys)

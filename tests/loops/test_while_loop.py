@@ -154,14 +154,16 @@ def test_infinite_derivatives_that_are_not_needed_stay_out(derivative):
 
 @pytest.mark.parametrize("around", [jax.checkpoint, jaxckpt.checkpoint, lambda f: f])
 def test_inside_a_scan_with_a_key_in_the_carry(around):
+    key = jax.random.key(0, impl="unsafe_rbg")  # It compiles faster than the default.
+
     def loss(loop, w):
         def body(c):
-            key, subkey = jax.random.split(c[1])
-            return c[0] + 1, key, jnp.sin(w * c[2]) + jax.random.uniform(subkey)
+            new = jax.random.fold_in(c[1], c[0])
+            return c[0] + 1, new, jnp.sin(w * c[2]) + jax.random.key_data(new)[0] % 7
 
         # One loop does not depend on the scan's carry, and JAX moves it out of the scan.
         def step(x, _):
-            return sum(loop(body, (0, jax.random.key(0), start))[2] for start in (x, w)), None
+            return sum(loop(body, (0, key, start))[2] for start in (x, w)), None
 
         return lax.scan(around(step), w, length=2)[0]
 

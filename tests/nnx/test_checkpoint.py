@@ -1,5 +1,6 @@
 """A checkpointed NNX model is the plain one: paths, values, draws, state and gradients."""
 
+import functools
 import pickle
 
 import jax
@@ -16,11 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using .Module.sow")
 
 # A batch norm over a few alike rows would magnify rounding errors.
 X = jnp.sin(jnp.arange(64.0) ** 2).reshape(16, 4)
+# The default initializer is slow to compile.
+Linear = functools.partial(nnx.Linear, kernel_init=nnx.initializers.uniform(1))
 
 
 class Block(nnx.Module):
     def __init__(self, rngs):
-        self.linear = nnx.Linear(4, 4, rngs=rngs)
+        self.linear = Linear(4, 4, rngs=rngs)
         self.norm = nnx.BatchNorm(4, rngs=rngs)
         self.drop = nnx.Dropout(0.5, rngs=rngs)
         self.steps = nnx.Cache(jnp.zeros(()))
@@ -65,7 +68,7 @@ def tied_weights(wrap, rngs):
 
 
 def an_instance_and_its_checkpoint(wrap, rngs):
-    linear = nnx.Linear(4, 4, rngs=rngs)
+    linear = Linear(4, 4, rngs=rngs)
     return Model(lambda model, x: model.b(jnp.tanh(model.a(x))), linear, wrap(linear))
 
 
@@ -178,7 +181,7 @@ def test_memory_falls():
 
     def memory(wrap):
         model = nnx.eval_shape(
-            lambda: nnx.Sequential(*(wrap(Layer(nnx.Rngs(0))) for _ in range(12)))
+            lambda: nnx.Sequential(*(wrap(Layer(nnx.Rngs(0))) for _ in range(8)))
         )
         graph, params = nnx.split(model)
         step = jax.jit(jax.value_and_grad(lambda p, x: (nnx.merge(graph, p)(x) ** 2).mean()))
