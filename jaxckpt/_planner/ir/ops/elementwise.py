@@ -61,6 +61,7 @@ RULES = {
     "convert_element_type": _CHEAP.but(additive=FIRST, exact=_loses_nothing),
     "div": _COSTLY.but(additive=FIRST),
     "mul": _CHEAP.but(multiplicative=True),
+    "layout_constraint": Rule(_EVERY_AXIS, additive=ALL),
     # The front end gives each operand a barrier of its own.
     "optimization_barrier": Rule(_EVERY_AXIS, mergeable=True, additive=ALL),
     "random_bits": Rule(_keys, mergeable=True),
