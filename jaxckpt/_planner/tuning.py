@@ -86,12 +86,24 @@ STRIDE_RATIO = 1.3
 SMALLEST_GROUP = 16
 # Segmentations of an inner loop that an outer one combines with its own.
 MOST_INNER_SEGMENTATIONS = 6
+# Copies of a body multiply where loops nest, so there a level must have this many groups or more.
+NESTED_RADIX = 8
+# Running the last of this many groups again adds under 1% to a loop's cost.
+MANY_GROUPS = 30
 # The steps that a while loop is taken to run, as iterative solvers do. It only weighs its cost.
 ASSUMED_TRIPS = 16
 # A body of this many blocks is a model of its own, and is solved as a chain. One layer has fewer.
 CHAINED_BLOCKS = 4
 # The schedules of such a chain that its loop is tried with.
 MOST_CHAINED = 8
+# A scan runs in stretches only if it stacks more than this many carries: it keeps a few anyway.
+STRETCHED_CARRIES = 4
+# The shares of its largest stacked value, above which a stretch takes in what is next to it.
+STRETCHED_SHARES = (1, 1 / 4, 1 / 16, 1 / 64, 0)
+# A stretch must leave this many times fewer bytes whole than none would, or than a smaller one.
+STRETCH_GAIN = 1.5
+# The values of a short stretch take this share of the memory that no stretch can avoid.
+SHORT_STRETCH = 1 / 4
 
 # The chain.
 

@@ -7,7 +7,7 @@ with its transpose, as a scan is: what one passes to the other is then the sched
 import abc
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.core import ShapedArray
@@ -29,6 +29,7 @@ from jaxckpt._planner.ir.graph import (
     Ports,
 )
 
+T = TypeVar("T")
 # For each value, the nodes that read it. -1 stands for whoever reads the body's results.
 Readers = dict[int, set[int]]
 _MESH_SETTINGS = ("mesh", "newly_manual_axes", "check_vma")
@@ -92,7 +93,7 @@ class ControlFlow(Inliner, abc.ABC):
 
         there = ports(public, (part.outputs for part in parts))
         back = ports(b.outs, (part.gradients for part in parts)) if b else NO_PORTS
-        loop = Loop(1, False, _merged(parts), there, back, self._value(None), COND, tuple(parts))
+        loop = Loop(1, False, merged(parts), there, back, self._value(None), COND, tuple(parts))
         self._install(forward, backward, loop)
 
     def _open_while(self, n: int) -> None:
@@ -114,7 +115,7 @@ class ControlFlow(Inliner, abc.ABC):
         ports = Ports(tuple(Carry(*each) for each in ends), (), (), parts[0].outputs)
         trips, residuals = tuning.ASSUMED_TRIPS, self._value(None)
         self._graph.nodes[n] = dataclasses.replace(node, flops=node.flops * trips)
-        loop = Loop(trips, False, _merged(parts), ports, NO_PORTS, residuals, WHILE, tuple(parts))
+        loop = Loop(trips, False, merged(parts), ports, NO_PORTS, residuals, WHILE, tuple(parts))
         self._install(n, None, loop)
 
     def _open_shard_map(self, forward: int, backward: int | None, readers: Readers) -> None:
@@ -138,7 +139,7 @@ class ControlFlow(Inliner, abc.ABC):
             body = self._body(scope, boundary, [*there.ys.values()], [y for _, y in back.ys])
             return Loop(1, False, body, there.ports(), back, self._value(None), SHARD_MAP)
 
-        self._install(forward, backward, _on_each_device(f.params, flatten))
+        self._install(forward, backward, on_each_device(f.params, flatten))
 
     def _shards(self, scope: Scope, node: Node, known: dict[Any, int]) -> "_Shards":
         """Flattens the body of a `shard_map`. `known` has the shards of values, by their specs."""
@@ -151,6 +152,14 @@ class ControlFlow(Inliner, abc.ABC):
         results = self._call(scope, body, [xs[x] for x in operands], node.origin)
         ys = zip(zip(node.outs, node.params["out_specs"], strict=True), results, strict=True)
         return _Shards(xs, dict(ys))
+
+    def _sunk(self, scope: Scope, v: int) -> int:
+        """A copy inside a loop of a broadcast that JAX has hoisted, and so would store."""
+        producer = self._producers.get(v)
+        if producer is None or producer.op != "broadcast_in_dim":
+            return v
+        copy = dataclasses.replace(producer, ins=tuple(self._sunk(scope, u) for u in producer.ins))
+        return self._add(scope, copy, [self.avals[v]])[0]
 
     def _install(self, forward: int, backward: int | None, loop: Loop) -> None:
         """Replaces a node, and its transpose if it has one, with the directions of a loop."""
@@ -201,11 +210,12 @@ class _Shards(NamedTuple):
         return Ports((), xs, ys, specs=tuple(spec for side in self for _, spec in side))
 
 
-def _merged(parts: Sequence[Body]) -> Body:
+def merged(parts: Sequence[Body]) -> Body:
+    """The body that has all the nodes and results of a loop's parts."""
     return Body(*(sum(field, ()) for field in zip(*parts, strict=True)))
 
 
-def _on_each_device(params: Any, function: Callable[[], Loop]) -> Loop:
+def on_each_device(params: Any, function: Callable[[], T]) -> T:
     """Calls a function under a `shard_map`'s axes, which rewriting its equations may need."""
     found = []
     jax.eval_shape(shard_map_like(params, lambda: found.append(function()), (), None))

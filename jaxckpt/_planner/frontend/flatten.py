@@ -9,8 +9,9 @@ from jax.ref import AbstractRef
 
 from jaxckpt._base.compat import scan_arity
 from jaxckpt._planner.frontend import pairs
-from jaxckpt._planner.frontend.control import ControlFlow, Readers
+from jaxckpt._planner.frontend.control import Readers
 from jaxckpt._planner.frontend.inline import Scope
+from jaxckpt._planner.frontend.stretches import Stretching
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import (
     COND,
@@ -26,7 +27,7 @@ from jaxckpt._planner.ir.graph import (
 )
 
 
-class Flattener(ControlFlow):
+class Flattener(Stretching):
     """Builds the `graph` of a jaxpr from (*inputs, cotangent) to (*outputs, *gradients)."""
 
     def __init__(self, step: Jaxpr, outputs: int, *, released: bool = False) -> None:
@@ -47,13 +48,15 @@ class Flattener(ControlFlow):
             scope.nodes, forward, results = halves
         body = self._body(scope, forward, results[:outputs], results[outputs:])
         *inputs, cotangent = (self._read(env, var) for var in step.invars)
-        self.graph = dataclasses.replace(
+        self._graph = dataclasses.replace(
             self._graph,
             step=body,
             inputs=tuple(inputs),
             cotangent=cotangent,
             external=self._external(body),
         )
+        forms = tuple(self._in_stretches(body)) if self._opens_control_flow else ()
+        self.graph = dataclasses.replace(self._graph, forms=forms)
 
     def _copy(self, node: Node) -> int:
         """Adds a node that is merged with no other, and returns its number."""
@@ -216,11 +219,3 @@ class Flattener(ControlFlow):
         nodes[n] = dataclasses.replace(cast, ins=(), outs=())
         self._producers[cast.outs[0]] = scan
         return cast.outs[0], self._cast(scope, cast, one)
-
-    def _sunk(self, scope: Scope, v: int) -> int:
-        """A copy inside a loop of a broadcast that JAX has hoisted, and so would store."""
-        producer = self._producers.get(v)
-        if producer is None or producer.op != "broadcast_in_dim":
-            return v
-        copy = dataclasses.replace(producer, ins=tuple(self._sunk(scope, u) for u in producer.ins))
-        return self._add(scope, copy, [self.avals[v]])[0]

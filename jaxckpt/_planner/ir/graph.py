@@ -80,6 +80,14 @@ class Body(NamedTuple):
     gradients: tuple[int, ...]
 
 
+class Form(NamedTuple):
+    """Other nodes that give the step's results, and avoid stacking up to `stacked` bytes."""
+
+    name: str
+    step: Body
+    stacked: int
+
+
 class Carry(NamedTuple):
     """A value that a loop carries: before it, at both ends of its body, and after it."""
 
@@ -193,6 +201,7 @@ class Graph:
             become them in place.
         partial_sums: Within a slice, the values that are only ever added to a sum.
         wide: Within a slice, the half-precision parts of sums that are computed in float32.
+        forms: Other ways to compute the step. A schedule runs the nodes of `step`, or of one form.
         locate: Gives a node's place in the user's code, as "file.py:line".
     """
 
@@ -206,6 +215,7 @@ class Graph:
     external: frozenset[int] = frozenset()
     partial_sums: frozenset[int] = frozenset()
     wide: frozenset[int] = frozenset()
+    forms: tuple[Form, ...] = ()
     locate: Callable[[Node], str] = lambda node: "an unknown line"
     _shared: dict[int, int] = dataclasses.field(default_factory=dict, repr=False)
 
@@ -221,8 +231,21 @@ class Graph:
     def producers(self) -> dict[int, int]:
         """The node that writes each value. Slices share it with their graph."""
         if not self._shared:
-            self._shared.update((v, n) for n, node in enumerate(self.nodes) for v in node.outs)
+            # The step's own nodes come first, and win over those of its other forms.
+            numbered = reversed(list(enumerate(self.nodes)))
+            self._shared.update((v, n) for n, node in numbered for v in node.outs)
         return self._shared
+
+    def in_form(self, form: Form) -> "Graph":
+        """The graph with one of its other forms as its step."""
+        nodes = self.descend((*form.step.forward, *form.step.backward))
+        producers = self.producers | {v: n for n in nodes for v in self.nodes[n].outs}
+        return dataclasses.replace(self, step=form.step, forms=(), _shared=producers)
+
+    @property
+    def steps(self) -> tuple[Body, ...]:
+        """The step in each of its forms."""
+        return self.step, *(form.step for form in self.forms)
 
     def remember(self, compute: Callable[[], T], *key: Any) -> T:
         """`compute()`, once for each `key`. Steps are compared by identity, as hashing is slow."""

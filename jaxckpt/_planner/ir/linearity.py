@@ -46,7 +46,8 @@ def cotangents(graph: Graph) -> set[int]:
     """The values that depend on the loss's cotangent."""
 
     def find() -> set[int]:
-        return dependents(list(relations(graph, graph.step.backward)), [graph.cotangent])
+        nodes = dict.fromkeys(n for step in graph.steps for n in step.backward)
+        return dependents(list(relations(graph, nodes)), [graph.cotangent])
 
     return graph.remember(find, "cotangents")
 

@@ -36,7 +36,15 @@ def unbeaten(candidates: list[Candidate], tolerance: float) -> list[Candidate]:
 
 
 def all_candidates(graph: Graph, settings: Settings) -> list[Candidate]:
-    """The candidates of every scheme that the step allows."""
+    """The candidates of every scheme that the step allows, in each of its forms."""
+    found = _schemes(graph, settings)
+    for form in (form for form in graph.forms if form.stacked >= settings.smallest):
+        others = _schemes(graph.in_form(form), settings)
+        found += (each._replace(scheme=f"{each.scheme}, in {form.name}") for each in others)
+    return found
+
+
+def _schemes(graph: Graph, settings: Settings) -> list[Candidate]:
     scheme = _scheme(graph, settings)
     found = _sized(graph, scheme, settings) if scheme else solved(graph, graph.step, settings)
     if settings.microbatches and (

@@ -292,12 +292,13 @@ class BlockSolver:
                 yield (Segment(length, solver.run(count=count)),)
             return
         size = sum(1 for _ in graph.descend((*body.forward, *body.backward)))
+        depth = {"nests": solver._has_pairs, "nested": self.carried is not None}
         for count, level in solver._body_levels(body, chain_only=node.loop.kind != SCAN):
             plain = None
             if thorough and not node.effectful:
                 plain = solver.run(count=count), solver.run(solver.leaving, count)
             if node.loop.kind == SCAN:
-                yield from segmentations(length, level, plain, size, nests=solver._has_pairs)
+                yield from segmentations(length, level, plain, size, **depth)
                 continue
             yield from ((Segment(1, each.forward, each.backward),) for each in level)
             for each in level if plain else ():

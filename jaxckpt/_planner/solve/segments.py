@@ -16,6 +16,7 @@ from jaxckpt._planner.costs.model import CostModel
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.schedule import Segment, Steps
 from jaxckpt._planner.solve.chain import Option, undominated
+from jaxckpt._planner.solve.regions import slice_size
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ def segmentations(
     body_nodes: int,
     *,
     nests: bool = False,
+    nested: bool = False,
 ) -> Iterator[tuple[Segment, ...]]:
     """Candidate segments for a loop.
 
@@ -45,9 +47,10 @@ def segmentations(
             step may run only once.
         body_nodes: The size of the body.
         nests: Whether it has loops with residuals, which only running a step again does without.
+        nested: Whether the loop is inside another, each of whose segments has a copy of it.
     """
     yield from ((Segment(length, *body[:2]),) for body in bodies)
-    for large, small in itertools.pairwise(bodies):
+    for large, small in itertools.pairwise(bodies) if not (nests or nested) else ():
         for count in sorted({length * i // tuning.MIXES for i in range(1, tuning.MIXES)} - {0}):
             yield Segment(count, *small[:2]), Segment(length - count, *large[:2])
     if plain is None:
@@ -61,7 +64,10 @@ def segmentations(
         strides.add((math.ceil(stride),))
     for levels in range(2, depth + 1):
         radix = math.ceil(length ** (1 / (levels + 1)))
-        strides.add(tuple(radix**level for level in range(levels, 0, -1)))
+        if radix >= tuning.NESTED_RADIX or not (nests or nested):
+            strides.add(tuple(radix**level for level in range(levels, 0, -1)))
+    # A size near each that divides the steps leaves no shorter group to compile.
+    strides |= {(slice_size(length, length / sizes[0]),) for sizes in strides if len(sizes) == 1}
     for sizes in sorted(strides):
         if length > sizes[0] and (nests or length <= tuning.SMALLEST_GROUP * sizes[0] ** 2):
             yield from (_nested(length, sizes, body, plain) for body in bodies)
@@ -70,11 +76,17 @@ def segmentations(
 def _nested(
     length: int, strides: Sequence[int], body: Strategy, plain: tuple[Steps, Steps]
 ) -> tuple[Segment, ...]:
-    """Groups of `strides[0]` steps. The last is saved at once, as its turn comes first."""
+    """Groups of `strides[0]` steps. The last is saved at once, as its turn comes first.
+
+    If it is one of many, that saves too little to be worth two more copies of the body.
+    """
     if not strides:
         return (Segment(length, body.forward, body.backward),)
     groups = (length - 1) // strides[0]
-    last = _nested(length - groups * strides[0], strides[1:], body, plain)
+    if groups >= tuning.MANY_GROUPS and length % strides[0] == 0:
+        groups += 1
+    rest = length - groups * strides[0]
+    last = _nested(rest, strides[1:], body, plain) if rest else ()
     if not groups:
         return last
     again = _nested(strides[0], strides[1:], body._replace(forward=body.last), (plain[1], plain[1]))

@@ -29,7 +29,8 @@ _STRUCTURAL = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "convert_e
 
 def fingerprint(graph: ir.Graph, written: Jaxpr) -> str:
     """The hash of a graph, and of the outline of the jaxpr that it came from."""
-    nodes = [graph.nodes[n] for n in graph.descend((*graph.step.forward, *graph.step.backward))]
+    listed = (n for step in graph.steps for n in (*step.forward, *step.backward))
+    nodes = [graph.nodes[n] for n in graph.descend(listed)]
     used = sorted({v for node in nodes for v in (*node.ins, *node.outs)})
     rows = [
         (n.op, n.ins, n.outs, n.settings, _flops(n.eqn), n.effectful, n.loop and _loop(n.loop))

@@ -1,0 +1,191 @@
+"""Finding the nodes that can run with a scan, on one stretch of its steps at a time.
+
+A selective scan reads and writes far more at each step than what is around it. Those values need
+never be whole if the nodes that make and use them run on a few steps at once, just before and after
+the scan does. The time axis is followed from the scan's stacked values, through all that are above
+some size. Nodes that would need a later step, or a sum over all steps, stay outside. Of a few
+sizes, the one that leaves the fewest bytes whole wins. Each costs a walk over the nodes in reach.
+"""
+
+import collections
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from jaxckpt._planner import tuning
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import SCAN, Body, Graph, Loop
+
+
+class Cut(NamedTuple):
+    """The time axis of each of a node's values: None if it is whole, or `SUM` for a total."""
+
+    ins: tuple[tuple[int, int | None], ...]
+    outs: dict[int, int | None]
+
+
+class Stretch(NamedTuple):
+    """Nodes of both halves of a body that run on one stretch at a time.
+
+    Attributes:
+        cuts: The nodes, the directions of their scans included.
+        public: What they make in stretches that must be put together.
+        whole: The bytes that are read or written in stretches, and still exist whole.
+        stacked: The bytes that the scans stack when they run alone.
+    """
+
+    cuts: dict[int, Cut]
+    public: set[int]
+    whole: int
+    stacked: int
+
+
+def _is_cut(axis: int | None) -> bool:
+    return axis is not None and axis != ops.SUM
+
+
+def _is_better(larger: Stretch, smaller: Stretch) -> bool:
+    """Whether more nodes leave a clearly smaller share of the bytes whole."""
+    return tuning.STRETCH_GAIN * larger.whole * smaller.stacked < smaller.whole * larger.stacked
+
+
+class Stretches:
+    """The stretches of one body."""
+
+    def __init__(self, graph: Graph, body: Body) -> None:
+        self._graph, self._body = graph, body
+        self._made: dict[int, int] = {}
+        self._readers = collections.defaultdict[int, list[int]](list)
+        for n in (*body.forward, *body.backward):
+            self._made.update(dict.fromkeys(graph.nodes[n].outs, n))
+            for v in graph.nodes[n].ins:
+                self._readers[v].append(n)
+        self._places = {n: i for half in body[:2] for i, n in enumerate(half)}
+
+    def around(self, scan: int, others: Collection[int] = ()) -> Stretch | None:
+        """The best stretch for a scan's forward node, if any is worth it. `others` may join it."""
+        graph, loop = self._graph, self._loop(scan)
+        sizes = [graph.sizes[v] for v in self._stacks(scan)]
+        carried = sum(graph.sizes[carry.enter] for carry in loop.forward.carries)
+        if sum(sizes) <= tuning.STRETCHED_CARRIES * carried or graph.nodes[scan].effectful:
+            return None
+        best = None
+        for share in tuning.STRETCHED_SHARES:
+            found = self._above(scan, share * max(sizes), set(others))
+            if found and found.whole * tuning.STRETCH_GAIN <= found.stacked:
+                best = found if best is None or _is_better(found, best) else best
+        return best
+
+    def passes(self, cuts: dict[int, Cut], v: int, axis: int | None) -> bool:
+        """Whether a stretch makes just the part of a value that is asked for."""
+        cut = cuts.get(self._made.get(v, -1))
+        return cut is not None and _is_cut(axis) and cut.outs[v] == axis
+
+    def _loop(self, n: int) -> Loop:
+        loop = self._graph.nodes[n].loop
+        assert loop is not None
+        return loop
+
+    def _directions(self, n: int) -> tuple[int, int]:
+        residuals = self._loop(n).residuals
+        return self._made[residuals], self._readers[residuals][0]
+
+    def _stacks(self, scan: int) -> set[int]:
+        """The stacked values of a scan that take working memory."""
+        ports = self._loop(scan).forward, self._loop(scan).backward
+        stacks = (v for each in ports for v, _ in (*each.xs, *each.ys))
+        return {v for v in stacks if v in self._made and v not in self._graph.external}
+
+    def _above(self, scan: int, floor: float, others: set[int]) -> Stretch | None:
+        """The stretch that keeps the values of `floor` bytes from being whole, where it can."""
+        graph, body = self._graph, self._body
+        cuts = self._grown(scan, floor, others)
+        scans = {n for n in others if n in cuts} | {scan}
+        for half, n in zip(body[:2], self._directions(scan), strict=True):
+            if not self._prune(cuts, half, n):
+                return None
+        if broken := {n for n in scans if not cuts.keys() >= set(self._directions(n))}:
+            return None if scan in broken else self._above(scan, floor, others - broken)
+        public = {*body.outputs, *body.gradients}
+        for n in {m for cut in cuts.values() for v in cut.outs for m in self._readers[v]}:
+            ins = cuts[n].ins if n in cuts else [(v, None) for v in graph.nodes[n].ins]
+            public.update(v for v, axis in ins if not self.passes(cuts, v, axis))
+        public &= {v for cut in cuts.values() for v, axis in cut.outs.items() if _is_cut(axis)}
+        read = (pair for cut in cuts.values() for pair in cut.ins if _is_cut(pair[1]))
+        taken = {v for v, axis in read if v in self._made and not self.passes(cuts, v, axis)}
+        stacks = {v for n in scans for v in self._stacks(n)}
+        return Stretch(cuts, public, graph.working_size(public | taken), graph.working_size(stacks))
+
+    def _grown(self, scan: int, floor: float, others: set[int]) -> dict[int, Cut]:
+        graph, loop = self._graph, self._loop(scan)
+        cuts: dict[int, Cut] = {}
+        queue: list[tuple[int, int | None]] = []
+
+        def join(n: int, cut: Cut) -> None:
+            cuts[n] = cut
+            queue.extend(pair for pair in (*cut.ins, *cut.outs.items()) if _is_cut(pair[1]))
+
+        for n in self._directions(scan):
+            join(n, self._scan_cut(n))
+        for v, axis in queue:
+            if v not in self._made or graph.sizes[v] < floor:
+                continue
+            for n in (m for m in (self._made[v], *self._readers[v]) if m not in cuts):
+                own = graph.nodes[n].loop
+                if own is None:
+                    if cut := next(self._node_cuts(n, v, axis, loop.length), None):
+                        join(n, cut)
+                elif graph.nodes[n].paired and self._directions(n)[0] in others and axis == 0:
+                    alike = (own.kind, own.length, own.reverse) == (SCAN, loop.length, loop.reverse)
+                    for m in self._directions(n) if alike else ():
+                        join(m, self._scan_cut(m))
+        return cuts
+
+    def _scan_cut(self, n: int) -> Cut:
+        graph, node, loop = self._graph, self._graph.nodes[n], self._loop(n)
+        ports = node.half()[0]
+        stacked = {v for v, _ in ports.xs}
+        inner = (v for m in (*loop.body.forward, *loop.body.backward) for v in graph.nodes[m].ins)
+        fixed = {*inner, *loop.body.outputs, *loop.body.gradients}
+        fixed.update(carry.initial for carry in ports.carries)
+        whole = (v for v in node.ins if v != loop.residuals and (v in fixed or v not in stacked))
+        ins = (*((v, 0) for v in sorted(stacked)), *((v, None) for v in whole))
+        return Cut(ins, dict.fromkeys(node.outs) | {v: 0 for v, _ in ports.ys})
+
+    def _node_cuts(self, n: int, v: int, axis: int | None, length: int) -> Iterator[Cut]:
+        """The splits of a node that cut `v` along `axis`, and each of its values between steps."""
+        node, values = self._graph.nodes[n], self._graph.values
+        for split in ops.splits(node, values) if not ops.rule(node.op).pieces else ():
+            pairs = list(zip((*node.ins, *node.outs), (*split.ins, *split.outs), strict=True))
+            sliced = [(values[u], a) for u, a in pairs if a is not None and a != ops.SUM]
+            even = all(x.shape[a] % length == 0 and a not in x.sharded for x, a in sliced)
+            if (v, axis) in pairs and even and None not in split.outs:
+                yield Cut(tuple(pairs[: len(node.ins)]), dict(pairs[len(node.ins) :]))
+
+    def _prune(self, cuts: dict[int, Cut], half: Sequence[int], scan: int) -> bool:
+        """Drops what must run before all stretches or after them. False if that moves an effect."""
+        nodes, place = self._graph.nodes, self._places
+        own = [place[n] for n in cuts if place[n] < len(half) and half[place[n]] == n]
+        above, early = set(nodes[scan].outs), set[int]()
+        for n in reversed(half[min(own) : place[scan] + 1]):
+            if above.isdisjoint(nodes[n].outs) and n != scan:
+                continue
+            above.update(nodes[n].ins)
+            if not early.isdisjoint(nodes[n].outs):
+                cuts.pop(n, None)
+            ins = cuts[n].ins if n in cuts else [(v, None) for v in nodes[n].ins]
+            early.update(v for v, axis in ins if not self.passes(cuts, v, axis))
+        made, late = set[int](), set[int]()
+        for n in half[min(own) : max(own) + 1]:
+            waits = n not in cuts or any(
+                v in late or (v in made and not self.passes(cuts, v, axis))
+                for v, axis in cuts[n].ins
+            )
+            if not waits and not nodes[n].effectful:
+                made.update(nodes[n].outs)
+                continue
+            cuts.pop(n, None)
+            if any(v in made or v in late for v in nodes[n].ins):
+                late.update(nodes[n].outs)
+                if nodes[n].effectful:
+                    return False
+        return True
