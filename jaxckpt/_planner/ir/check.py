@@ -44,7 +44,8 @@ def check(graph: Graph, schedule: Schedule) -> None:
     - A tile holds all that its nodes touch, and the tiles hold each term of a sum once.
     - No comparison sees two copies of one value.
     """
-    step, checker = graph.step, _Checker(graph, (*graph.step.forward, *graph.step.backward))
+    nodes = (n for each in graph.steps for n in (*each.forward, *each.backward))
+    step, checker = graph.step, _Checker(graph, nodes)
     copies: _Copies = dict.fromkeys((*graph.inputs, *graph.literals, graph.cotangent))
     checker.run(schedule.forward, copies, step.outputs)
     checker.run(schedule.backward, copies, step.gradients)
