@@ -18,34 +18,40 @@ _MARKERS = "s^DvPX"
 
 
 def plot_frontier(
-    plans: Sequence[Point], others: Mapping[str, Point], *, ax: "Axes | None" = None
+    plans: Sequence[Point],
+    others: Mapping[str, Point],
+    *,
+    timed: bool = False,
+    ax: "Axes | None" = None,
 ) -> "Axes":
-    """Draws extra FLOPs against memory.
+    """Draws time, or extra FLOPs, against memory.
 
     Args:
-        plans: The (bytes, share of extra FLOPs) of each plan.
+        plans: The bytes of each plan, with its seconds or its share of extra FLOPs.
         others: The same for each alternative, by its label.
+        timed: Whether those are seconds.
         ax: Where to draw. By default, in a new figure.
     """
     ax = _axes(ax)
     points = [*plans, *others.values()]
     sizes = [memory for memory, _ in points]
     unit, scale = _unit(max(sizes))
-    x, y = zip(*((memory / scale, 100 * extra) for memory, extra in sorted(plans)), strict=True)
+    factor, ylabel = (1000, "modelled time (ms)") if timed else (100, "extra FLOPs (%)")
+    x, y = zip(*((memory / scale, factor * extra) for memory, extra in sorted(plans)), strict=True)
     # Between two plans, a budget is kept by the smaller one.
     ax.plot(x, y, "o-", drawstyle="steps-post", color=_COLOURS[0], label="jaxckpt plans", zorder=3)
     styles = zip(itertools.cycle(_COLOURS[1:]), itertools.cycle(_MARKERS))
     for (label, (memory, extra)), (colour, marker) in zip(others.items(), styles, strict=False):
-        at = memory / scale, 100 * extra
+        at = memory / scale, factor * extra
         ax.plot(*at, marker, color=colour, fillstyle="none", ms=9, mew=2, label=_plain(label))
     if max(sizes) > 8 * min(sizes) > 0:
         ax.set_xscale("log", base=2)
         ax.xaxis.set_major_formatter("{x:g}")
     else:
         ax.set_xlim(left=0)
-    top = max(100 * max(extra for _, extra in points), 1)
+    top = factor * max(extra for _, extra in points) or 1
     ax.set_ylim(-0.05 * top, 1.1 * top)
-    ax.set(xlabel=f"working memory, from the compiler ({unit})", ylabel="extra FLOPs (%)")
+    ax.set(xlabel=f"working memory, from the compiler ({unit})", ylabel=ylabel)
     return _finish(ax, 2)
 
 

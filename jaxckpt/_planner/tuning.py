@@ -144,6 +144,19 @@ FUSED_TRAFFIC = 0.25
 
 # The search.
 
+# A larger candidate must be this much faster than the last one kept. Less is noise on any clock,
+# and fewer candidates leave wider gaps for the estimates to err in.
+WORTH_MEMORY = 0.004
+# A deep model's estimates are checked on this many repeats of each run of layers: the first, the
+# last and one between, as a schedule changes strategy along the way.
+REPEATS = 3
+# The most blocks in one repeat. Layers that alternate, as local and global ones do, take about 12.
+LONGEST_PERIOD = 16
+# That is done if no more than this share of the nodes remains. Otherwise it saves too little.
+SHALLOW = 0.6
+# What was learnt from another depth or shape is raised by this, as a plan that is a little too
+# large costs a compile.
+CAUTION = 1.02
 # The ratio of the largest estimate in a band to the smallest. Within it, one compile corrects all.
 BAND = 1.5
 # The compiler's figure is seldom under this share of the estimate.

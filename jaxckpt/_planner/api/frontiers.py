@@ -1,6 +1,7 @@
-"""`frontier`: the trade between memory and recomputation."""
+"""`frontier`: the trade between memory and time."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxckpt._base.costs import flops
 from jaxckpt._base.plots import plot_frontier
-from jaxckpt._base.sizes import format_size
+from jaxckpt._base.sizes import format_seconds, format_size
 from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.api.plans import Plan, as_plan, prepare
 from jaxckpt._planner.devices.target import Target
@@ -38,10 +39,12 @@ class Frontier(Printable, Sequence[Plan]):
     Attributes:
         plans: The plans.
         alternatives: The (label, memory, extra_flops) of what they are compared with.
+        alternative_seconds: The modelled time of each of those.
     """
 
     plans: tuple[Plan, ...]
     alternatives: tuple[Alternative, ...] = ()
+    alternative_seconds: tuple[float, ...] = ()
 
     @overload
     def __getitem__(self, index: int) -> Plan: ...
@@ -54,22 +57,32 @@ class Frontier(Printable, Sequence[Plan]):
         return len(self.plans)
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
-        """Draws extra FLOPs against memory, with the alternatives marked. Needs the `plot` extra.
+        """Draws the objective against memory, with the alternatives. Needs the `plot` extra.
 
         Args:
             ax: The matplotlib axes to draw on. By default, those of a new figure.
         """
-        others = {label: (memory, extra) for label, memory, extra in self.alternatives}
-        return plot_frontier([(plan.memory, plan.extra_flops) for plan in self], others, ax=ax)
+        timed = self[0].objective == "time"
+        plans = [(p.memory, (p.seconds or 0.0) if timed else p.extra_flops) for p in self]
+        others = {
+            label: (memory, seconds if timed else extra)
+            for (label, memory, extra), seconds in self._others()
+        }
+        return plot_frontier(plans, others, timed=timed, ax=ax)
+
+    def _others(self) -> list[tuple[Alternative, float]]:
+        return list(itertools.zip_longest(self.alternatives, self.alternative_seconds, fillvalue=0))
 
     def _tables(self) -> list[Table]:
-        def figures(point: Plan | Alternative) -> tuple[str, float, str]:
+        def figures(point: Plan | Alternative, seconds: float | None) -> tuple[Any, ...]:
             share = point.memory / max(self[-1].baseline_memory, 1)
-            return format_size(point.memory), share, f"{point.extra_flops:.1%}"
+            time = format_seconds(seconds) if seconds else ""
+            return format_size(point.memory), share, time, f"{point.extra_flops:.1%}"
 
-        kinds, header = ("number", "share", "number", "text"), ("memory", "of plain", "extra FLOPs")
+        kinds = "number", "share", "number", "number", "text"
+        header = "memory", "of plain", "modelled time", "extra FLOPs"
         rows = [
-            (*(("",) * 4 if j else (str(i), *figures(plan))), action)
+            (*(("",) * 5 if j else (str(i), *figures(plan, plan.seconds))), action)
             for i, plan in enumerate(self)
             for j, action in enumerate(plan.actions or ("",))
         ]
@@ -83,7 +96,7 @@ class Frontier(Printable, Sequence[Plan]):
             Table(
                 "For comparison",
                 kinds,
-                [(*figures(other), other.label) for other in self.alternatives],
+                [(*figures(other, seconds), other.label) for other, seconds in self._others()],
                 (*header, ""),
             ),
         ]
@@ -108,6 +121,7 @@ def frontier(
         points: How many budgets to try, spaced evenly on a log scale.
         compare: Other versions of the loss to measure, by label, such as one with a checkpoint on
             each block. By default, `jax.checkpoint` around the whole loss, with each stock policy.
+        objective: As in `jaxckpt.plan`, like the options after it.
     """
     if not isinstance(points, int) or points < 2:
         raise ValueError(f"points={points!r} must be an integer of 2 or more.")
@@ -127,10 +141,10 @@ def frontier(
     records = (planning.describe(search, outcome, outcome.memory) for outcome in outcomes)
     plans = tuple(as_plan(planning, record, chosen, has_aux) for record in records)
 
-    def measured(label: str, step: Callable[..., Any], on: Target) -> Alternative:
-        memory, jaxpr, *_ = on.compile(step)
-        plain = planning.program.flops
-        return Alternative(label, memory, max(flops(jaxpr) - plain, 0) / max(plain, 1))
+    def measured(label: str, step: Callable[..., Any], on: Target) -> tuple[Alternative, float]:
+        compiled, plain = on.compile(step), planning.program.flops
+        extra = max(flops(compiled.jaxpr) - plain, 0) / max(plain, 1)
+        return Alternative(label, compiled.memory, extra), compiled.forecast()
 
     others = []
     # A stock checkpoint would repeat a loss's effects, or refuse them.
@@ -144,7 +158,7 @@ def frontier(
         theirs, on = prepare(*chosen.call(other), has_aux, device)
         step = plain_step(theirs.program.step, theirs.program.outputs)
         others.append(measured(str(label), step, on))
-    return Frontier(plans, tuple(others))
+    return Frontier(plans, *map(tuple, zip(*others, strict=True)))
 
 
 def gradient_step(loss: Callable[..., Sequence[Any]], parameters: int) -> Callable[..., Any]:

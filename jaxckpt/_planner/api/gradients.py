@@ -1,5 +1,6 @@
 """`value_and_grad` and `grad` within a budget."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -98,6 +99,7 @@ def _within(budget: Budget, call: Call, device: Any, options: Options) -> Callab
     # Under a jit, arrays that are not tracers become constants of the compiled program.
     traced = is_staged()
     target = target_of(call.inputs, device, arguments=0 if traced else len(call.inputs))
+    target = dataclasses.replace(target, runs=not traced and device is None)
     record = planning.record(target, budget, options)
     if record._schedule is None:
         return plain_step(program.step, program.outputs) if traced else planning.plain

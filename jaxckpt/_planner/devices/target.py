@@ -33,6 +33,7 @@ class Target:
         constants: The inputs that are compiled into the program, by position.
         absent: The bytes per device of the inputs that are not on the devices yet.
         manual: The mesh of the `shard_map` whose body the program is in, if any.
+        runs: Whether the step that is chosen will be called as it is, and not inside another.
     """
 
     hardware: tuple[Any, ...]
@@ -41,6 +42,7 @@ class Target:
     constants: dict[int, Any]
     absent: int
     manual: AbstractMesh | None
+    runs: bool = False
 
     @property
     def name(self) -> str:
@@ -165,7 +167,16 @@ class Target:
 
         return build() if mesh.empty else where.at_top_level(build)
 
-    def measure(self, lowered: jax.stages.Lowered, jaxpr: Any, types: Sequence[Any]) -> Compiled:
+    def compile_to_run(self, jitted: Any) -> Compiled:
+        """As `compile`. If the step `runs` on one device, its first call reuses the result."""
+        if not self.runs or self.chip or self.constants or self.manual or len(self.hardware) > 1:
+            return self.compile(jitted)
+        traced = jitted.trace(*self.types)
+        return self.measure(traced.lower(), traced.jaxpr.jaxpr, self.types, options={})
+
+    def measure(
+        self, lowered: jax.stages.Lowered, jaxpr: Any, types: Sequence[Any], *, options: Any = None
+    ) -> Compiled:
         """Compiles and measures what was lowered for this target from arguments of `types`."""
         # The result outlives this target, and must not keep its constants alive.
         bare = dataclasses.replace(self, types=(), constants={})
@@ -175,7 +186,7 @@ class Target:
                 jaxpr,
                 types,
                 platform=self.platform,
-                options=self.compiler_options,
+                options=self.compiler_options if options is None else options,
                 speeds=self.speeds,
                 calibrate=bare.calibrated_speeds,
                 devices=self.devices,

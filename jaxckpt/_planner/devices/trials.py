@@ -90,7 +90,7 @@ def trial(
 ) -> Compiled:
     """Compiles and measures a program, even if it needs more memory than the device has."""
     try:
-        compiled = lowered.compile(options)
+        compiled = lowered.compile(options or None)
     except jax.errors.JaxRuntimeError as error:
         ends = _ends(lowered, arguments)
         total = refused_memory(str(error), ends)

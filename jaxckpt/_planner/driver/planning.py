@@ -17,8 +17,9 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.budget import DEFAULTS, Budget, Options, parse_budget
+from jaxckpt._planner.driver.lessons import lessons
 from jaxckpt._planner.driver.search import Outcome, Search
-from jaxckpt._planner.emit.step import PlannedStep, plain_step
+from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.check import ScheduleError, check
 from jaxckpt._planner.ir.graph import Graph
@@ -38,7 +39,6 @@ class Planning:
 
     def __init__(self, program: Program) -> None:
         self.program = self.latest = program
-        self._steps = LRUCache[Hashable, PlannedStep](4)
         self._variants: dict[str, Planning] = {"": self}
 
     @functools.cached_property
@@ -62,8 +62,7 @@ class Planning:
         return own.variant(variant).program.graph
 
     def step(self, schedule: Schedule, quirks: Quirks) -> PlannedStep:
-        make = functools.partial(PlannedStep, self.program.graph, schedule, quirks)
-        return remembered(self._steps, (schedule, quirks), make)
+        return planned_step(self.program.graph, schedule, quirks)
 
     def _key(self, target: Target) -> Hashable:
         """All that bears on the compiler's figures."""
@@ -216,8 +215,9 @@ _verified = LRUCache[Hashable, tuple[Record, str | None]](64)
 
 def forget() -> None:
     """Empties the caches of this process."""
-    for cache in (_plannings, _searches, _records, _faults, _verified):
+    for cache in (_plannings, _searches, _records, _faults, _verified, lessons):
         cache.clear()
+    planned_step.cache_clear()
 
 
 def planning_of(program: Program) -> Planning:

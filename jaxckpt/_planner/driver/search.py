@@ -1,14 +1,18 @@
 """Choosing a candidate of the Pareto front, with the compiler as the judge.
 
-The choice is the cheapest candidate that passes three tests. Each compares the budget with a
+The front is grouped into bands: candidates of one family, whose estimates are close and so err
+alike. The choice is the cheapest candidate that passes three tests. Each compares the budget with a
 number that does not depend on it, so a larger budget never gives a dearer one:
 
-1. An optimistic estimate for the candidate's band of the front. This needs no compile.
-2. The candidate's estimate, corrected by how far off it was for a compiled one of that band.
+1. An optimistic estimate for the candidate's band. This needs no compile.
+2. The candidate's estimate, corrected by how far off it was for the band's middle one. For a deep
+   model that is compiled with only a few of its layers. For a new batch size or length, the last
+   one's correction is tried first.
 3. The compiler's figure for the candidate itself.
 
-That takes two or three compiles. If nothing passes, the estimates may be at fault, and the smallest
-candidates of every scheme are compiled before the budget is refused.
+If the middle one fits too, and its compiled program is the faster, it wins. If nothing passes, the
+estimates may be at fault, and the smallest candidates of every scheme are compiled before the
+budget is refused.
 """
 
 import contextlib
@@ -25,16 +29,19 @@ from tqdm.auto import tqdm
 from jaxckpt._base.costs import flops
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner import tuning
+from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.costs.model import FLOPS, CostModel, Roofline
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.devices.trials import Compiled
-from jaxckpt._planner.emit.step import PlannedStep, plain_step
+from jaxckpt._planner.driver.lessons import Lessons
+from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.check import ScheduleError, check
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.printer import pretty
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.solve.front import all_candidates, unbeaten
+from jaxckpt._planner.solve.repeats import Shallow
 from jaxckpt._planner.solve.settings import Candidate, Settings
 
 log = logging.getLogger("jaxckpt.planner")
@@ -84,6 +91,7 @@ class Search:
         self.program, self.target, self.objective = program, target, objective
         self._original = original
         self._outcomes: dict[int, Outcome | None] = {}
+        self._ratios: dict[int, float | None] = {}
         self._bar: tqdm | None = None
 
     @contextlib.contextmanager
@@ -124,7 +132,12 @@ class Search:
     @functools.cached_property
     def candidates(self) -> list[Candidate]:
         """The Pareto front, from the cheapest to the smallest."""
-        return unbeaten(self._all, tuning.FRONT_TOLERANCE)
+        front, kept = unbeaten(self._all, tuning.FRONT_TOLERANCE), list[Candidate]()
+        gain = tuning.WORTH_MEMORY if self.objective == "time" else 0.0
+        for candidate in reversed(front):
+            if not kept or candidate.cost * (1 + gain) <= kept[-1].cost:
+                kept.append(candidate)
+        return kept[::-1]
 
     def measure(self, schedule: Schedule) -> Outcome:
         """Checks and compiles a schedule.
@@ -136,8 +149,8 @@ class Search:
         check(graph, schedule)
         if log.isEnabledFor(logging.DEBUG):
             log.debug("compiling this schedule:\n%s", pretty(graph, schedule))
-        step = PlannedStep(graph, schedule, self.target.quirks)
-        return self._judged(schedule, self.target.compile(step.whole))
+        step = planned_step(graph, schedule, self.target.quirks)
+        return self._judged(schedule, self.target.compile_to_run(step.whole))
 
     def _judged(self, schedule: Schedule | None, compiled: Compiled) -> Outcome:
         plain = (self._original or self).program.flops
@@ -165,12 +178,16 @@ class Search:
         return outcome.memory if outcome else math.inf
 
     @functools.cached_property
-    def _bands(self) -> list[list[Candidate]]:
-        bands: list[list[Candidate]] = []
+    def _bands(self) -> dict[int, list[Candidate]]:
+        """The band of each candidate of the front, by its identity."""
+        bands: dict[int, list[Candidate]] = {}
+        last: dict[str, list[Candidate]] = {}
         for candidate in self.candidates:
-            if not bands or candidate.memory * tuning.BAND < bands[-1][0].memory:
-                bands.append([])
-            bands[-1].append(candidate)
+            band = last.get(candidate.family)
+            if not band or candidate.memory * tuning.BAND < band[0].memory:
+                band = last[candidate.family] = []
+            band.append(candidate)
+            bands[id(candidate)] = band
         return bands
 
     @functools.cached_property
@@ -184,23 +201,49 @@ class Search:
         """The cheapest schedule that needs at most `limit` bytes."""
         if self.baseline.memory <= limit:
             return self.baseline
-        found = self._first_to_pass(limit)
-        if found is None:
+        best = self._as_last_time(limit)
+        if best is None and (found := self._first_to_pass(limit)):
+            best = found[0]
+            middle = self._middle(best)
+            if self.objective == "time" and self._ratios.get(id(middle), 0) is None:
+                fitting = (each for each in (best, middle) if self._memory(each) <= limit)
+                best = min(fitting, key=lambda each: getattr(self.outcome(each), "seconds", 0))
+        if best is None:
             return self.least() if self.least().memory <= limit else None
-        return self.outcome(found[0])
+        self._lessons.learn(best.family, self._share(best), self._memory(best) / (best.memory or 1))
+        return self.outcome(best)
+
+    @functools.cached_property
+    def _lessons(self) -> Lessons:
+        return Lessons(self.program, self.target, self.objective)
+
+    def _share(self, candidate: Candidate) -> float:
+        return candidate.memory / max(self.baseline.memory, 1)
+
+    def _as_last_time(self, limit: int) -> Candidate | None:
+        """The choice, if the same model at another shape points to it and it does fit."""
+        for candidate in self.candidates:
+            if self._hope(candidate) <= limit:
+                ratio = self._lessons.ratio(candidate.family, self._share(candidate))
+                if ratio is None:
+                    return None
+                if candidate.memory * ratio * tuning.CAUTION <= limit:
+                    return candidate if self._memory(candidate) <= limit else None
+        return None
 
     def _first_to_pass(self, limit: float) -> tuple[Candidate, float] | None:
         """The cheapest candidate that passes the tests, and the least limit at which it does."""
-        for band in self._bands:
-            hope = self._optimistic(band[-1].memory)
-            for candidate in band:
-                resort = any(candidate is each for each in self._last_resorts)
-                bar = 0 if resort else hope
-                if bar <= limit and not resort:
-                    bar = max(bar, self._predicted(candidate, band))
-                if bar <= limit and self._memory(candidate) <= limit:
-                    return candidate, max(bar, self._memory(candidate))
+        for candidate in self.candidates:
+            resort = any(candidate is each for each in self._last_resorts)
+            bar = 0 if resort else self._hope(candidate)
+            if bar <= limit and not resort:
+                bar = max(bar, self._predicted(candidate))
+            if bar <= limit and self._memory(candidate) <= limit:
+                return candidate, max(bar, self._memory(candidate))
         return None
+
+    def _hope(self, candidate: Candidate) -> float:
+        return self._optimistic(self._bands[id(candidate)][-1].memory)
 
     def _optimistic(self, estimate: int) -> float:
         graph = self.program.graph
@@ -210,9 +253,48 @@ class Search:
         )
         return (tuning.OPTIMISM * estimate - borrowed) / self.target.devices
 
-    def _predicted(self, candidate: Candidate, band: list[Candidate]) -> float:
-        anchor = self.outcome(middle := band[len(band) // 2])
-        return candidate.memory * anchor.memory // max(middle.memory, 1) if anchor else 0
+    def _middle(self, candidate: Candidate) -> Candidate:
+        band = self._bands[id(candidate)]
+        return band[len(band) // 2]
+
+    def _predicted(self, candidate: Candidate) -> float:
+        middle = self._middle(candidate)
+        if id(middle) not in self._ratios:
+            self._ratios[id(middle)] = self._shallow_ratio(middle)
+        if ratio := self._ratios[id(middle)]:
+            return candidate.memory * ratio * tuning.CAUTION
+        anchor = self.outcome(middle)
+        if anchor is None:
+            return 0
+        # Two of a band differ mostly in what they save, which is estimated best. So the truth is
+        # between the same error in bytes and the same as a share.
+        slope = (1 / self.target.devices + anchor.memory / max(middle.memory, 1)) / 2
+        return anchor.memory + slope * (candidate.memory - middle.memory)
+
+    @functools.cached_property
+    def _shallow(self) -> Shallow | None:
+        shallow = Shallow(self.program.graph)
+        return shallow if shallow.share <= tuning.SHALLOW else None
+
+    def _shallow_ratio(self, candidate: Candidate) -> float | None:
+        """The compiler's figure over the estimate, for a few repeats of a deep model's layers."""
+        short = self._shallow and self._shallow.of(candidate.build())
+        if not self._shallow or not short:
+            return None
+        self._say("compiling a plan for a few of the layers")
+        graph = self._shallow.graph
+        try:
+            compiled = self.target.compile(PlannedStep(graph, short, self.target.quirks).whole)
+        except _JAX_ERRORS as error:
+            log.info("Those layers don't compile by themselves: %s", error)
+            return None
+        costs = cost_model(graph, self.target, self.objective)
+        estimate = usage(graph, sum(short, ()), costs, keep=sum(graph.step[2:], ())).peak
+        log.info("estimated at %s: %s", format_size(estimate), format_size(compiled.memory))
+        # As in `_predicted`: part of the error grows with the depth, and part doesn't.
+        exact = 1 / self.target.devices
+        error = compiled.memory - exact * estimate
+        return exact + error * (1 / max(estimate, 1) + 1 / max(candidate.memory, estimate, 1)) / 2
 
     @functools.cached_property
     def _least(self) -> Outcome:

@@ -5,6 +5,7 @@ micro-batches do. That runs on a cotangent of 1. If the true one is another, the
 scales the results where that is proved to give the same, and otherwise runs that work again.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -92,6 +93,10 @@ class PlannedStep:
     def _whole(self, *inputs: Any) -> tuple[list[Any], list[Any]]:
         outputs, residuals = self.forward(*inputs)
         return outputs, self.backward(residuals, None, *inputs)
+
+
+# A winner's trial has traced it already, and may have compiled it too.
+planned_step = functools.lru_cache(8)(PlannedStep)
 
 
 def unit_cotangent(aval: Any) -> jax.Array:

@@ -10,7 +10,7 @@ from jaxckpt._base.remat import is_guarded
 from jaxckpt._checkpoint.names import name_given_by
 from jaxckpt._planner.frontend.flatten import Flattener
 from jaxckpt._planner.ir.graph import Graph, Node, Ports
-from jaxckpt._planner.ir.schedule import ScanPass, Schedule, Segment, Steps
+from jaxckpt._planner.ir.schedule import Schedule, with_residuals
 
 
 class Named(Flattener):
@@ -65,13 +65,4 @@ class AsWritten(Named):
 
 def in_order(graph: Graph) -> Schedule:
     """The schedule that runs each node once."""
-
-    def steps(nodes: Sequence[int]) -> Steps:
-        return tuple(
-            ScanPass(n, tuple(Segment(loop.length, *map(steps, body[:2])) for body in loop.bodies))
-            if (loop := graph.nodes[n].loop) and graph.nodes[n].paired
-            else n
-            for n in nodes
-        )
-
-    return Schedule(steps(graph.step.forward), steps(graph.step.backward))
+    return Schedule(*(with_residuals(graph, half) for half in graph.step[:2]))

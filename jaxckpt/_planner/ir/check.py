@@ -90,6 +90,8 @@ class _Checker:
         for step in steps:
             self._require(ends(self.graph, step)[0], copies)
             match step := opened(self.graph, step):
+                case int() if self.graph.nodes[step].paired:
+                    raise self._fail(step, "is a loop with no segments")
                 case int():
                     self._node(step, copies)
                 case Chunk():

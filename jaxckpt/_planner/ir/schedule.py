@@ -208,6 +208,19 @@ def bare_pass(graph: Graph, n: int, steps: Callable[[Body], Steps]) -> ScanPass:
     return ScanPass(n, tuple(Segment(loop.length, steps(body)) for body in loop.bodies))
 
 
+def with_residuals(graph: Graph, nodes: Iterable[int]) -> Steps:
+    """`nodes` as steps, in which each loop stacks all that its transpose reads."""
+
+    def step(n: int) -> Step:
+        loop = graph.nodes[n].loop
+        if loop is None or not graph.nodes[n].paired:
+            return n
+        halves = ((with_residuals(graph, half) for half in body[:2]) for body in loop.bodies)
+        return ScanPass(n, tuple(Segment(loop.length, *each) for each in halves))
+
+    return tuple(map(step, nodes))
+
+
 def opened(graph: Graph, step: Step) -> Step:
     """The step itself or, for a loop with no transpose, the pass that runs its nodes in order."""
     if isinstance(step, int) and graph.nodes[step].loop and not graph.nodes[step].paired:

@@ -13,7 +13,7 @@ from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir.graph import Body, Graph
 from jaxckpt._planner.ir.linearity import can_run_early
-from jaxckpt._planner.ir.schedule import Chunk, Schedule
+from jaxckpt._planner.ir.schedule import Chunk, Schedule, with_residuals
 from jaxckpt._planner.ir.slicing import sliced
 from jaxckpt._planner.solve.bodies import solved
 from jaxckpt._planner.solve.chunking import slice_size
@@ -66,7 +66,8 @@ def one_pass(graph: Graph, region: Region, chunk: Chunk) -> Schedule:
     # The loss may need the last sums, but the rest of the backward pass waits for the cotangent.
     backward = set(graph.step.backward)
     early, late = (tuple(n for n in region.after if (n in backward) == side) for side in (0, 1))
-    return Schedule((*region.before, chunk, *early), late)
+    before, early, late = (with_residuals(graph, side) for side in (region.before, early, late))
+    return Schedule((*before, chunk, *early), late)
 
 
 class Microbatches:

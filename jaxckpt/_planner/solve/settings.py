@@ -33,3 +33,8 @@ class Candidate(NamedTuple):
     cost: float
     build: Callable[[], Schedule]
     scheme: str = "whole batch"
+
+    @property
+    def family(self) -> str:
+        """The scheme, however many slices it has."""
+        return self.scheme.lstrip("0123456789 ")

@@ -31,7 +31,7 @@ def forced(program, seed, *, checked=True):
     # Each scheme is as likely as any other, and its smallest candidate has the most rewrites.
     schemes = {}
     for candidate in sorted(candidates, key=lambda each: each.memory):
-        schemes.setdefault(candidate.scheme.lstrip("0123456789 "), []).append(candidate)
+        schemes.setdefault(candidate.family, []).append(candidate)
     schedules = [
         each.build() for group in schemes.values() for each in (group[0], rng.choice(group))
     ]
