@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.sources import is_users_barrier, source_line
-from jaxckpt._planner.frontend import released
+from jaxckpt._planner.frontend import equinox, released
 from jaxckpt._planner.frontend.expansions import expansion
 from jaxckpt._planner.frontend.indexing import batched_form, selected_form
 from jaxckpt._planner.ir import ops
@@ -141,6 +141,8 @@ class Inliner:
             return self._call(scope, params["branches"][1], ins[1:], where)
         if name == "cond" and self._opens_control_flow and _is_cheap_cond(eqn):
             return self._selected(scope, eqn, ins, where)
+        if self._opens_control_flow and (assertion := equinox.assertion(eqn)):
+            return self._asserted(scope, eqn, assertion, ins, where)
         if name == "custom_linear_solve" and self._opens_control_flow:
             # Its other programs serve only to differentiate it.
             counts = params["const_lengths"]
@@ -158,6 +160,8 @@ class Inliner:
         rewritten = batched_form(eqn, ins, self._producers, self._graph.values)
         if not rewritten and not self.released:
             rewritten = selected_form(eqn, ins, self._graph.values)
+        if self._opens_control_flow and (defined := equinox.definition(eqn)):
+            rewritten = defined, ins
         function, operands = rewritten or (expansion(eqn), ins)
         if function:
             with eqn.ctx.manager:
@@ -202,6 +206,24 @@ class Inliner:
             alike = len(set(cases)) == 1
             outs += cases[:1] if alike else self._call(scope, choice, (index, *cases), origin)
             self._cases[index, outs[-1]] = cases
+        return outs
+
+    def _asserted(
+        self, scope: Scope, eqn: JaxprEqn, assertion: Any, ins: list[int], origin: Any
+    ) -> list[int]:
+        """A `cond` that raises an error, as a node with no effect that its results wait for."""
+        with eqn.ctx.manager:
+            closed = jax.make_jaxpr(assertion)(*(self.avals[v] for v in ins))
+            env = dict(zip(closed.jaxpr.invars, ins, strict=True))
+            *leading, test = closed.jaxpr.eqns
+            self._run(scope, leading, env, origin)
+            operands = tuple(self._read(env, atom) for atom in test.invars)
+            node = Node("assertion", operands, (), test.params, eqn=test, origin=origin)
+            failed = self._add(scope, node, closed.out_avals)
+            outs = []
+            for v in self._call(scope, eqn.params["branches"][0], ins[1:], origin):
+                waiting = jax.make_jaxpr(equinox.unless)(*closed.out_avals, self.avals[v])
+                outs += self._call(scope, waiting, (*failed, v), origin)
         return outs
 
     def _pieces(self, v: int, axis: int) -> Sequence[int]:

@@ -66,7 +66,8 @@ def keeps_ties(graph: Graph, steps: Sequence[Step]) -> bool:
 
 def _is_split(graph: Graph, node: Node, axes: dict[int, int]) -> bool:
     """Whether a node's rule allows its values to be cut along `axes`."""
-    ins, outs = tuple(map(axes.get, node.ins)), tuple(axes.get(v, ops.SUM) for v in node.outs)
+    whole = None if ops.rule(node.op).steers else ops.SUM
+    ins, outs = tuple(map(axes.get, node.ins)), tuple(axes.get(v, whole) for v in node.outs)
     return (ins, outs) in ops.splits(node, graph.values)
 
 
@@ -130,6 +131,8 @@ class _Checker:
         mapped = slicing.mapped_shards(graph, nodes, axes)
         if not mapped or chunk.shards % mapped:
             raise ScheduleError("its slices would move rows between the devices of a shard_map")
+        if slicing.disagreement(graph, chunk):
+            raise ScheduleError("its slices would each give their own count of a loop's steps")
         values, tiling = graph.values, Tiling(graph, chunk, 1) if chunk.windows else None
         divides = True
         if tiling:

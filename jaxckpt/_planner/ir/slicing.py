@@ -71,9 +71,18 @@ def parts(graph: Graph, chunk: Chunk) -> set[int]:
     def find() -> set[int]:
         cut, links = dict(chunk.axes), links_of(graph, chunk)
         reducing = (node for node in links if any(v in cut for v in node.ins))
-        return dependents(links, (v for node in reducing for v in node.outs if v not in cut))
+        adding = (node for node in reducing if not ops.rule(node.op).steers)
+        return dependents(links, (v for node in adding for v in node.outs if v not in cut))
 
     return graph.remember(find, "parts", chunk.steps, chunk.axes)
+
+
+def disagreement(graph: Graph, chunk: Chunk) -> Node | None:
+    """A node that steers each slice its own way, if a result that they must agree on follows it."""
+    cut, links = dict(chunk.axes), links_of(graph, chunk)
+    shared = set(chunk.assembled).difference(cut)
+    steering = (n for n in links if shared and ops.rule(n.op).steers and n.ins[0] in cut)
+    return next((n for n in steering if not shared.isdisjoint(dependents(links, n.outs))), None)
 
 
 def widened(graph: Graph, chunk: Chunk) -> list[int]:

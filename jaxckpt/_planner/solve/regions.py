@@ -15,7 +15,7 @@ from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import dependents, is_linear, relations
 from jaxckpt._planner.ir.ops import unsliced
 from jaxckpt._planner.ir.schedule import Chunk, nodes_of
-from jaxckpt._planner.ir.slicing import DEFERRED_ROUNDING, mapped_shards
+from jaxckpt._planner.ir.slicing import DEFERRED_ROUNDING, disagreement, mapped_shards
 from jaxckpt._planner.solve import windows
 from jaxckpt._planner.solve.axes import Axes, Refusal, made_outside
 
@@ -148,6 +148,10 @@ def attempt(
         chunk = windows.tiled(graph, chunk)
     if chunk is None or chunk.units < 2:
         return _too_coarse(graph, steps or core, axes)
+    if node := disagreement(graph, chunk):
+        return Refusal(
+            node, "keeps the examples in step, for a result that they share", unsliced.LOOP
+        )
     return Region(tuple(before), tuple(steps), tuple(after), chunk)
 
 
@@ -214,6 +218,9 @@ def _part(
         elif made_inside.isdisjoint(node.ins) and not late:
             before.append(n)
             continue
+        elif n in core and not (late or summed or node.effectful):
+            joins = True  # It reads only what each slice has whole, such as a count of steps.
+            axes.whole.update((*node.ins, *node.outs))
         elif late or node.loop:
             joins = False
         elif summed:

@@ -1,8 +1,8 @@
-"""The links that stand for the ports of control flow. See `linearity.relations`."""
+"""What steers control flow, and the links that stand for its ports (see `linearity.relations`)."""
 
 from collections.abc import Iterator
 
-from jaxckpt._planner.ir.ops.record import ALL, Rule, Site, Split
+from jaxckpt._planner.ir.ops.record import ALL, Rule, Site, Split, each
 
 
 def _port(site: Site) -> list[Split]:
@@ -19,7 +19,14 @@ def _chosen(site: Site) -> Iterator[Split]:
         yield Split((d if d < len(control) else None, *[d] * len(cases)), (d,))
 
 
+def _agreed(site: Site) -> Iterator[Split]:
+    return (Split((d,), (None,)) for d in range(len(site.ins[0])))
+
+
 RULES = {
+    # Equinox keeps the examples of a `vmap` in step with these, and masks those that are done. So
+    # an example's result is the same in any batch.
+    **each("unvmap_all unvmap_any unvmap_max", Rule(_agreed, mergeable=True, steers=True)),
     "carry": Rule(_port, additive=ALL),
     "stacked": Rule(_port, additive=ALL),
     "chosen": Rule(_chosen, additive=slice(1, None)),

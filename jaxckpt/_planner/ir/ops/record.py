@@ -137,6 +137,7 @@ class Rule:
         exact: Whether that linearity holds at a site with no rounding or fill value of its own.
         selects: Whether each of its results is a copy of some operand's element, chosen by value.
         compares: Whether its result jumps when an operand changes in its last bit.
+        steers: Whether each slice may go by a result of its own, which none but it then reads.
         indices: The operands that say where it reads or writes.
         unit: What does its arithmetic: "matmul", "convolution", "attention", or "" for a loop.
         dimensions: For a matmul, its (batch, m, n, k).
@@ -156,6 +157,7 @@ class Rule:
     exact: Callable[[Site], bool] | None = None
     selects: bool = False
     compares: bool = False
+    steers: bool = False
     indices: slice = dataclasses.field(default_factory=lambda: NONE)
     unit: str = ""
     dimensions: Callable[[Site], tuple[int, int, int, int]] | None = None
