@@ -39,7 +39,8 @@ def equation_flops(eqn: JaxprEqn) -> int:
         return 2 * avals[-1].size * kernel.size // max(features * zeros, 1)
     inner = [flops(jaxpr) for jaxpr in inner_jaxprs(eqn)]
     if name == "cond":
-        return max(inner)
+        # Of the branches for several platforms, the cheapest is the one with a kernel of its own.
+        return min(inner) if eqn.params.get("branches_platforms") else max(inner)
     if name == "pallas_call":
         declared = getattr(eqn.params["cost_estimate"], "flops", 0)
         steps = (n for n in eqn.params["grid_mapping"].grid if isinstance(n, int))

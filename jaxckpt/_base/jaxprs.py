@@ -1,6 +1,7 @@
 """Questions about an equation and all the programs that it calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import jax
 from jax.core import eval_jaxpr
@@ -40,3 +41,9 @@ def with_consts_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
     return (
         opened(*(var.aval for var in (*jaxpr.constvars, *jaxpr.invars))).jaxpr if count else jaxpr
     )
+
+
+def inner_consts(params: Iterable[Any]) -> Iterator[Any]:
+    """The consts of the programs among an equation's parameters."""
+    for value in params:
+        yield from inner_consts(value) if isinstance(value, tuple) else getattr(value, "consts", ())

@@ -171,3 +171,15 @@ NEAR_LEAST = 1.15
 MOST_FALLBACKS = 2
 # Seconds before progress is shown.
 PATIENCE = 5.0
+
+# Fused attention.
+
+# cuDNN works in tiles of 64 queries or more, and below that the scores are no larger than the keys.
+SHORTEST_FUSED = 64
+# A kernel is checked on about this many tokens: several tiles, and a few megabytes of scores.
+CHECKED_LENGTH = 512
+# Its relative error in each result may be this. Rounding to bfloat16 gives about 0.005, and a mask
+# or a scale that is wrong gives over 0.1.
+KERNEL_TOLERANCE = 0.03
+# A rewritten program is given up once this many of its plans, and no fewer, have failed to compile.
+MOST_REFUSALS = 2

@@ -113,6 +113,7 @@ def frontier(
     points: int = 8,
     compare: Mapping[str, Callable[..., Any]] | None = None,
     objective: str = "time",
+    fuse_attention: bool | str = "auto",
 ) -> Frontier:
     """The best plans across the whole range of budgets. Each is compiled, which takes a while.
 
@@ -129,7 +130,7 @@ def frontier(
         isinstance(compare, Mapping) and all(map(callable, compare.values()))
     ):
         raise TypeError(f"compare={compare!r} must be a dict from labels to loss functions.")
-    chosen, options = select(args, kwargs, argnums, filter), Options(objective)
+    chosen, options = select(args, kwargs, argnums, filter), Options(objective, fuse_attention)
     planning, target = prepare(*chosen.call(loss), has_aux, device)
     search = planning.search(target, options)
     with search.progress():
@@ -138,7 +139,7 @@ def frontier(
         for outcome in (*(search.within(int(limit)) for limit in limits), search.baseline):
             if outcome is not None and outcome.memory > outcomes[-1].memory:
                 outcomes.append(outcome)
-    records = (planning.describe(search, outcome, outcome.memory) for outcome in outcomes)
+    records = (planning.describe(search, outcome, outcome.memory, options) for outcome in outcomes)
     plans = tuple(as_plan(planning, record, chosen, has_aux) for record in records)
 
     def measured(label: str, step: Callable[..., Any], on: Target) -> tuple[Alternative, float]:

@@ -31,6 +31,7 @@ def value_and_grad(
     filter: Any = None,
     device: Any = None,
     objective: str = "time",
+    fuse_attention: bool | str = "auto",
 ) -> Callable[..., Any]:
     """As `jax.value_and_grad`, within a memory budget.
 
@@ -48,7 +49,16 @@ def value_and_grad(
         >>> float(value), float(gradient)
         (6.0, 3.0)
     """
-    return _stepper(loss, argnums, filter, has_aux, budget, device, Options(objective), value=True)
+    return _stepper(
+        loss,
+        argnums,
+        filter,
+        has_aux,
+        budget,
+        device,
+        Options(objective, fuse_attention),
+        value=True,
+    )
 
 
 def _stepper(
@@ -116,9 +126,19 @@ def grad(
     filter: Any = None,
     device: Any = None,
     objective: str = "time",
+    fuse_attention: bool | str = "auto",
 ) -> Callable[..., Any]:
     """As `jax.grad`, within a memory budget. See `jaxckpt.value_and_grad`."""
-    both = _stepper(loss, argnums, filter, has_aux, budget, device, Options(objective), value=False)
+    both = _stepper(
+        loss,
+        argnums,
+        filter,
+        has_aux,
+        budget,
+        device,
+        Options(objective, fuse_attention),
+        value=False,
+    )
 
     @functools.wraps(loss)
     def gradient(*args: Any, **kwargs: Any) -> Any:

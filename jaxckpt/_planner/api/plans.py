@@ -16,8 +16,8 @@ from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.devices.target import Target, check_device, target_of
 from jaxckpt._planner.driver.budget import Options, parse_budget
 from jaxckpt._planner.driver.derived import DerivedPlanner
-from jaxckpt._planner.driver.planning import Planning, planning_of
-from jaxckpt._planner.driver.reuse import device_count, platform_of, record_for
+from jaxckpt._planner.driver.planning import Planning, planning_of, platform_of
+from jaxckpt._planner.driver.reuse import device_count, record_for
 from jaxckpt._planner.emit.guard import expecting_devices
 from jaxckpt._planner.emit.rules import as_loss
 from jaxckpt._planner.frontend.program import Call, is_staged, trace
@@ -116,6 +116,8 @@ def as_plan(planning: Planning, record: Record, chosen: Selection, has_aux: bool
     """A record as a plan. Its actions cite this program's lines, wherever the record came from."""
     fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(Record)}
     actions = explain.actions(planning.cited(record._variant), record._schedule)
+    fused, left = planning.attention(record)
+    actions = (*fused, *actions, *left)
     fields |= {"argnums": chosen.argnums, "_trained": chosen.paths}
     return Plan(**fields | {"has_aux": has_aux, "actions": actions})
 
@@ -150,6 +152,7 @@ def plan(
     has_aux: bool = False,
     device: Any = None,
     objective: str = "time",
+    fuse_attention: bool | str = "auto",
 ) -> Plan:
     """Finds the fastest way to keep a budget, and has the compiler verify it.
 
@@ -170,6 +173,9 @@ def plan(
             `"h100"` or `"tpu-v5e"`. By default, the one that the arguments are on.
         objective: `"time"` for the fastest plan on that device, or `"flops"` for the one with the
             fewest extra FLOPs.
+        fuse_attention: Whether attention that is written out may become a fused kernel. `"auto"`
+            uses cuDNN's on an NVIDIA card, if the objective is time. `True` also uses XLA's on any
+            other device, which is no faster and serves to test the rewrite.
 
     Raises:
         BudgetError: No plan keeps the budget.
@@ -186,7 +192,7 @@ def plan(
         (True, 0.0)
         >>> step = jax.jit(jax.value_and_grad(plan.apply(loss)))
     """
-    parsed, options = parse_budget(budget), Options(objective)
+    parsed, options = parse_budget(budget), Options(objective, fuse_attention)
     chosen = select(args, kwargs, argnums, filter)
     planning, target = prepare(*chosen.call(loss), has_aux, device)
     return as_plan(planning, planning.record(target, parsed, options), chosen, has_aux)

@@ -33,10 +33,15 @@ class Options:
     """How a plan is chosen. `jaxckpt.plan` describes each."""
 
     objective: str = "time"
+    fuse_attention: bool | str = "auto"
 
     def __post_init__(self) -> None:
         if self.objective not in ("time", "flops"):
             raise ValueError(f'objective={self.objective!r} must be "time" or "flops".')
+        if not isinstance(self.fuse_attention, bool) and self.fuse_attention != "auto":
+            raise ValueError(
+                f'fuse_attention={self.fuse_attention!r} must be "auto", True or False.'
+            )
 
 
 DEFAULTS = Options()

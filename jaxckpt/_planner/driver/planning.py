@@ -15,11 +15,16 @@ from jaxckpt._base.jaxprs import contains
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.analysis import explain
+from jaxckpt._planner.devices.cards import kind_of
 from jaxckpt._planner.devices.target import Target
+from jaxckpt._planner.driver import fusing
 from jaxckpt._planner.driver.budget import DEFAULTS, Budget, Options, parse_budget
 from jaxckpt._planner.driver.lessons import lessons
-from jaxckpt._planner.driver.search import Outcome, Search
+from jaxckpt._planner.driver.search import Outcome, Search, log
 from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
+from jaxckpt._planner.frontend.attention.kernel import Kernel
+from jaxckpt._planner.frontend.attention.rewrite import Fusion
+from jaxckpt._planner.frontend.attention.views import UnprovenError
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.check import ScheduleError, check
 from jaxckpt._planner.ir.graph import Graph
@@ -35,10 +40,13 @@ class Planning:
     Attributes:
         program: The first such call's.
         latest: The last one's, whose source lines may be others.
+        kernels: The attention that this program has fused, if it is such a rewrite of another.
     """
 
     def __init__(self, program: Program) -> None:
         self.program = self.latest = program
+        self.kernels: list[Kernel] = []
+        self._unfused: dict[str, str] = {}
         self._variants: dict[str, Planning] = {"": self}
 
     @functools.cached_property
@@ -50,11 +58,48 @@ class Planning:
         return jax.jit(plain_step(self.program.step, self.program.outputs))
 
     def variant(self, name: str) -> "Planning":
-        """The rewrite of this program that a record's schedule refers to."""
-        if name not in self._variants:
-            assert name == FORMAT_1
+        """The rewrite of this program that a record's schedule refers to, or else this one."""
+        if name not in self._variants and name == FORMAT_1:
             self._variants[name] = Planning(dataclasses.replace(self.program, released=True))
+        elif name not in self._variants:
+            self._variants[name] = self._fused(name) or self
         return self._variants[name]
+
+    def _fused(self, name: str) -> "Planning | None":
+        # An earlier call's derivative rules may hold tracers that are gone.
+        fusion = Fusion(self.latest, fusing.IMPLEMENTATIONS[name])
+        if not fusion.kernels:
+            return None
+        try:
+            fused = Planning(fusion.program())
+        except (*fusing.KERNEL_ERRORS, UnprovenError) as error:
+            self._unfused[name] = f"its fused attention can't be traced here: {error}"
+            return None
+        fused.kernels = fusion.kernels
+        # These tell the user's function from another, whether or not it can be rewritten.
+        same = {"operations": self.identity.operations, "signature": self.identity.signature}
+        fused.identity = fused.identity._replace(**same)
+        return fused
+
+    def fused(self, target: Target, options: Options = DEFAULTS) -> str:
+        """The variant with the target's fused attention, or "" if there is none to use."""
+        name = fusing.wanted(target, options)
+        kernels = self.variant(name).kernels
+        if not kernels and name not in self._unfused:
+            return ""
+        if obstacle := fusing.obstacle(name, kernels, target) or self._unfused.get(name):
+            _warn_once(f"Attention stays as it is written, which is slower: {obstacle}")
+            return ""
+        return name
+
+    def attention(self, record: Record) -> tuple[list[str], list[str]]:
+        """In words: the attention that a record has fused, and that which it could not."""
+        on_gpu = platform_of(record) == "gpu"
+        name = fusing.rewrite_for(options_of(record), has_cudnn=on_gpu)
+        if not name or record._schedule is None:
+            return [], []
+        fusion = Fusion(self.latest, fusing.IMPLEMENTATIONS[name])
+        return fusion.done() if record._variant == name else [], fusion.left()
 
     def cited(self, variant: str = "") -> Graph:
         """A variant's graph, with the source lines of the latest call."""
@@ -70,8 +115,18 @@ class Planning:
         return self.identity, target.describe(), constants, toolchain()
 
     def search(self, target: Target, options: Options = DEFAULTS) -> Search:
-        make = functools.partial(Search, self.program, target, options.objective)
-        return remembered(_searches, (self._key(target), options), make)
+        """The search of this program, with its attention fused if the options and target allow."""
+        return self._search(self.fused(target, options), target, options.objective)
+
+    def _search(self, variant: str, target: Target, objective: str) -> Search:
+        own = self.variant(variant)
+
+        def make() -> Search:
+            if own.kernels:
+                return fusing.FusedSearch(own.program, variant, self._search("", target, objective))
+            return Search(own.program, target, objective)
+
+        return remembered(_searches, (own._key(target), objective), make)
 
     def record(self, target: Target, budget: Budget, options: Options = DEFAULTS) -> Record:
         """The plan for a budget, which is found only once."""
@@ -81,7 +136,8 @@ class Planning:
             budget = Budget(
                 budget.given, size=target.free_memory(reserved, self.program.parameters)
             )
-        key = self._key(target), budget.size, budget.share, budget.word, options
+        own = self.variant(self.fused(target, options))
+        key = self._key(target), own.identity, budget.size, budget.share, budget.word, options
         solve = functools.partial(self._solve, target, budget, options)
         return remembered(_records, key, lambda: on_disk(key, solve))
 
@@ -92,16 +148,18 @@ class Planning:
             outcome = search.least() if limit is None else search.within(limit)
             if outcome is None:
                 least = search.least()
-                largest = explain.largest_values(self.cited(), least.schedule)
+                largest = explain.largest_values(self.cited(least.variant), least.schedule)
                 mostly = f", mostly {'; '.join(largest)}" if largest else ""
                 raise BudgetError(
                     f"{budget} can't be kept: the least possible is {format_size(least.memory)} "
                     f"({least.memory} bytes){mostly}. Raise the budget or use a smaller batch.",
                     least.memory,
                 )
-        return self.describe(search, outcome, limit)
+        return self.describe(search, outcome, limit, options)
 
-    def describe(self, search: Search, outcome: Outcome, limit: int | None) -> Record:
+    def describe(
+        self, search: Search, outcome: Outcome, limit: int | None, options: Options = DEFAULTS
+    ) -> Record:
         target = search.target
         return Record(
             budget=outcome.memory if limit is None else limit,
@@ -115,12 +173,13 @@ class Planning:
             _least=limit is None,
             _placement=target.placement(),
             _toolchain=toolchain(),
-            _identity=self.identity,
+            _identity=self.variant(outcome.variant).identity,
             _schedule=outcome.schedule,
             seconds=outcome.forecast(),
             baseline_seconds=search.baseline.forecast(),
             objective=search.objective,
-            _variant="",
+            _variant=outcome.variant,
+            _fuse_attention=options.fuse_attention,
             _constants=constants_of(target.constants.values()),
         )
 
@@ -145,6 +204,8 @@ class Planning:
                 "shapes or dtypes of its arguments, differ from those it was made for. Make a new "
                 "plan with jaxckpt.plan, or use jaxckpt.value_and_grad, which plans for each shape."
             )
+        if record._variant in self._unfused:
+            return self._unfused[record._variant]
         if revised:
             return "the loss uses a layer or a loop that this version of jaxckpt traces differently"
         if same_jax:
@@ -175,12 +236,14 @@ class Planning:
 
     def verified(self, record: Record, target: Target) -> Record:
         """The record with the compiler's figure for `target`, or a new one if that is too high."""
-        options = Options(record.objective)
+        options, own = options_of(record), self.variant(record._variant)
 
         def verify() -> tuple[Record, str | None]:
-            obstacle = self.obstacle(record)
+            obstacle = self.obstacle(record) or fusing.obstacle(
+                record._variant, own.kernels, target
+            )
             if obstacle is None:
-                search = self.variant(record._variant).search(target, options)
+                search = self._search(record._variant, target, record.objective)
                 schedule = record._schedule
                 outcome = search.baseline if schedule is None else search.measure(schedule)
                 if outcome.memory <= record.budget:
@@ -195,7 +258,7 @@ class Planning:
             budget = parse_budget("min" if record._least else record.budget)
             return self.record(target, budget, options), obstacle
 
-        found, obstacle = remembered(_verified, (self._key(target), record), verify)
+        found, obstacle = remembered(_verified, (own._key(target), record), verify)
         if obstacle:
             warnings.warn(
                 f"This plan was made for {record.device} with {record._toolchain}, and does not "
@@ -206,6 +269,16 @@ class Planning:
         return found
 
 
+def options_of(record: Record) -> Options:
+    return Options(record.objective, record._fuse_attention)
+
+
+def platform_of(record: Record) -> str:
+    kind = kind_of(record.device)
+    return "cpu" if kind == "cpu" else "tpu" if kind.lower().startswith("tpu") else "gpu"
+
+
+_warn_once = functools.cache(log.warning)
 _plannings = LRUCache[Hashable, Planning](16)
 _searches = LRUCache[Hashable, Search](8)
 _records = LRUCache[Hashable, Record](256)
@@ -223,6 +296,7 @@ def forget() -> None:
 def planning_of(program: Program) -> Planning:
     # The step has no derivative rules left to run, but it does hold its host callbacks.
     key: Any = jaxpr_key(program.step, rules=program.has_effects)
-    found = remembered(_plannings, key and (key, program.parameters), lambda: Planning(program))
+    key = key and (key, program.parameters, program.readings)
+    found = remembered(_plannings, key, lambda: Planning(program))
     found.latest = program
     return found

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from jaxckpt._planner.devices.cards import CHIPS, kind_of
 from jaxckpt._planner.devices.placement import Placement, sharding_of
 from jaxckpt._planner.devices.target import target_of
+from jaxckpt._planner.driver.fusing import CUDNN, cudnn_fault
 from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.frontend.program import is_staged
 from jaxckpt._planner.store.identity import constants_of
@@ -32,6 +33,7 @@ def record_for(plan: Record, planning: Planning, inputs: Sequence[Any], *, loade
         and (not loaded or kind in (meshes or {here}))
         and (count == device_count(plan._placement) or (staged and count == 1))
         and _visible(plan._placement, shardings)
+        and not (plan._variant == CUDNN and cudnn_fault(planning.variant(CUDNN).kernels, kind))
     ):
         return plan
     named = kind if kind in meshes and kind != here and kind in CHIPS else None
@@ -49,11 +51,6 @@ def _kind_of_mesh(sharding: Any) -> str | None:
         return kind_of(next(iter(sharding.device_set)).device_kind)
     device = sharding.mesh.abstract_mesh.abstract_device
     return kind_of(device.device_kind) if device else None
-
-
-def platform_of(record: Record) -> str:
-    kind = kind_of(record.device)
-    return "cpu" if kind == "cpu" else "tpu" if kind.lower().startswith("tpu") else "gpu"
 
 
 def device_count(placement: Placement) -> int:

@@ -53,6 +53,7 @@ class Outcome(NamedTuple):
     Attributes:
         seconds: Its time at the reference speeds, by which plans are chosen.
         forecast: Gives its time at the attached device's own speeds.
+        variant: The rewrite of the program that the schedule refers to.
     """
 
     schedule: Schedule | None
@@ -60,6 +61,7 @@ class Outcome(NamedTuple):
     extra_flops: float
     seconds: float = 0.0
     forecast: Callable[[], float] = float
+    variant: str = ""
 
 
 def cost_model(graph: Graph, target: Target, objective: str) -> CostModel:

@@ -11,9 +11,11 @@ from jax.extend import source_info_util
 from jaxckpt._base.convolutions import convolve
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.emit import buffers, tiles
+from jaxckpt._planner.emit.attention import portable
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.ops.kernels import FUSED_SCOPE
 
 
 def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) -> None:
@@ -37,6 +39,8 @@ def _results(
         apply = functools.partial(buffers.isolated, apply)
     if node.op == "conv_general_dilated" and looped and quirks.slow_convolutions_in_loops:
         apply = functools.partial(convolve, params=node.params)
+    if "attention" in node.op and FUSED_SCOPE in str(source_info_util.current_name_stack()):
+        apply = functools.partial(portable, apply, node.params)
     if graph.wide.isdisjoint(node.ins + node.outs):
         outs = apply(*operands)
     else:

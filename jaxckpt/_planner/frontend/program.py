@@ -18,6 +18,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxckpt._base.costs import flops
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._base.modules import naming_modules
+from jaxckpt._planner.frontend.attention.readings import Readings, readings_of
 from jaxckpt._planner.frontend.flatten import Flattener
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._values import Capture, capture
@@ -32,6 +33,10 @@ class Program:
         step: From the inputs and the loss's cotangent to the outputs and the gradients.
         flops: The FLOPs of the plain step.
         released: Whether its graph is that of plan format 1.
+        forward: The jaxpr of `loss`, whose consts are inputs after its own.
+        with_value: Whether the step computes the loss.
+        hoisted: The `id` of each value that differentiation made an input of the step.
+        readings: What is known of the masks that the loss closes over.
     """
 
     loss: Callable[..., list[Any]]
@@ -39,6 +44,10 @@ class Program:
     parameters: int
     flops: int
     released: bool = False
+    forward: Jaxpr | None = None
+    with_value: bool = True
+    hoisted: tuple[int, ...] = ()
+    readings: Readings = ()
 
     @classmethod
     def of(cls, jaxpr: Jaxpr) -> "Program":
@@ -163,6 +172,8 @@ def trace(
         info = forward.jaxpr.debug_info._replace(result_paths=("",) * len(computed))
         jaxpr = forward.jaxpr.replace(outvars=computed, debug_info=info)
         program, rules_read = differentiate(jaxpr, parameters, with_value=with_value)
+        if (closed_over := _closed_over(forward.consts, len(traced), given)) or rules_read:
+            program = dataclasses.replace(program, readings=readings_of(jaxpr, closed_over))
     except BaseException:
         captured.discard()
         raise
@@ -172,6 +183,19 @@ def trace(
     return Call(
         program, [*traced, *forward.consts, *rules_read], len(traced), tree, captured, passed
     )
+
+
+def _closed_over(consts: Sequence[Any], first: int, given: Mapping[Any, Any]) -> dict[int, Any]:
+    """The consts, by position, that this process holds and that came as no argument."""
+    arrays = (jax.Array, np.ndarray)
+    passed = {id(x) for value in given.values() for x in (_holding(value, arrays) or [()])[0]}
+    return {
+        i: x
+        for i, x in enumerate(consts, first)
+        if id(x) not in passed
+        and not isinstance(x, Tracer | jax.ShapeDtypeStruct)
+        and getattr(x, "is_fully_addressable", True)
+    }
 
 
 def _passed_through(jaxpr: Jaxpr, parameters: int) -> tuple[int | None, ...]:
@@ -290,4 +314,6 @@ def differentiate(
 
         joint = jax.make_jaxpr(opened)(*avals, *(v.aval for v in closed.jaxpr.constvars), cotangent)
     lean, _ = dce_jaxpr(joint.jaxpr, [True] * len(joint.out_avals), instantiate=True)
-    return Program(loss, lean, parameters, flops(joint.jaxpr)), list(closed.consts)
+    source = {"forward": jaxpr, "with_value": with_value, "hoisted": (*map(id, closed.consts),)}
+    program = Program(loss, lean, parameters, flops(joint.jaxpr), **source)
+    return program, list(closed.consts)

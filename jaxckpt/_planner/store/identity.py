@@ -10,6 +10,7 @@ from jax.extend.core import Literal
 from jaxlib.version import __version__ as jaxlib_version
 
 from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.jaxprs import inner_consts
 from jaxckpt._planner.frontend.inline import settings_of
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.store import format1
@@ -77,17 +78,12 @@ def _contents(jaxpr: Any, known: dict[int, str], *, ordered: bool = True) -> str
             settings_of(eqn.params),
             [*map(atom, eqn.invars), *map(atom, eqn.outvars)],
             [_contents(inner, known) for inner in inner_jaxprs(eqn)],
-            [_array(const) for const in _consts(eqn.params.values())],
+            [_array(const) for const in inner_consts(eqn.params.values())],
         )
         for eqn in jaxpr.eqns
     ]
     known[id(jaxpr)] = digest(rows, list(map(atom, jaxpr.outvars)))
     return known[id(jaxpr)]
-
-
-def _consts(params: Iterable[Any]) -> Iterable[Any]:
-    for value in params:
-        yield from _consts(value) if isinstance(value, tuple) else getattr(value, "consts", ())
 
 
 def _array(x: Any) -> str:

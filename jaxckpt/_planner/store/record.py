@@ -31,6 +31,7 @@ _KEYS = {
     "objective": "objective",
     "_variant": "variant",
     "_constants": "constants",
+    "_fuse_attention": "fuse_attention",
     "_trained": "trained",
 }
 
@@ -44,6 +45,7 @@ class Record:
         _placement: The shardings that it was made for.
         _variant: Which rewrite of the program the schedule refers to.
         _constants: A hash of the arrays that were compiled into the program.
+        _fuse_attention: The option that it was made with, and is made again with.
         _trained: The paths that are differentiated, if that is only part of the arguments.
     """
 
@@ -66,6 +68,7 @@ class Record:
     objective: str = "flops"
     _variant: str = FORMAT_1
     _constants: str = ""
+    _fuse_attention: bool | str = "auto"
     _trained: tuple[tuple[str, ...] | None, ...] = dataclasses.field(default=(), repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:

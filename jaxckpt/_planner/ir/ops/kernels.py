@@ -8,6 +8,8 @@ from typing import Any
 from jaxckpt._planner.ir.ops import pallas, products
 from jaxckpt._planner.ir.ops.record import SUM, Fill, Rule, Site, Slide, Split, Tap, along
 
+# The name scope of the attention that the planner itself has fused.
+FUSED_SCOPE = "fused_attention"
 # Among the operands of cuDNN's attention. Its backward pass has three more than its forward pass:
 # the softmax's statistics, the result, and the result's cotangent. One that is not given is empty.
 _Q, _K, _BIAS, _Q_LENGTHS, _K_LENGTHS, _OFFSETS, _PAGES, _COTANGENT = 0, 1, 3, 4, 5, 6, 8, 12

@@ -1,0 +1,95 @@
+"""cuDNN's attention in plans for an H100. A plan's kernels also run on a CPU, written out."""
+
+import functools
+import warnings
+
+import jax
+import pytest
+from jax import numpy as jnp
+
+import jaxckpt
+from jaxckpt._base.costs import flops
+from jaxckpt._planner.api.plans import prepare
+from jaxckpt._planner.devices.cudnn import cudnn_obstacle
+from jaxckpt._planner.devices.topologies import unattached
+from jaxckpt._planner.driver import fusing, planning
+from jaxckpt._planner.ir.schedule import Schedule
+from jaxckpt._planner.solve.regions import prove
+from tests.accelerators.compiling import compiled_step
+from tests.planner.attention import styles
+from tests.planner.checks import assert_close, quickly, run_schedule
+
+HALF = {"length": 64, "dtype": jnp.bfloat16}
+
+
+@pytest.fixture(autouse=True)
+def _cudnn():
+    unattached("h100")
+    if obstacle := cudnn_obstacle("h100"):
+        pytest.skip(obstacle)
+
+
+@pytest.mark.parametrize("style", ["where", "window", "flax bias"])
+def test_written_attention_compiles_to_the_kernel_in_its_budget(style, tmp_path):
+    loss, args = styles.problem(styles.PROVED[style][0], batch=2, **HALF | {"length": 512})
+    plan = jaxckpt.plan(loss, *args, budget="60%", device="h100")
+    assert "as cuDNN's fused kernel" in plan.actions[0], plan
+    plan.save(tmp_path / "plan.json")
+    planning.forget()
+    assert jaxckpt.Plan.load(tmp_path / "plan.json") == plan
+    with warnings.catch_warnings(action="error"):
+        step = compiled_step(plan.apply(loss), args, "h100")
+    assert "__cudnn$fmha" in step.as_text()
+    assert step.memory_analysis().temp_size_in_bytes == plan.memory
+    here, plain = (quickly(jax.grad(f), *args)(*args) for f in (plan.apply(loss), loss))
+    assert_close(here, plain, 3e-2)
+
+
+@pytest.mark.parametrize(
+    ("style", "shared", "axis", "units"),
+    [("two wheres", 2, 0, 3), ("two wheres", 2, 2, 2), ("window", 1, 2, 4)],
+)
+def test_the_kernel_is_sliced_along_its_batch_and_its_heads(style, shared, axis, units):
+    loss, args = styles.problem(styles.PROVED[style][0], shared=shared, **HALF)
+    graph = prepare(loss, args, None, 0, False, None)[0].variant(fusing.CUDNN).program.graph
+    nodes = (*graph.step.forward, *graph.step.backward)
+    (backward,) = (n for n in nodes if "attention_bwd" in graph.nodes[n].op)
+    (forward,) = (n for n in nodes if "attention_fwd" in graph.nodes[n].op)
+
+    def around(n, nodes):
+        start = graph.nodes[n].outs[0], axis
+        keep = range(len(graph.values))
+        region = prove(graph, nodes, [n], start, keep=keep, devices=1, floor=float("inf"))
+        assert region.chunk.units == units
+        return (*region.before, region.chunk, *region.after)
+
+    schedule = Schedule(around(forward, graph.step.forward), around(backward, graph.step.backward))
+    expected = quickly(jax.value_and_grad(loss), *args)(*args)
+    assert_close(run_schedule(graph, schedule, *args)[1], expected[1], 3e-2)
+
+
+def test_its_flops_are_those_of_the_visible_scores():
+    x = jax.ShapeDtypeStruct((2, 128, 4, 16), jnp.bfloat16)
+
+    def counted(transform=lambda f: f, **options):
+        def attend(x):
+            return jax.nn.dot_product_attention(x, x, x, implementation="cudnn", **options).sum()
+
+        return flops(jax.make_jaxpr(transform(attend))(x).jaxpr)
+
+    product = 2 * 2 * 4 * 128 * 128 * 16
+    assert [counted(), counted(is_causal=True), counted(jax.grad)] == [
+        2 * product,
+        product,
+        7 * product,
+    ]
+
+
+def test_a_checkpointed_kernel_is_one_node_again():
+    def loss(x):
+        attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+        return jnp.square(jax.checkpoint(attend)(x, x, x)).sum()
+
+    x = jax.ShapeDtypeStruct((2, 128, 4, 16), jnp.bfloat16)
+    graph = prepare(loss, [x], None, 0, False, None)[0].program.graph
+    assert sum("attention_fwd" in node.op for node in graph.nodes) == 1

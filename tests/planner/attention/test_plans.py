@@ -1,0 +1,109 @@
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax import numpy as jnp
+
+import jaxckpt
+from jaxckpt._planner.driver import fusing, planning
+from jaxckpt._planner.frontend.attention import rewrite
+from jaxckpt._planner.frontend.attention.kernel import Empty, Kernel
+from tests.planner.attention import styles
+from tests.planner.checks import assert_close, compiled_step, memory
+
+SIZES = {"batch": 4, "length": 64}
+SAYS = "runs the attention at styles.py:"
+
+
+@pytest.fixture(scope="module")
+def planned():
+    loss, args = styles.problem(styles.PROVED["two wheres"][0], **SIZES)
+    return loss, args, jaxckpt.plan(loss, *args, budget="50%", fuse_attention=True)
+
+
+def test_the_plan_says_so_and_survives_a_file(planned, tmp_path, compiles):
+    loss, args, plan = planned
+    assert plan.actions[0].startswith(SAYS) and "causal, a mask" in plan.actions[0]
+    plan.save(tmp_path / "plan.json")
+    planning.forget()
+    loaded = jaxckpt.Plan.load(tmp_path / "plan.json")
+    step, plain = compiled_step(loaded.apply(loss), *args), compiled_step(loss, *args)
+    assert loaded == plan and not compiles
+    assert memory(step) == plan.memory <= memory(plain) / 2 == plan.baseline_memory / 2
+    assert "fused_attention" in step.as_text()
+    assert_close(step(*args), plain(*args))
+
+
+def test_it_is_refused_for_another_loss(planned):
+    _, args, plan = planned
+    other, _ = styles.problem(styles.UNPROVEN["soft cap"][0], **SIZES)
+    with pytest.raises(ValueError, match="doesn't match"):
+        jax.eval_shape(plan.apply(other), *args)
+
+
+def test_where_the_kernel_is_missing_it_is_made_again(planned, monkeypatch):
+    loss, args, plan = planned
+
+    def missing(*_):
+        raise RuntimeError("cuDNN is not detected.")
+
+    planning.forget()
+    monkeypatch.setattr(rewrite, "_attend", missing)
+    with pytest.warns(UserWarning, match="not detected"):
+        step = compiled_step(plan.apply(loss), *args)
+    planning.forget()
+    assert memory(step) <= plan.budget and "fused_attention" not in step.as_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "cudnn", "other"),
+    [
+        ({}, fusing.CUDNN, ""),
+        ({"objective": "flops"}, "", ""),
+        ({"fuse_attention": False}, "", ""),
+        ({"fuse_attention": True, "objective": "flops"}, fusing.CUDNN, fusing.XLA),
+    ],
+)
+def test_the_option(options, cudnn, other):
+    chosen = [fusing.rewrite_for(planning.Options(**options), has_cudnn=has) for has in (1, 0)]
+    assert chosen == [cudnn, other]
+
+
+def test_a_bad_option_is_an_error():
+    with pytest.raises(ValueError, match="fuse_attention='flash' must be"):
+        jaxckpt.grad(jnp.sum, budget="min", fuse_attention="flash")
+
+
+def test_a_budget_that_the_plain_step_meets_changes_nothing(planned):
+    loss, args, _ = planned
+    plan = jaxckpt.plan(loss, *args, budget="100%", fuse_attention=True)
+    assert plan.actions == ("runs the plain step",)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["bare", "jitted"])
+def test_losses_that_close_over_other_masks_share_no_plan(wrap):
+    def loss_with(mask):
+        attend = styles.masking(lambda s, d, real: jnp.where(mask, s, -1e30))
+        return styles.problem(wrap(attend), **SIZES)
+
+    causal = np.tri(64, dtype=bool)
+    for mask in (causal, causal & ~np.tri(64, k=-9, dtype=bool)):
+        loss, args = loss_with(mask)
+        with warnings.catch_warnings(action="error"):
+            step = jaxckpt.value_and_grad(loss, budget="80%", fuse_attention=True)
+            assert_close(step(*args), compiled_step(loss, *args)(*args))
+
+
+KERNEL = Kernel((8, 24, 24, 4, 2, 8), np.dtype(jnp.bfloat16), 0.3, True, None, True, Empty.MEAN)
+
+
+def test_the_check_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
+    check, stock = fusing.fault_of.__wrapped__, jax.nn.dot_product_attention
+    assert check(fusing.shortened(KERNEL), "xla", jax.devices()[0]) is None
+
+    def acausal(*args, implementation, is_causal, **options):
+        return stock(*args, is_causal=is_causal and implementation == "xla", **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", acausal)
+    assert "is off by" in check(fusing.shortened(KERNEL), "cudnn", jax.devices()[0])

@@ -1,0 +1,150 @@
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from jax import numpy as jnp
+
+import jaxckpt
+from jaxckpt._planner.emit.step import plain_step
+from jaxckpt._planner.frontend.attention.rewrite import Fusion
+from jaxckpt._planner.frontend.program import trace
+from tests.planner.attention import styles
+from tests.planner.attention.styles import PROVED, UNPROVEN, problem
+from tests.planner.checks import assert_close, quickly
+
+CAUSAL = PROVED["where"][0]
+
+
+def fusion_of(loss, args, implementation="xla"):
+    call = trace(loss, args, {}, 0, False, arrays=(jax.Array, jax.ShapeDtypeStruct))
+    call.capture.discard()
+    return Fusion(call.program, implementation), call
+
+
+def assert_same_step(fusion, call, tolerance=1e-5):
+    program, inputs = call.program, call.inputs
+
+    def both(*inputs):
+        steps = (fusion.program().step, program.step)
+        return [plain_step(step, program.outputs)(*inputs) for step in steps]
+
+    assert_close(*quickly(both, *inputs)(*inputs), tolerance)
+
+
+@pytest.mark.parametrize("style", PROVED)
+def test_it_is_proved_and_gives_the_same_gradients(style):
+    attend, words = PROVED[style]
+    loss, args = problem(attend)
+    fusion, call = fusion_of(loss, args)
+    assert [*map(str, fusion.kernels), *fusion.left()] == [words]
+    # Adding -10,000 rounds the scores of a row that is all padding.
+    assert_same_step(fusion, call, 2e-3 if style == "mild padding" else 1e-5)
+
+
+@pytest.mark.parametrize("style", PROVED)
+def test_in_half_precision_cudnn_can_take_it(style):
+    loss, args = problem(PROVED[style][0], length=64, dtype=jnp.bfloat16)
+    (kernel,) = fusion_of(loss, args, "cudnn")[0].kernels
+    assert kernel.shape == (3, 64, 64, 4, 4 if style == "tiled heads" else 2, 8)
+
+
+@pytest.mark.parametrize("style", UNPROVEN)
+def test_what_is_not_proved_stays_with_its_reason(style):
+    attend, reason = UNPROVEN[style]
+    fusion = fusion_of(*problem(attend))[0]
+    assert not fusion.kernels
+    assert [reason in line and "styles.py:" in line for line in fusion.left()] == [True] * bool(
+        reason
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"dtype": jnp.float32}, "float32"),
+        ({"size": 136}, "larger than 128"),
+        ({"length": 32}, "too short"),
+        ({"length": 65}, "even lengths"),
+    ],
+)
+def test_what_cudnn_does_not_take_stays(options, reason):
+    loss, args = problem(PROVED["padding"][0], **{"length": 64, "dtype": jnp.bfloat16} | options)
+    fusion = fusion_of(loss, args, "cudnn")[0]
+    assert not fusion.kernels and reason in fusion.left()[0]
+
+
+def test_a_result_that_stays_in_float32_is_not_rounded():
+    _, ((q, k, v), *_) = problem(CAUSAL, length=64, dtype=jnp.bfloat16)
+    fusion = fusion_of(lambda q: styles.widened(q, k, v, None).sum(), [q], "cudnn")[0]
+    assert not fusion.kernels and "float32" in fusion.left()[0]
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"batch": 1}, {"shared": 1}, {"heads": 1, "shared": 1}, {"length": 2, "size": 5}]
+)
+@pytest.mark.parametrize("style", ["matmuls", "grouped", "flax padded"])
+def test_axes_of_one_and_of_equal_extents(style, sizes):
+    loss, args = problem(PROVED[style][0], **sizes)
+    fusion, call = fusion_of(loss, args)
+    assert [kernel.causal for kernel in fusion.kernels] == [True]
+    assert_same_step(fusion, call)
+
+
+def in_a_scan(q, k, v, real):
+    mask = jnp.tri(q.shape[1], dtype=bool)
+
+    @jaxckpt.checkpoint
+    def layer(x, window):
+        near = jnp.arange(x.shape[1])[:, None] - jnp.arange(x.shape[1])[None] < window
+        scores = jnp.where(mask & near, styles.scores_of(x, k), -1e30)
+        return x + styles.mixed(scores, x, v), x.sum()
+
+    out, sums = lax.scan(layer, q, jnp.array([3, 100, 5]), reverse=True)
+    return out + sums[0] / 100
+
+
+def in_a_branch(q, k, v, real):
+    turns = np.cos(np.arange(q.shape[3], dtype=np.float32))
+    attend = jax.jit(jax.checkpoint(lambda q, *rest: PROVED["numpy mask"][0](q * turns, *rest)))
+    return lax.cond(real[0, 0], lambda: attend(q, k, v, real), lambda: q) + attend(-q, k, v, real)
+
+
+@pytest.mark.parametrize(
+    ("attend", "words"),
+    [(in_a_scan, "causal, a mask)"), (in_a_branch, "causal), in 2 places")],
+)
+def test_it_is_found_inside_calls_loops_and_branches(attend, words):
+    loss, args = problem(attend)
+    fusion, call = fusion_of(loss, args)
+    assert [line.endswith(words) for line in fusion.done()] == [True]
+    assert_same_step(fusion, call)
+
+
+def test_a_custom_rule_is_kept():
+    attend = jax.custom_jvp(lambda q, k, v: CAUSAL(q, k, v, jnp.ones(q.shape[:2], bool)))
+    attend.defjvp(lambda primals, tangents: (attend(*primals), tangents[0]))
+    assert not fusion_of(*problem(lambda q, k, v, real: attend(q, k, v)))[0].kernels
+
+
+def test_a_rule_beside_it_still_reads_what_it_closes_over():
+    signs = np.resize(np.float32([1, -1, 2]), 8)
+    flip = jax.custom_vjp(lambda x: x)
+    flip.defvjp(lambda x: (x, None), lambda _, g: (g * np.flip(signs) + signs,))
+    fusion, call = fusion_of(*problem(lambda q, *rest: in_a_branch(flip(q), *rest)))
+    assert fusion.kernels
+    assert_same_step(fusion, call)
+
+
+def test_a_row_that_is_all_minus_infinity_is_still_nan():
+    attend = styles.masking(lambda s, d, real: jnp.where(real, s, -jnp.inf))
+    loss, args = problem(attend)
+    fusion, call = fusion_of(loss, args)
+    (value,), _ = quickly(plain_step(fusion.program().step, 1), *call.inputs)(*call.inputs)
+    assert np.isnan(value) and np.isnan(loss(*args))
+
+
+def test_a_long_mask_is_proved_without_being_made():
+    shapes = jax.eval_shape(lambda: problem(CAUSAL, length=2)[1])
+    long = jax.tree.map(lambda x: x.update(shape=(3, 2**20, *x.shape[2:])), shapes)
+    (kernel,) = fusion_of(problem(PROVED["window"][0])[0], long)[0].kernels
+    assert kernel.window == 5
