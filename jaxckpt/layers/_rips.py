@@ -168,34 +168,35 @@ def _find_edges(points: Any, *, options: _Options) -> tuple[np.ndarray, np.ndarr
     lengths = squareform(points, checks=False) if options.precomputed else pdist(points)
     if not np.all(lengths >= 0 if options.precomputed else np.isfinite(points)):
         return edges, overflow, np.array(False)
-    # Past this length one point is joined to all the others, and no bar is born or dies.
-    limit = min(options.max_edge_length, squareform(lengths).max(1).min())
-    order = np.flatnonzero(
-        (lengths.astype(points.dtype) <= points.dtype.type(limit)) & np.isfinite(lengths)
+    # The last bits of each length are replaced by its position, so a birth or death names its edge.
+    # They are beyond float32's precision, and the floor keeps a length of 0 from being subnormal.
+    position = (1 << len(lengths).bit_length()) - 1
+    bits = np.maximum(lengths.astype(np.float64), 1e-300).view(np.int64)
+    keys = (bits & ~position | np.arange(len(lengths))).view(np.float64)
+    lengths = lengths.astype(points.dtype)
+    present = np.isfinite(lengths) & (lengths <= points.dtype.type(options.max_edge_length))
+    keys = np.where(present, keys, np.inf)
+    persistence = _gudhi().RipsPersistence(
+        range(dims),
+        threshold=keys.max(initial=0, where=present),
+        input_type="full distance matrix",
+        homology_coeff_field=2,
     )
-    order = order[np.argsort(lengths[order])]
-    # An edge enters at its rank in place of its length, so that a birth or death names its edge.
-    ranks = np.full(len(lengths), np.inf)
-    ranks[order] = np.arange(1, len(order) + 1)
-    diagrams = (
-        _gudhi()
-        .RipsPersistence(range(dims), len(order), "full distance matrix", homology_coeff_field=2)
-        .fit_transform([squareform(ranks)])[0]
-    )
-    # Rank 0 is the birth of a vertex, and the last rank is never.
-    length = np.concatenate([[0], lengths[order].astype(points.dtype), [np.inf]])
-    pair = np.concatenate([[0], order, [0]])
     row_starts = np.cumsum([0, *range(len(points) - 1, 0, -1)])
-    for dim, diagram in enumerate(diagrams):
-        bars = np.minimum(diagram, len(order) + 1).astype(int).reshape(-1, 2)
-        births, deaths = length[bars].T
+    for dim, diagram in enumerate(persistence.fit_transform([squareform(keys)])[0]):
+        bars = np.array(diagram, np.float64).reshape(-1, 2)
+        is_edge = (bars > 0) & np.isfinite(bars)
+        ends = bars.copy()
+        ends[is_edge] = lengths[bars[is_edge].view(np.int64) & position]
+        births, deaths = ends.T
         wanted = (births < deaths) & (np.isfinite(deaths) | (options.infinite_death is not None))
         bars = bars[wanted][np.lexsort((births[wanted], (births - deaths)[wanted]))]
         overflow[dim] = len(bars) > options.max_bars
         bars = bars[: options.max_bars]
-        rows = np.searchsorted(row_starts, pair[bars], "right") - 1
-        found = np.stack([rows, pair[bars] - row_starts[rows] + rows + 1], -1)
+        pairs = bars.view(np.int64) & position
+        rows = np.searchsorted(row_starts, pairs, "right") - 1
+        found = np.stack([rows, pairs - row_starts[rows] + rows + 1], -1)
         # A vertex is born with an edge from a point to itself.
-        found[bars == 0], found[bars > len(order)] = 0, _NEVER
+        found[bars == 0], found[np.isinf(bars)] = 0, _NEVER
         edges[dim, : len(bars)] = found
     return edges, overflow, np.array(True)
