@@ -42,12 +42,3 @@ def definition(eqn: JaxprEqn) -> Callable[..., list[Any]] | None:
     if primitive is None:
         return None
     return lambda *args: jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(args)))
-
-
-def barriers_hold(platform: str | None = None) -> bool:
-    """Whether XLA respects `optimization_barrier`. Its older CPU compilers drop it too early.
-
-    Args:
-        platform: The one that is compiled for, such as "cpu". By default, JAX's default backend.
-    """
-    return jax.__version_info__ >= (0, 12, 1) or (platform or jax.default_backend()) != "cpu"

@@ -19,7 +19,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 from jax.interpreters import mlir
 
-from jaxckpt._base.compat import barriers_hold, inner_jaxprs
+from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.quirks import quirks_of
 from jaxckpt._base.sizes import nbytes
 
 # XLA reads through these without making an array, so merging them costs no memory.
@@ -40,7 +41,7 @@ def remat(
     prevent_cse: bool = True,
 ) -> Callable[..., Sequence[Any]]:
     """Checkpoints a pure function from arrays to a list of arrays."""
-    if prevent_cse and not barriers_hold("cpu"):
+    if prevent_cse and not quirks_of("cpu").barriers_hold:
         _guard_on_cpu()
         policy = _Guarded(policy or jax.checkpoint_policies.nothing_saveable)
     return jax.checkpoint(fun, policy=policy, prevent_cse=prevent_cse)

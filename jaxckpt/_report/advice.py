@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxckpt._base.compat import barriers_hold
+from jaxckpt._base.quirks import Quirks
 from jaxckpt._base.sizes import format_size
 from jaxckpt._report.reports import NUMBER, Report, grouped, total
 
@@ -10,7 +10,7 @@ from jaxckpt._report.reports import NUMBER, Report, grouped, total
 _NOTHING = 0.05
 
 
-def warnings(report: Report, devices: int) -> Iterator[str]:
+def warnings(report: Report, devices: int, quirks: Quirks) -> Iterator[str]:
     """The checkpoints that save nothing, and the reasons to doubt the estimates."""
     for checkpoint in report.checkpoints:
         without = checkpoint.memory_without
@@ -19,7 +19,7 @@ def warnings(report: Report, devices: int) -> Iterator[str]:
             yield (
                 f"The checkpoint at {checkpoint.source} saves nothing{near}: the step needs "
                 f"{format_size(report.memory)} with it and {format_size(without)} without. "
-                + _cause(report, checkpoint.calls)
+                + _cause(report, checkpoint.calls, quirks)
             )
     estimate = total(report.peak)
     if devices > 1:
@@ -32,12 +32,12 @@ def warnings(report: Report, devices: int) -> Iterator[str]:
         )
 
 
-def _cause(report: Report, calls: int) -> str:
+def _cause(report: Report, calls: int, quirks: Quirks) -> str:
     again = total(a for a in report.peak if a.role == "recomputed")
     if not report.recomputed and not report.extra_flops:
         return "It recomputes no array that takes memory. Use a policy that keeps less."
     if not report.recomputed:
-        cure = "Leave prevent_cse on." if barriers_hold() else "Use jaxckpt.checkpoint."
+        cure = "Leave prevent_cse on." if quirks.barriers_hold else "Use jaxckpt.checkpoint."
         return f"XLA merges the recomputation with the forward pass. {cure}"
     if calls == 1 and again > total(report.peak) / 4:
         return (

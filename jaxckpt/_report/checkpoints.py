@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxckpt._base.compat import barriers_hold, definition, inner_jaxprs
+from jaxckpt._base.compat import definition, inner_jaxprs
 from jaxckpt._base.costs import equation_flops, flops
 from jaxckpt._base.sources import Line, source_line, user_line
 from jaxckpt._checkpoint.jaxprs import (
@@ -64,15 +64,7 @@ def measure_checkpoints(inspected: Inspection) -> tuple[tuple[Checkpoint, ...], 
 
 def _body(eqn: JaxprEqn) -> Jaxpr | None:
     """The program that the equation checkpoints, if it is a checkpoint."""
-    if is_checkpoint(eqn):
-        return inner_jaxprs(eqn)[0]
-    if eqn.primitive.name == "cond" and not barriers_hold():
-        # The guard of `jaxckpt._base.remat`: zeros, or else the checkpoint.
-        *others, last = inner_jaxprs(eqn)
-        zeros = all(e.primitive.name == "broadcast_in_dim" for other in others for e in other.eqns)
-        if zeros and len(last.eqns) == 1:
-            return _body(last.eqns[0])
-    return None
+    return inner_jaxprs(eqn)[0] if is_checkpoint(eqn) else None
 
 
 def _site(eqn: JaxprEqn, outer: Any) -> Line | None:

@@ -74,5 +74,7 @@ def report(
         baseline_seconds=baseline,
     )
     return dataclasses.replace(
-        found, warnings=tuple(warnings(found, target.devices)), advice=tuple(advice(found))
+        found,
+        warnings=tuple(warnings(found, target.devices, target.quirks)),
+        advice=tuple(advice(found)),
     )

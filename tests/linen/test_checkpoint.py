@@ -10,6 +10,7 @@ from flax import linen as nn
 import jaxckpt
 from jaxckpt._base.memory import working_memory
 from jaxckpt.linen import checkpoint
+from jaxckpt.linen._checkpoint import _PARENTS
 from tests.checkpoint.compare import assert_same, identity
 
 X = jnp.linspace(-1, 1, 12).reshape(3, 4)
@@ -217,6 +218,13 @@ def test_an_immutable_collection_stays_immutable():
     variables = jax.tree.map(jnp.zeros_like, variables)
     with pytest.raises(Exception, match="immutable"):
         model.apply(variables, X, train=False)
+
+
+def test_flax_still_has_the_private_links_that_a_checkpoint_does_not_follow():
+    """Without them all is still right, but tracing is quadratic in the depth."""
+    bound = Block().bind({})
+    for cls, names in _PARENTS.items():
+        assert set(names) <= set(vars(bound if cls is nn.Module else bound.scope))
 
 
 def test_memory_falls():

@@ -11,7 +11,7 @@ from jax import numpy as jnp
 
 import jaxckpt
 from jaxckpt import report
-from jaxckpt._base.compat import barriers_hold
+from jaxckpt._base.quirks import quirks_of
 from jaxckpt._base.sizes import format_seconds
 
 DEPTH, ROWS, WIDTH, HIDDEN = 6, 1024, 32, 128
@@ -102,7 +102,8 @@ def test_checkpoints_that_save_nothing(loss, cause):
 
 def test_stock_checkpoints_are_flagged_only_where_xla_merges_them():
     warnings = report(unrolled(jax.checkpoint(block)), W, X).warnings
-    assert ["Use jaxckpt.checkpoint" in w for w in warnings] == ([] if barriers_hold() else [True])
+    hold = quirks_of().barriers_hold
+    assert ["Use jaxckpt.checkpoint" in w for w in warnings] == ([] if hold else [True])
 
 
 def test_an_idle_checkpoint_among_useful_ones():

@@ -72,7 +72,7 @@ def inspect_step(
         baseline = baseline or planning.search(target).baseline.forecast()
     else:
         record, program = None, latest.program
-        flat = AsWritten(program.step, program.outputs)
+        flat = AsWritten(program.step, program.outputs, target.quirks)
         schedule, plain = in_order(flat.graph), planning.search(target).baseline
         memory, seconds, baseline = plain.memory, plain.forecast(), plain.forecast()
     survey = Survey(flat.graph, schedule, flat.names)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxckpt._base.compat import barriers_hold
+from jaxckpt._base.quirks import Quirks
 from jaxckpt._base.remat import is_guarded
 from jaxckpt._checkpoint.names import name_given_by
 from jaxckpt._planner.frontend.flatten import Flattener
@@ -30,12 +30,16 @@ class Named(Flattener):
 class AsWritten(Named):
     """Merges repeated work only where XLA can: not across a barrier, a conditional or a loop."""
 
+    def __init__(self, step: Jaxpr, outputs: int, quirks: Quirks) -> None:
+        self._barriers_hold = quirks.barriers_hold
+        super().__init__(step, outputs)
+
     def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         op = eqn.primitive.name
         if op == "reduce_precision":
             return ins  # A checkpoint wraps what it keeps in this, and XLA makes no copy for it.
         barrier = op == "optimization_barrier" or eqn.params.get("prevent_cse")
-        if op == "cond" or (barrier and (barriers_hold() or is_guarded(eqn))):
+        if op == "cond" or (barrier and (self._barriers_hold or is_guarded(eqn))):
             scope.known.clear()
             # What passes through must be in memory, as for any operation that can't be fused.
             self._add(scope, Node("barrier", tuple(ins), (), effectful=True), [])
