@@ -168,35 +168,35 @@ def _find_edges(points: Any, *, options: _Options) -> tuple[np.ndarray, np.ndarr
     lengths = squareform(points, checks=False) if options.precomputed else pdist(points)
     if not np.all(lengths >= 0 if options.precomputed else np.isfinite(points)):
         return edges, overflow, np.array(False)
-    # The last bits of each length are replaced by its position, so a birth or death names its edge.
-    # They are beyond float32's precision, and the floor keeps a length of 0 from being subnormal.
+    # With its position in the last bits of each length, a plain sort gives their order.
     position = (1 << len(lengths).bit_length()) - 1
-    bits = np.maximum(lengths.astype(np.float64), 1e-300).view(np.int64)
-    keys = (bits & ~position | np.arange(len(lengths))).view(np.float64)
+    keys = np.abs(lengths, dtype=np.float64).view(np.int64) & ~position | np.arange(len(lengths))
     lengths = lengths.astype(points.dtype)
     present = np.isfinite(lengths) & (lengths <= points.dtype.type(options.max_edge_length))
-    keys = np.where(present, keys, np.inf)
+    order = np.sort(keys[present]) & position
+    # An edge enters at its rank, so that a birth or death names its edge. The ranks are consecutive
+    # float32s from the least normal one, which GUDHI handles faster than float64s.
+    levels = (np.arange(len(order), dtype=np.int32) + 2**23).view(np.float32)
+    ranks = np.full(len(lengths), np.inf, np.float32)
+    ranks[order] = levels
     persistence = _gudhi().RipsPersistence(
-        range(dims),
-        threshold=keys.max(initial=0, where=present),
-        input_type="full distance matrix",
-        homology_coeff_field=2,
+        range(dims), float(levels.max(initial=0)), "full distance matrix", homology_coeff_field=2
     )
+    # Around the edges come the birth of a vertex, and never.
+    levels = np.concatenate([[0], levels, [np.inf]])
+    length, pair = np.concatenate([[0], lengths[order], [np.inf]]), np.pad(order, 1)
     row_starts = np.cumsum([0, *range(len(points) - 1, 0, -1)])
-    for dim, diagram in enumerate(persistence.fit_transform([squareform(keys)])[0]):
-        bars = np.array(diagram, np.float64).reshape(-1, 2)
-        is_edge = (bars > 0) & np.isfinite(bars)
-        ends = bars.copy()
-        ends[is_edge] = lengths[bars[is_edge].view(np.int64) & position]
-        births, deaths = ends.T
+    for dim, diagram in enumerate(persistence.fit_transform([squareform(ranks)])[0]):
+        bars = np.searchsorted(levels, np.reshape(diagram, (-1, 2)))
+        births, deaths = length[bars].T
         wanted = (births < deaths) & (np.isfinite(deaths) | (options.infinite_death is not None))
         bars = bars[wanted][np.lexsort((births[wanted], (births - deaths)[wanted]))]
         overflow[dim] = len(bars) > options.max_bars
         bars = bars[: options.max_bars]
-        pairs = bars.view(np.int64) & position
+        pairs = pair[bars]
         rows = np.searchsorted(row_starts, pairs, "right") - 1
         found = np.stack([rows, pairs - row_starts[rows] + rows + 1], -1)
         # A vertex is born with an edge from a point to itself.
-        found[bars == 0], found[np.isinf(bars)] = 0, _NEVER
+        found[bars == 0], found[bars > len(order)] = 0, _NEVER
         edges[dim, : len(bars)] = found
     return edges, overflow, np.array(True)
