@@ -18,7 +18,7 @@ from jaxckpt._step.flow.pipeline import pipeline
 from jaxckpt._step.flow.slicing import filled, typed
 
 # In nanoseconds: longer than any iteration seems to the scheduler.
-_LONG = 10**9
+_LONG = "1000000000"
 
 
 class Streaming(NamedTuple):
@@ -125,12 +125,11 @@ class _Scan:
         rows = {w.out: typed(local[w.row], self._flow.avals[w.out].dtype) for w in loop.writes}
         self._write([write for write in loop.writes if write.out not in late], stacks, rows, at)
         coming |= self._read(moves.last, stacks, at)
-        for read in moves.doubled:
-            # A copy that XLA can't remove, so that the fetch has a buffer of its own.
-            row = coming[read.row]
-            coming[read.row] = lax.select(
-                lax.optimization_barrier(t) >= 0, row, jnp.zeros_like(row)
-            )
+        for each in moves.doubled:
+            side, v = (coming, each.row) if isinstance(each, Read) else (rows, each.out)
+            # A copy that XLA can't remove, so that the transfer has a buffer of its own.
+            row, count = (lax.optimization_barrier(x) for x in (side[v], t))
+            side[v] = lax.select(count >= 0, row, jnp.zeros_like(row))
         carry = self._typed(local[c.leave] for c in loop.carries)
         late = {out: rows[out] for out in late}
         return (t + 1, self._offsets(t + 1), carry, stacks, coming, late), None
@@ -150,16 +149,10 @@ class _Scan:
         empty = lax.empty(aval.shape, aval.dtype, out_sharding=sharding)
         return park(empty) if hosted else empty
 
-    def _slow(self, each: Read | Write, stack: int) -> contextlib.AbstractContextManager[Any]:
-        """Has XLA's scheduler put all the work that it can between a transfer's start and end.
-
-        It goes backwards, and its clock jumps by the latency of each start that it can't put off.
-        So the sooner a transfer can start, the longer it must seem.
-        """
-        if not self._how.hinted or stack not in self._how.hosted:
-            return contextlib.nullcontext()
-        latency = _LONG * (2 - self._moves.free.get(each, 0.0))
-        return set_xla_metadata(latency_metadata=str(int(latency)))
+    def _slow(self, stack: int) -> contextlib.AbstractContextManager[Any]:
+        """Has XLA's scheduler put all the work that it can between a transfer's start and end."""
+        hinted = self._how.hinted and stack in self._how.hosted
+        return set_xla_metadata(latency_metadata=_LONG) if hinted else contextlib.nullcontext()
 
     def _offsets(self, t: Any) -> list[Any]:
         """Where the rows of an iteration are, and those of its neighbours.
@@ -176,7 +169,7 @@ class _Scan:
         for read in reads:
             stack = stacks[carried[read]] if read in carried else self._env[read.stack]
             at = offsets[self._places.index(self._place(read))]
-            with self._slow(read, read.stack):
+            with self._slow(read.stack):
                 row = take(stack, at, read.rows.size, read.rows.axis)
             row = fetch(row) if read.stack in self._how.hosted else row
             if read in carried:
@@ -190,5 +183,5 @@ class _Scan:
         for write in writes:
             at = offsets[self._places.index(self._place(write))]
             row = park(rows[write.out]) if write.out in self._how.hosted else rows[write.out]
-            with self._slow(write, write.out):
+            with self._slow(write.out):
                 stacks[write.out] = update(stacks[write.out], row, at, write.rows.axis)

@@ -1,12 +1,13 @@
 """When, in each iteration of a loop, its rows travel to and from the host.
 
-XLA gives a carry one buffer wherever it can, and then a transfer waits for that buffer. So a row is
-hidden behind arithmetic without a second buffer only if there is time on one side of its uses:
+XLA gives a carry one buffer wherever it can, and a transfer then waits for that buffer. Its GPU
+scheduler starts no fetch sooner than the last store before it, and starts fetches in any order. So:
 
-- A row that is first used late is fetched earlier in the same iteration.
-- One that is last used early is replaced by the next iteration's.
-- Any other is double-buffered, for the price of a copy on the card.
-- A result that comes early is stored at once, and one that comes late in the next iteration.
+- A row that is first used after all fetches could have ended is fetched in its own iteration.
+- Any other is fetched one iteration ahead, into a second buffer, for a copy on the card.
+- A result is stored at once, if it has the time and delays no fetch that matters.
+- Any other is stored at the start of the next iteration, from a second buffer if the next result
+  would come before that has ended.
 
 A loop with hardly any arithmetic, such as an update's, computes and then moves everything. A stack
 that it updates in place can't be read and written at once, so half of those are read first and half
@@ -31,18 +32,16 @@ class Pipeline:
     Attributes:
         carried: For each read of a stack that is updated in place, the updated stack.
         early: The reads that are made one iteration ahead.
-        doubled: Those of them that have a second buffer.
         last: Those of them that wait for the write to their stack. Others come before it.
         late: The writes that are made one iteration behind.
-        free: For some reads and writes, the share of an iteration before they can start.
+        doubled: Those of both that have a second buffer.
     """
 
     carried: dict[Read, int]
     early: list[Read] = dataclasses.field(default_factory=list)
-    doubled: list[Read] = dataclasses.field(default_factory=list)
     last: list[Read] = dataclasses.field(default_factory=list)
     late: list[Write] = dataclasses.field(default_factory=list)
-    free: dict[Read | Write, float] = dataclasses.field(default_factory=dict)
+    doubled: list[Read | Write] = dataclasses.field(default_factory=list)
 
 
 def pipeline(flow: Flow, loop: Loop, hosted: Collection[int], speeds: Speeds | None) -> Pipeline:
@@ -60,32 +59,18 @@ def pipeline(flow: Flow, loop: Loop, hosted: Collection[int], speeds: Speeds | N
     clock = [0.0, *itertools.accumulate(_flops(u) / flow.devices / speeds.half for u in loop.body)]
     if clock[-1] <= tuning.LIGHT_LOOP * max(fetching, storing):
         found.early = reads
-        found.last = sorted((r for r in reads if r in found.carried), key=lambda r: -takes[r])[::2]
+        found.last = sorted((r for r in reads if r in found.carried), key=lambda r: -takes[r])[1::2]
         return found
 
     used, made = _times(loop, clock)
-    queue, waiting = 0.0, []
-    for read in sorted(reads, key=lambda read: used[read.row][0]):
-        if queue + takes[read] <= used[read.row][0]:
-            queue += takes[read]
-        else:
-            waiting.append(read)
-    queue = 0.0
-    for read in sorted(waiting, key=lambda read: -used[read.row][1]):
-        if read not in found.carried and queue + takes[read] <= clock[-1] - used[read.row][1]:
-            queue += takes[read]
-            found.free[read] = used[read.row][1] / clock[-1]
-        else:
-            found.doubled.append(read)
-        found.early.append(read)
-    queue = 0.0
-    for write in sorted(writes, key=lambda write: -made.get(write.row, 0.0)):
-        before, in_place = made.get(write.row, 0.0), write.out in found.carried.values()
-        if in_place or queue + takes[write] <= clock[-1] - before or before < clock[-1] / 2:
-            queue += takes[write]
-            found.free[write] = before / clock[-1]
-        else:
+    found.early = [read for read in reads if used.get(read.row, clock[-1]) < fetching]
+    found.doubled += found.early
+    for write in writes:
+        before = made.get(write.row, 0.0)
+        delays = fetching > tuning.WORTH_HIDING * clock[-1] or storing > clock[-1] - before
+        if before and delays and write.out not in found.carried.values():
             found.late.append(write)
+            found.doubled += [write] * (before < storing)
     return found
 
 
@@ -95,18 +80,15 @@ def _flops(unit: Unit) -> int:
     return unit.flops if isinstance(unit, Node) else 0
 
 
-def _times(
-    loop: Loop, clock: list[float]
-) -> tuple[dict[int, tuple[float, float]], dict[int, float]]:
-    """When each row is first and last used, and when each value is made, through any views."""
-    roots, made = {read.row: read.row for read in loop.reads}, dict[int, float]()
-    used = dict.fromkeys(roots, (clock[-1], 0.0))
+def _times(loop: Loop, clock: list[float]) -> tuple[dict[int, float], dict[int, float]]:
+    """When each row is first used, and when each value is made, through any views."""
+    roots, used, made = {read.row: read.row for read in loop.reads}, {}, dict[int, float]()
     for i, unit in enumerate(loop.body):
         if isinstance(unit, Call | Node) and unit.op in ops.VIEWS:
             roots.update((unit.outs[0], roots[v]) for v in unit.ins[:1] if v in roots)
             made[unit.outs[0]] = made.get(unit.ins[0], 0.0)
             continue
         for row in (roots[v] for v in unit.ins if v in roots):
-            used[row] = min(used[row][0], clock[i]), clock[i + 1]
+            used.setdefault(row, clock[i])
         made.update(dict.fromkeys(unit.outs, clock[i + 1]))
     return used, made
