@@ -37,6 +37,7 @@ nav:
   - Quick start: index.md
   - Guides:
       - Budgets and plans: budgets.md
+      - Slicing: slicing.md
       - Reports: reports.md
       - Checkpoints and policies: checkpoints.md
       - Loops and chains: loops.md

@@ -11,6 +11,7 @@ from jaxckpt._loops import scan, while_loop
 from jaxckpt._planner import Frontier, Plan, frontier, grad, plan, value_and_grad
 from jaxckpt._report import Report, report
 from jaxckpt._sequential import checkpoint_sequential
+from jaxckpt._sliceable import sliceable
 from jaxckpt._step import StepPlan, jit
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ __all__ = [
     "policies",
     "report",
     "scan",
+    "sliceable",
     "value_and_grad",
     "while_loop",
 ]

@@ -72,6 +72,7 @@ def report(
         checkpoints=checkpoints,
         seconds=step.seconds,
         baseline_seconds=baseline,
+        obstacles=step.obstacles,
     )
     return dataclasses.replace(
         found,

@@ -55,6 +55,7 @@ class Report(Printable):
         advice: What to try next.
         seconds: The step's time, modelled from its compiled program.
         baseline_seconds: The same without the plan or, if there is none, without the checkpoints.
+        obstacles: The operations that keep a budget from slicing the step, and what to change.
     """
 
     memory: int
@@ -71,6 +72,7 @@ class Report(Printable):
     advice: tuple[str, ...] = ()
     seconds: float = 0.0
     baseline_seconds: float = 0.0
+    obstacles: tuple[str, ...] = ()
 
     def plot(self, *others: "Report", ax: "Axes | None" = None) -> "Axes":
         """Draws memory against the modelled time. Needs the `plot` extra.
@@ -109,6 +111,7 @@ class Report(Printable):
             self._by_name(),
             _by_line("Recomputed, by source line (estimate)", self.recomputed, _ROWS // 2),
             self._checkpoints(),
+            Table("In the way of slicing", ("text", "text"), [("-", t) for t in self.obstacles]),
             Table("Next", ("text", "text"), [("-", text) for text in self.advice]),
         ]
 

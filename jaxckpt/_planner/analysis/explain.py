@@ -2,9 +2,10 @@
 
 import collections
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxckpt._base.sizes import format_size
-from jaxckpt._base.sources import module_paths, source_line
+from jaxckpt._base.sources import module_paths
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
 from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step, nodes_of
@@ -14,8 +15,12 @@ from jaxckpt._planner.ir.slicing import sliced
 _NOWHERE = Node("", (), ())
 
 
-def _line(node: Node) -> str:
-    return str(source_line(node.origin) or "an unknown line")
+class Held(NamedTuple):
+    """A value that takes memory, in the graph of the slice or step that holds it."""
+
+    graph: Graph
+    value: int
+    size: int
 
 
 def _aside(nodes: Sequence[Node], count: str = "") -> str:
@@ -29,16 +34,15 @@ def _most(groups: dict[str, list[Node]], count: int) -> list[tuple[str, list[Nod
     return sorted(groups.items(), key=lambda pair: -len(pair[1]))[:count]
 
 
-def _producers(graph: Graph) -> dict[int, Node]:
-    return graph.remember(lambda: {v: node for node in graph.nodes for v in node.outs}, "producers")
-
-
 def largest_values(graph: Graph, schedule: Schedule | None, count: int = 3) -> list[str]:
     """The largest groups of arrays at the estimated peak, with their source lines."""
     steps = sum(schedule or graph.step[:2], ())
     totals: collections.Counter[str] = collections.Counter()
     makers = collections.defaultdict(list)
-    for label, size, node in _at_peak(graph, steps):
+    for seen, v, size in at_peak(graph, steps):
+        node = graph.nodes[graph.producers[v]]
+        what = seen.values[v] if graph.sizes[v] else "a scan's residuals"
+        label = f"{what} from {graph.locate(node)}"
         totals[label] += size
         makers[label].append(node)
     return [
@@ -48,25 +52,20 @@ def largest_values(graph: Graph, schedule: Schedule | None, count: int = 3) -> l
     ]
 
 
-def _at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[tuple[str, int, Node]]:
+def at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[Held]:
+    """The values in memory at the estimated peak of `steps`."""
     used = usage(graph, steps, keep=graph.step.gradients)
     time = used.timeline.index(used.peak)
     for buffer in used.buffers:
         if buffer.born <= time <= buffer.dies:
-            node = _producers(graph)[buffer.value]
-            what = (
-                str(graph.values[buffer.value])
-                if graph.sizes[buffer.value]
-                else "a scan's residuals"
-            )
-            yield f"{what} from {_line(node)}", buffer.size, node
+            yield Held(graph, buffer.value, buffer.size)
     step = steps[time] if time < len(steps) else None
     if isinstance(step, Chunk):
-        yield from _at_peak(sliced(graph, step, step.size), step.steps)
+        yield from at_peak(sliced(graph, step, step.size), step.steps)
     elif isinstance(step, ScanPass):
         segment = step.segments[-1]
         forward = graph.nodes[step.node].op == LOOP_FORWARD
-        yield from _at_peak(graph, segment.forward if forward else segment.backward or ())
+        yield from at_peak(graph, segment.forward if forward else segment.backward or ())
 
 
 def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
@@ -79,7 +78,7 @@ def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
     heavy = [n for n in runs if graph.nodes[n].flops and not graph.nodes[n].loop]
     again: dict[str, list[Node]] = collections.defaultdict(list)
     for node in (graph.nodes[n] for n in heavy if runs[n] > 1):
-        again[_line(node)].append(node)
+        again[graph.locate(node)].append(node)
     lines = [
         line + _aside(nodes, f"{len(nodes)} places" * (len(nodes) > 1))
         for line, nodes in _most(found, 6)
@@ -111,23 +110,24 @@ def _survey(
                 {n for n in graph.descend(half) if graph.nodes[n].flops} for half in graph.step[:2]
             )
             heavy, inside = forward | backward, set(graph.descend(nodes_of(step.steps)))
+            pieces = "tiles" if step.windows else "micro-batches"
             if len(heavy) > 6 and heavy <= inside:
-                found[f"runs the whole step in {step.count} micro-batches"].append(_NOWHERE)
+                found[f"runs the whole step in {step.count} {pieces}"].append(_NOWHERE)
             elif len(forward) > 6 and len(forward & inside) > 0.8 * len(forward):
                 what = "again, and back, " if backward & inside else "up to the loss "
-                found[f"runs the model {what}in {step.count} micro-batches"].append(_NOWHERE)
+                found[f"runs the model {what}in {step.count} {pieces}"].append(_NOWHERE)
             else:
-                node = _producers(graph)[v]
-                where = f"{graph.values[v]} from {_line(node)}"
+                node = graph.nodes[graph.producers[v]]
+                where = f"{graph.values[v]} from {graph.locate(node)}"
                 found[f"computes {where} in {step.count} slices of axis {axis}"].append(node)
             _survey(sliced(graph, step, step.size), step.steps, found, runs)
         elif isinstance(step, ScanPass):
             ahead, segment = graph.nodes[step.node].op == LOOP_FORWARD, step.segments[0]
             if ahead and segment.inner:
                 node = graph.nodes[step.node]
-                found[f"keeps one carry in {segment.stride} of the scan at {_line(node)}"].append(
-                    node
-                )
+                found[
+                    f"keeps one carry in {segment.stride} of the scan at {graph.locate(node)}"
+                ].append(node)
             while segment.inner and not ahead:
                 _survey(graph, segment.forward, found, runs)
                 segment = segment.inner[0]

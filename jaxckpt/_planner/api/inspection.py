@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxckpt._planner.analysis.obstacles import obstacles
 from jaxckpt._planner.analysis.survey import Survey
 from jaxckpt._planner.analysis.timeline import timeline
 from jaxckpt._planner.api.frontiers import gradient_step
@@ -26,6 +27,7 @@ class Inspection:
         seconds: Its modelled time.
         baseline_seconds: That of the step as written.
         timeline: The (share of the time gone, bytes in use), in order.
+        obstacles: What blocks slicing, a line each.
     """
 
     program: Program
@@ -36,6 +38,7 @@ class Inspection:
     baseline_seconds: float
     survey: Survey
     timeline: tuple[tuple[float, int], ...]
+    obstacles: tuple[str, ...]
 
     def step_of(self, loss: Callable[..., Any]) -> Callable[..., Any]:
         """The gradient step of another function of the program's inputs."""
@@ -77,4 +80,7 @@ def inspect_step(
         memory, seconds, baseline = plain.memory, plain.forecast(), plain.forecast()
     survey = Survey(flat.graph, schedule, flat.names)
     points = timeline(flat.graph, schedule, cost_model(flat.graph, target, "time"))
-    return Inspection(program, target, record, memory, seconds, baseline, survey, points)
+    # A step as written keeps its checkpoints as barriers, which are in no plan's way.
+    planned = (program.graph, record._schedule) if record else (program.graph, None)
+    blocked = obstacles(*planned, least=bool(plan and plan._least))
+    return Inspection(program, target, record, memory, seconds, baseline, survey, points, blocked)

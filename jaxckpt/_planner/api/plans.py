@@ -13,6 +13,7 @@ from jaxckpt._base.quirks import quirks_of
 from jaxckpt._base.sizes import format_seconds, format_size
 from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.analysis import explain
+from jaxckpt._planner.analysis.obstacles import floor
 from jaxckpt._planner.devices.target import Target, check_device, target_of
 from jaxckpt._planner.driver.budget import Options, parse_budget
 from jaxckpt._planner.driver.derived import DerivedPlanner
@@ -44,6 +45,7 @@ class Plan(Printable, Record):
         extra_flops: The share of matmul and convolution FLOPs that is added; 0.12 is 12% more.
         device: The kind of device that the figures are for.
         actions: What the plan does, in words.
+        obstacles: For `budget="min"`, what sets the floor and what blocks slicing, a line each.
         argnums: The arguments that it differentiates.
         has_aux: Whether the loss returns a pair.
     """
@@ -108,6 +110,7 @@ class Plan(Printable, Record):
             rows.append(("modelled time", f"{format_seconds(self.seconds)} ({slower})"))
         rows.append(("extra FLOPs", f"{self.extra_flops:.1%}"))
         rows += (("" if i else "the plan", action) for i, action in enumerate(self.actions))
+        rows += (("" if i else "the floor", line) for i, line in enumerate(self.obstacles))
         title = f"Plan for {self.device} (working memory, as the compiler reports it)"
         return [Table(title, ("text", "text"), rows)]
 
@@ -119,6 +122,8 @@ def as_plan(planning: Planning, record: Record, chosen: Selection, has_aux: bool
     fused, left = planning.attention(record)
     actions = (*fused, *actions, *left)
     fields |= {"argnums": chosen.argnums, "_trained": chosen.paths}
+    if record._least:
+        fields["obstacles"] = floor(planning.cited(record._variant), record._schedule)
     return Plan(**fields | {"has_aux": has_aux, "actions": actions})
 
 

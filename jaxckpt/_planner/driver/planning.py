@@ -15,6 +15,7 @@ from jaxckpt._base.jaxprs import contains
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.analysis import explain
+from jaxckpt._planner.analysis.obstacles import obstacles
 from jaxckpt._planner.devices.cards import kind_of
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver import fusing
@@ -150,9 +151,12 @@ class Planning:
                 least = search.least()
                 largest = explain.largest_values(self.cited(least.variant), least.schedule)
                 mostly = f", mostly {'; '.join(largest)}" if largest else ""
+                blocked = obstacles(self.cited(least.variant), least.schedule, least=True)
+                listed = "".join(f"\n- {line}" for line in blocked)
                 raise BudgetError(
                     f"{budget} can't be kept: the least possible is {format_size(least.memory)} "
-                    f"({least.memory} bytes){mostly}. Raise the budget or use a smaller batch.",
+                    f"({least.memory} bytes){mostly}. Raise the budget or use a smaller batch."
+                    + (listed and f"\nIn the way of slicing:{listed}"),
                     least.memory,
                 )
         return self.describe(search, outcome, limit, options)

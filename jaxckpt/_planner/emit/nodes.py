@@ -34,7 +34,8 @@ def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) ->
 def _results(
     graph: Graph, node: Node, operands: Sequence[Any], *, quirks: Quirks, looped: bool
 ) -> Sequence[Any]:
-    apply = _primitive(node)
+    # A declared kernel is traced again, for the shapes that it has here.
+    apply = node.params["kernel"] if node.op == "sliceable" else _primitive(node)
     if node.op == "select_and_scatter_add" and quirks.hoists_pooling_indices:
         apply = functools.partial(buffers.isolated, apply)
     if node.op == "conv_general_dilated" and looped and quirks.slow_convolutions_in_loops:

@@ -6,7 +6,7 @@ node stood in the way, and why.
 """
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxckpt._planner.ir import ops
@@ -79,26 +79,31 @@ class Axes:
             return self.of[v] == axis
         return axis is None or axis == SUM or (v not in self.whole and self._can_cut(v, axis))
 
-    def spread(
-        self, links: Sequence[Node], value: int, axis: int, *, lenient: bool = False
-    ) -> Refusal | None:
-        """Follows an axis through `links`. If it is `lenient`, it goes round those that refuse."""
+    def spread(self, links: Sequence[Node], value: int, axis: int) -> Refusal | None:
+        """Follows an axis through `links`, as far as the first that refuses."""
+        return next(self.refusals(links, value, axis), None)
+
+    def refusals(self, links: Sequence[Node], value: int, axis: int) -> Iterator[Refusal]:
+        """Follows an axis through `links`, and round those that refuse."""
         touching = collections.defaultdict(list)
         for i, node in enumerate(links):
             for v in (*node.ins, *node.outs):
                 touching[v].append(i)
         if not self._allows(value, axis):
-            return Refusal(links[min(touching[value], default=0)], *unsliced.SHARDED)
+            if not self._can_cut(value, axis):
+                yield Refusal(links[min(touching[value], default=0)], *unsliced.SHARDED)
+            else:
+                yield self.refusal(links[min(touching[value], default=0)])
+            return
         self.of[value] = axis
         queue, seen = [value], set()
         for v in queue:
             for i in touching[v]:
                 if i not in seen:
                     seen.add(i)
-                    if (new := self.adopt(links[i], sliding=True)) is None and not lenient:
-                        return self.refusal(links[i])
+                    if (new := self.adopt(links[i], sliding=True)) is None:
+                        yield self.refusal(links[i])
                     queue += new or ()
-        return None
 
     def settle(self) -> None:
         """Slices each free operand that all its readers so far have cut alike."""
@@ -114,11 +119,18 @@ class Axes:
     def touches(self, node: Node) -> bool:
         return any(v in self.of for v in (*node.ins, *node.outs))
 
+    def waiting(self, node: Node, maker: Node) -> Refusal:
+        """The refusal of a node that needs the sum that another makes."""
+        where = self.graph.locate(node)
+        reader = "the slices" if where == self.graph.locate(maker) else f"those at {where}"
+        reason = f"adds up all the slices, and {reader} need the total"
+        return Refusal(maker, reason, unsliced.SUMS)
+
     def refusal(self, node: Node) -> Refusal:
         """Why `adopt` fails."""
         values, touched = self.graph.values, (*node.ins, *node.outs)
         if node.effectful:
-            return Refusal(node, *unsliced.EFFECT)
+            return Refusal(node, *unsliced.REASONS.get(node.op, unsliced.EFFECT))
         options = [(*split.ins, *split.outs) for split in self._options(node, sliding=True)]
         if not options and (why := ops.why_unsliced(node.op)):
             return Refusal(node, *why)

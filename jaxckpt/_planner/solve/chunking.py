@@ -97,7 +97,7 @@ class Chunker:
         graph, region = self._graph, None
         for share in tuning.REGION_SHARES:
             floor = share * graph.values[center].elements
-            values, core = _connected(graph, nodes, center, floor)
+            values, core = connected(graph, nodes, center, floor)
             found = self._along_each_axis(nodes, between(graph, nodes, core), center, keep, floor)
             if found:
                 region = (
@@ -112,7 +112,7 @@ class Chunker:
         if region and stored < max(self._least, graph.sizes[center] / tuning.SLICE_LEVELS[0]):
             return single
         floor = tuning.STREAMED_SHARES[1] * graph.values[center].elements
-        large = (v for v in _connected(graph, nodes, center, floor)[0] if v in own)
+        large = (v for v in connected(graph, nodes, center, floor)[0] if v in own)
         streamed = worth_streaming(
             graph, nodes, (v for v in large if graph.sizes[v] >= self._least), center
         )
@@ -190,7 +190,7 @@ class Chunker:
         return dataclasses.replace(chunk, steps=self._inner[index].steps(limit))
 
 
-def _connected(
+def connected(
     graph: Graph, nodes: Sequence[int], center: int, floor: float
 ) -> tuple[set[int], set[int]]:
     """The values of `floor` elements that `nodes` compute next to `center`, and their nodes."""

@@ -249,15 +249,12 @@ def _part(
 def _refusal(graph: Graph, node: Node, axes: Axes, late: Collection[int]) -> Refusal:
     """Why a node of the core can't join. If it waits for a sum, that is what is blamed."""
     if node.effectful:
-        return Refusal(node, *unsliced.EFFECT)
+        return axes.refusal(node)
     queue = [v for v in node.ins if v in late or v in axes.sums]
     for v in queue:
         maker = graph.nodes[graph.producers[v]]
         if v in axes.sums and axes.touches(maker):
-            reason = (
-                f"sums over all the slices, and {node.op} at {graph.locate(node)} needs the total"
-            )
-            return Refusal(maker, reason, unsliced.SUMS)
+            return axes.waiting(node, maker)
         if axes.touches(maker):
             return axes.refusal(maker)
         queue += (u for u in maker.ins if (u in late or u in axes.sums) and u not in queue)

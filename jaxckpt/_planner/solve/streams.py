@@ -11,6 +11,7 @@ If no axis will do for a sink, what it reads is stored after all. A pass costs a
 for each axis, each linear in the nodes.
 """
 
+import collections
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
@@ -155,7 +156,7 @@ class _Streams:
         links = [graph.nodes[n] for n in self._nodes if n in cone and n in self.makers]
         guess = Axes(graph, tiled=True)
         guess.free = made_outside(links) - self._streamed
-        guess.spread(links, *start, lenient=True)
+        collections.deque(guess.refusals(links, *start), maxlen=0)
         # Only the values that the pass makes have to agree. It can cut the others as it likes.
         cut, late, group = dict[int, int](), set[int](), []
         for n in (n for n in self._nodes if n in cone or n in self.pending):

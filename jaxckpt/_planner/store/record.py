@@ -29,6 +29,7 @@ _KEYS = {
     "seconds": "seconds",
     "baseline_seconds": "baseline_seconds",
     "objective": "objective",
+    "obstacles": "obstacles",
     "_variant": "variant",
     "_constants": "constants",
     "_fuse_attention": "fuse_attention",
@@ -69,6 +70,7 @@ class Record:
     _variant: str = FORMAT_1
     _constants: str = ""
     _fuse_attention: bool | str = "auto"
+    obstacles: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     _trained: tuple[tuple[str, ...] | None, ...] = dataclasses.field(default=(), repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:

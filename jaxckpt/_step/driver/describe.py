@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from jaxckpt._base.sizes import format_size
 from jaxckpt._base.sources import source_line
 from jaxckpt._planner.analysis import explain
+from jaxckpt._planner.analysis.obstacles import obstacles
 from jaxckpt._step import tuning
 from jaxckpt._step.driver.record import Rows
 from jaxckpt._step.driver.variants import AS_WRITTEN, PLAIN, Choice, Variants
@@ -95,6 +96,12 @@ class Description:
         total = sum(row[1] for row in rows) or 1.0
         shown = (row for row in rows if row[1] >= total / 200 or row[2] == self._timeline.max())
         return tuple((label, round(time / total, 3), *rest) for label, time, *rest in shown)
+
+    def obstacles(self) -> list[str]:
+        """What keeps the step's parts from being sliced any further, one to a line."""
+        parts = zip(self._variants.parts.found, self._choice.schedules, strict=False)
+        lines = (obstacles(part.program.graph, schedule, least=True) for part, schedule in parts)
+        return list(dict.fromkeys(itertools.chain.from_iterable(lines)))
 
     def fills(self) -> list[str]:
         """The largest things on the card at the estimated peak, one to a line."""

@@ -177,10 +177,13 @@ class Planning:
                 "The step takes a gradient with jax.grad or jax.value_and_grad: change that one "
                 "name to jaxckpt.grad or jaxckpt.value_and_grad, which get every technique."
             )
+        described = Description(self.variants, least.choice)
+        if blocked := described.obstacles():
+            fixes.append(f"In the way of slicing:{_listed(blocked).rstrip()}")
         return BudgetError(
             f"{asked} can't be kept: the least possible is {format_size(least.memory)} "
             f"({least.memory} bytes), mostly:"
-            f"{_listed(Description(self.variants, least.choice).fills())}{' '.join(fixes)}",
+            f"{_listed(described.fills())}{' '.join(fixes)}",
             least.memory,
         )
 

@@ -10,6 +10,7 @@ from typing import Any
 from jaxckpt._planner.ir.graph import Node, Value
 from jaxckpt._planner.ir.ops import (
     control,
+    declared,
     elementwise,
     indexing,
     kernels,
@@ -23,6 +24,7 @@ from jaxckpt._planner.ir.ops.record import NONE, SUM, Fill, Fusion, Rule, Site, 
 
 RULES: dict[str, Rule] = {
     **control.RULES,
+    **declared.RULES,
     **elementwise.RULES,
     **indexing.RULES,
     **kernels.RULES,
@@ -116,7 +118,9 @@ def pieces(
     """For each node that works in blocks, how many it has along the sliced `axes`."""
     for node in nodes:
         if count := rule(node.op).pieces:
-            split = Split(tuple(map(axes.get, node.ins)), tuple(map(axes.get, node.outs)))
+            split = Split(
+                tuple(map(axes.get, node.ins)), tuple(axes.get(v, SUM) for v in node.outs)
+            )
             if split in splits(node, values):
                 yield count(Site.of(node, values), split)
 

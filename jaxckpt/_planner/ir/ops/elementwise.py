@@ -26,13 +26,18 @@ def _loses_nothing(site: Site) -> bool:
     return source.is_float and wider
 
 
-def _bitcast(site: Site) -> Iterator[Split]:
+def _leading(site: Site) -> Iterator[Split]:
+    """The operand or the result has one more axis at the end, for the words of each element."""
     return along(range(min(len(site.ins[0]), len(site.outs[0]))), site)
 
 
+def _is_threefry(site: Site) -> bool:
+    """Other generators draw for a whole batch of keys from its first."""
+    return site.operands[0].dtype == "key<fry>"
+
+
 def _keys(site: Site) -> Iterator[Split]:
-    # Other generators draw for a whole batch of keys from its first.
-    if site.operands[0].dtype == "key<fry>":
+    if _is_threefry(site):
         yield from (Split((d,), (d,)) for d in range(len(site.ins[0])))
 
 
@@ -57,7 +62,7 @@ RULES = {
     **each("add add_any sub neg pvary reshard sharding_constraint", _CHEAP.but(additive=ALL)),
     **each("eq eq_to ge gt le le_to lt lt_to ne sign", _CHEAP.but(compares=True)),
     **each("clamp max min", _CHEAP.but(selects=True)),
-    "bitcast_convert_type": Rule(_bitcast, fusion=Fusion.INDEXED, mergeable=True),
+    "bitcast_convert_type": Rule(_leading, fusion=Fusion.INDEXED, mergeable=True),
     "convert_element_type": _CHEAP.but(additive=FIRST, exact=_loses_nothing),
     "div": _COSTLY.but(additive=FIRST),
     "mul": _CHEAP.but(multiplicative=True),
@@ -69,6 +74,13 @@ RULES = {
     "threefry2x32": Rule(
         _EVERY_AXIS, mergeable=True, scratch=lambda site: 2 * site.results[0].size
     ),
+    **each("philox2x32 philox4x32 threefry4x32", Rule(_EVERY_AXIS, mergeable=True)),
+    **each("random_clone random_seed random_wrap random_unwrap", Rule(_leading)),
+    "random_fold_in": Rule(lambda site: _EVERY_AXIS(site) if _is_threefry(site) else ()),
+    "random_gamma_grad": Rule(_EVERY_AXIS),
+    "random_split": Rule(_keys),
+    **each("pmax pmin pxor", Rule(_EVERY_AXIS)),
+    **each("ppermute xla_metadata_value", Rule(_EVERY_AXIS, additive=ALL)),
     "psum_invariant": Rule(_EVERY_AXIS, additive=ALL),
     **each("all_gather psum reduce_scatter", Rule(additive=ALL)),
 }

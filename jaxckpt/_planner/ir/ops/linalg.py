@@ -17,14 +17,14 @@ def _triangular_solve(site: Site) -> Iterator[Split]:
     yield Split((None, d), (d,))
 
 
-_ON_MATRICES = Rule(_batched(2), mergeable=True)
+_ON_MATRICES, _ON_VECTORS = (Rule(_batched(rank), mergeable=True) for rank in (2, 1))
 
 RULES = {
     **each("cholesky cholesky_update geqrf hessenberg householder_product ormqr", _ON_MATRICES),
     **each("symmetric_product tridiagonal", _ON_MATRICES),
     # Their pivots, orders and signs jump when an operand changes in its last bit.
     **each("eig eigh geqp3 lu qr schur svd", _ON_MATRICES.but(compares=True)),
-    **each("lu_pivots_to_permutation", Rule(_batched(1), mergeable=True)),
+    "lu_pivots_to_permutation": _ON_VECTORS,
     "triangular_solve": _ON_MATRICES.but(splits=_triangular_solve, additive=slice(1, 2)),
-    "tridiagonal_solve": Rule(_batched(1), mergeable=True, additive=slice(3, 4)),
+    "tridiagonal_solve": _ON_VECTORS.but(additive=slice(3, 4)),
 }

@@ -35,18 +35,24 @@ _GROUPS: dict[Why, str] = {
     ("is replaced by its definition before planning", _DECLARE): """
         broadcast_to call call_hi_primitive call_hi_primitive_linearized closed_call copy
         custom_jvp_call custom_jvp_call_jaxpr custom_lin custom_vjp_call eval_jaxpr name remat2
-        remat_opt stop_gradient zeros_like
+        remat_opt stage stop_gradient zeros_like
     """,
     ("is a loop or a branch whose body could not be sliced", _SMALLER): """
         cond custom_linear_solve scan shard_map while
     """,
     ("runs code that the planner can't look into", _DECLARE): """
         call_exported composite core_map cudnn_fusion custom_partitioning custom_vmap_call
-        linear_call mpmd_map pure_callback run_state
+        linear_call mpmd_map run_state xla_metadata_call
     """,
     ("only appears inside the kernel that wraps it", _DECLARE): """
         dot_product_attention_bwd dot_product_attention_fp8_bwd dot_product_attention_fp8_fwd
         dot_product_attention_fwd scaled_matmul
+    """,
+    ("has a result that is a maximum over the whole batch", "Use bfloat16 attention."): """
+        dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd_wrapper
+    """,
+    ("may answer differently each time that it is called", _DECLARE): """
+        pure_callback
     """,
     EFFECT: """
         accum_grad_in_ref addupdate after_all box_get box_set check create_linear create_token
