@@ -56,22 +56,24 @@ def _of_the_step(graph: Graph, schedule: Schedule | None) -> Iterator[tuple[Refu
 def _of_arrays(graph: Graph, schedule: Schedule | None) -> Iterator[tuple[Refusal, str]]:
     steps = sum(schedule or graph.step[:2], ())
     held = sorted(at_peak(graph, steps), key=lambda each: -each.size)
+    least = max(_LARGE * sum(each.size for each in held), tuning.SMALLEST_SLICED)
+    # A sum over slices, or a weight's gradient, is whole whatever the model does.
     chunks = (each for each in directives(steps) if isinstance(each, Chunk))
-    sliced = {v for chunk in chunks for v, _ in chunk.axes if v not in chunk.outputs}
-    keep, peak, seen = (
-        {*graph.step.outputs, *graph.step.gradients},
-        sum(h.size for h in held),
-        set(),
-    )
-    for each in held:
-        v, whole = each.value, each.graph is graph or each.value not in sliced
-        if each.size >= _LARGE * peak and whole and graph.sizes[v] and v not in seen:
+    seen = {v for chunk in chunks for pair in chunk.partial_sums for v in pair}
+    keep = {*graph.step.outputs, *graph.step.gradients}
+    weights = {graph.values[v].elements for v in graph.step.gradients}
+    for within, v, size in held:
+        elements = graph.values[v].elements
+        whole = graph.sizes[v] and within.values[v].elements == elements
+        if size >= least and whole and elements not in weights and v not in seen:
             nodes = _body_of(graph, graph.producers[v])
-            floor = tuning.REGION_SHARES[0] * graph.values[v].elements
-            values, core = connected(graph, nodes, v, floor)
+            values, core = connected(graph, nodes, v, tuning.REGION_SHARES[0] * elements)
             seen |= values
-            for refusal in _fewest(graph, nodes, between(graph, nodes, core), v, keep):
-                yield refusal, f"{graph.values[v]} stays whole"
+            # Next to much larger arrays, it is only what their slices leave behind.
+            if elements >= tuning.REGION_SHARES[0] * max(graph.values[u].elements for u in values):
+                core = between(graph, nodes, {n for n in core if graph.nodes[n].ins})
+                for refusal in _fewest(graph, nodes, core, v, keep) if core else ():
+                    yield refusal, f"{graph.values[v]} stays whole"
 
 
 def _body_of(graph: Graph, n: int) -> list[int]:

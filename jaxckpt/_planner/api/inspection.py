@@ -80,7 +80,8 @@ def inspect_step(
         memory, seconds, baseline = plain.memory, plain.forecast(), plain.forecast()
     survey = Survey(flat.graph, schedule, flat.names)
     points = timeline(flat.graph, schedule, cost_model(flat.graph, target, "time"))
-    # A step as written keeps its checkpoints as barriers, which are in no plan's way.
-    planned = (program.graph, record._schedule) if record else (program.graph, None)
-    blocked = obstacles(*planned, least=bool(plan and plan._least))
+    # The planner's own graph, as the one that is written has the user's checkpoints as barriers.
+    blocked = obstacles(
+        program.graph, record._schedule if record else None, least=bool(plan and plan._least)
+    )
     return Inspection(program, target, record, memory, seconds, baseline, survey, points, blocked)
