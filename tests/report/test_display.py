@@ -59,7 +59,8 @@ def test_frontier_plot(frontier):
     assert "KiB" in ax.get_xlabel()
     assert list(plans.get_xdata()) == [plan.memory / 1024 for plan in frontier]
     assert [(line.get_label(), *line.get_xydata()[0]) for line in others] == [
-        (label, memory / 1024, 100 * extra) for label, memory, extra in frontier.alternatives
+        (other.label, other.memory / 1024, 1000 * seconds)
+        for other, seconds in zip(frontier.alternatives, frontier.alternative_seconds, strict=True)
     ]
 
 
