@@ -139,11 +139,15 @@ def _check(
         def along(value: Any, name: str = name) -> dict[str, Any]:
             return fun({**inputs, name: value})
 
-        ends = [(along(x + eps * d), along(x - eps * d)) for d in directions]
+        # In NumPy, as JAX would compile each of these operations for each shape.
+        shifted = ((np.asarray(x) + eps * d, np.asarray(x) - eps * d) for d in directions)
+        ends = [jax.device_get([along(jax.device_put(y)) for y in pair]) for pair in shifted]
         pushed = [jax.jvp(along, (x,), (d,))[1] for d in directions] if forward else []
         for output, w in weights.items():
             # An infinite output that stays put, such as a bar that never dies, has no slope.
-            steps = [jnp.where(a[output] == b[output], 0, a[output] - b[output]) for a, b in ends]
+            with np.errstate(invalid="ignore"):
+                pairs = [(a[output], b[output]) for a, b in ends]
+                steps = [np.where(a == b, 0, a - b) for a, b in pairs]
             expected = np.array([_pair(w, step) / (2 * eps) for step in steps])
             found = {"Reverse": [_pair(grads[output][name], d) for d in directions]}
             if forward:

@@ -15,19 +15,21 @@ each_layer = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 @each_layer
 def test_finite_differences_to_second_order(case):
-    assert jaxckpt.gradcheck(jax.jit(case.layer), case.x, case.params, order=2, forward=True)
+    assert jaxckpt.gradcheck(jax.jit(case.layer), case.x, case.params, order=2)
 
 
 @each_layer
-def test_forward_over_reverse_is_reverse_over_reverse(case):
-    gradient = jax.grad(lambda x: jnp.sin(case.layer(x, case.params)).sum())
-    direction = case.x[::-1]
+def test_forward_mode_agrees_with_reverse_mode_at_two_orders(case):
+    def loss(x):
+        return jnp.sin(case.layer(x, case.params)).sum()
 
     @jax.jit
-    def products(x):
-        return jax.jvp(gradient, (x,), (direction,))[1], jax.vjp(gradient, x)[1](direction)[0]
+    def products(x, direction):
+        gradient, pull_back = jax.vjp(jax.grad(loss), x)
+        forward = [jax.jvp(f, (x,), (direction,))[1] for f in (loss, jax.grad(loss))]
+        return forward, [(gradient * direction).sum(), *pull_back(direction)]
 
-    assert_close(*products(case.x), 1e-3)
+    assert_close(*products(case.x, case.x[::-1]), 1e-3)
 
 
 @each_layer
