@@ -43,11 +43,19 @@ def cross_entropy(h, kernel, reduction):
     return layers.linear_cross_entropy(tokens, kernel, labels, reduction=reduction)
 
 
+def settle(h, w):
+    def body(carry):
+        return carry[0] + 1, jnp.tanh(carry[1] * w)
+
+    return jaxckpt.while_loop(lambda carry: carry[0] < 3, body, (0, h), max_steps=4)[1]
+
+
 # For each: a function of a batch of 256 features and of its parameters, and those parameters.
 LAYERS = {
     "our rule": (lambda h, w: ours(h * w), uniform(256)),
     "our rule in forward mode": (lambda h, w: jax.jvp(ours, (h,), (h * w,))[1], uniform(256)),
     "jax's rule": (lambda h, w: theirs(h * w), uniform(256)),
+    "while_loop": (settle, uniform(256)),
     "attention": (
         lambda h, bias: layers.attention(*[images(h)] * 3, bias, is_causal=True, chunk_size=4),
         normal(8, 8),

@@ -73,7 +73,7 @@ _GROUPS: dict[Why, str] = {
         preduced reduced_vary_cast reduced_vary_cast_p vary_unreduced_cast vary_unreduced_cast_p
     """,
     ("sets where or how a whole array is stored", "Leave that to the compiler."): """
-        device_put layout_constraint relayout with_memory_space_constraint
+        device_put relayout with_memory_space_constraint
     """,
     (
         "draws numbers that depend on the shape of the whole array",
