@@ -212,7 +212,8 @@ def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> Work:
     copied = [2 * one.sizes[v] for v in (*chunk.reads(graph), *chunk.assembled) if v in axes]
     # A total is not shared among devices.
     passes = ((_passes_to_add(graph, part, costs), part) for part, _ in chunk.partial_sums)
-    added = [count * one.sizes[part] * chunk.shards for count, part in passes if count]
+    copies = 1 if graph.spread.alone else chunk.shards
+    added = [count * one.sizes[part] * copies for count, part in passes if count]
     around = costs.iteration(sum(copied) + sum(added), len(copied) + len(added))
     around += costs.gathering(graph, chunk)
     cost = inner.cost * chunk.units / chunk.size + around * chunk.count

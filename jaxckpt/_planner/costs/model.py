@@ -81,7 +81,7 @@ class Roofline:
     Attributes:
         speeds: The device's.
         devices: How many share the step.
-        sharded: The arguments that are spread over them.
+        sharded: The weights that each of them holds only a part of, and must gather to use.
     """
 
     speeds: Speeds
@@ -121,9 +121,12 @@ class Roofline:
 
     def gathering(self, graph: Graph, chunk: Chunk) -> float:
         whole = self.sharded.intersection(chunk.reads(graph)).difference(dict(chunk.axes))
-        return sum(
-            self.speeds.collective("all-gather", graph.sizes[v], self.devices) for v in whole
-        )
+        shapes = {graph.values[v].shape for v in whole}
+        gradients = [v for v in chunk.sums if graph.values[v].shape in shapes]
+        # A slice with a backward half fetches the weights for that too, and scatters its gradients.
+        moves = [("all-gather", v) for v in whole] * (2 if gradients else 1)
+        moves += [("reduce-scatter", v) for v in gradients]
+        return sum(self.speeds.collective(kind, graph.sizes[v], self.devices) for kind, v in moves)
 
     def exposed(self, size: int, work: float) -> float:
         return max(self.speeds.transfer(size / self.devices) - work, 0.0)

@@ -249,13 +249,14 @@ class Planning:
             if obstacle is None:
                 search = self._search(record._variant, target, record.objective)
                 schedule = record._schedule
-                outcome = search.baseline if schedule is None else search.measure(schedule)
+                outcome = search.baseline if schedule is None else search.placed(schedule)
                 if outcome.memory <= record.budget:
                     figures: dict[str, Any] = {
                         "memory": outcome.memory,
                         "seconds": outcome.forecast(),
                         "device": target.name,
                         "_placement": target.placement(),
+                        "_schedule": outcome.schedule,
                     }
                     return dataclasses.replace(record, **figures), None
                 obstacle = f"it needs {format_size(outcome.memory)} here, on {target.name}"

@@ -39,9 +39,11 @@ from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.check import ScheduleError, check
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.printer import pretty
+from jaxckpt._planner.ir.replicas import stripped
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.solve.front import all_candidates, unbeaten
 from jaxckpt._planner.solve.repeats import Shallow
+from jaxckpt._planner.solve.replicas import Batch
 from jaxckpt._planner.solve.settings import Candidate, Settings
 
 log = logging.getLogger("jaxckpt.planner")
@@ -64,16 +66,19 @@ class Outcome(NamedTuple):
     variant: str = ""
 
 
+def batch_of(graph: Graph, target: Target) -> Batch:
+    """How the examples are spread over a target's devices."""
+    shardings = [None if target.manual else getattr(x, "sharding", None) for x in target.types]
+    return graph.remember(
+        lambda: Batch(graph, shardings, len(graph.step.gradients)), "batch", target.describe()
+    )
+
+
 def cost_model(graph: Graph, target: Target, objective: str) -> CostModel:
     """What the solver minimizes for an objective."""
     if objective == "flops":
         return FLOPS
-    shardings = (getattr(like, "sharding", None) for like in target.types)
-    sharded = frozenset(
-        v
-        for v, sharding in zip(graph.inputs, shardings, strict=True)
-        if any(getattr(sharding, "spec", ()))
-    )
+    sharded = batch_of(graph, target).gathered
     return Roofline(target.speeds, target.devices, sharded, target.platform != "cpu")
 
 
@@ -129,7 +134,7 @@ class Search:
         self._say("choosing what to recompute")
         graph, target = self.program.graph, self.target
         costs = cost_model(graph, target, self.objective)
-        return all_candidates(graph, Settings(costs, target.devices))
+        return all_candidates(batch_of(graph, target).graph, Settings(costs, target.devices))
 
     @functools.cached_property
     def candidates(self) -> list[Candidate]:
@@ -154,6 +159,18 @@ class Search:
         step = planned_step(graph, schedule, self.target.quirks)
         return self._judged(schedule, self.target.compile_to_run(step.whole))
 
+    def placed(self, schedule: Schedule) -> Outcome:
+        """As `measure`, with each gradient reduced once over the devices, if it can be."""
+        graph = self.program.graph
+        bare = stripped(graph, schedule)
+        once = batch_of(graph, self.target).reduced_once(bare)
+        if once != bare:
+            try:
+                return self.measure(once)
+            except (ScheduleError, *_JAX_ERRORS) as error:
+                log.warning("A plan has to reduce its gradients once for each slice: %s", error)
+        return self.measure(bare)
+
     def _judged(self, schedule: Schedule | None, compiled: Compiled) -> Outcome:
         plain = (self._original or self).program.flops
         # A schedule can drop dead work, or the user's own recomputation; that counts as no extra.
@@ -166,7 +183,7 @@ class Search:
             self._say(f"compiling plan {len(self._outcomes) + 1}")
             name = f"{candidate.scheme}, estimated at {format_size(candidate.memory)}"
             try:
-                found = self.measure(candidate.build())
+                found = self.placed(candidate.build())
                 log.info("%s: %s and %.3g s", name, format_size(found.memory), found.seconds)
             except (ScheduleError, *_JAX_ERRORS) as error:
                 # The plain step compiles, so the fault is in this rewrite of it, and others remain.
@@ -275,7 +292,7 @@ class Search:
 
     @functools.cached_property
     def _shallow(self) -> Shallow | None:
-        shallow = Shallow(self.program.graph)
+        shallow = Shallow(batch_of(self.program.graph, self.target).graph)
         return shallow if shallow.share <= tuning.SHALLOW else None
 
     def _shallow_ratio(self, candidate: Candidate) -> float | None:
@@ -285,6 +302,7 @@ class Search:
             return None
         self._say("compiling a plan for a few of the layers")
         graph = self._shallow.graph
+        short = batch_of(graph, self.target).reduced_once(short)
         try:
             compiled = self.target.compile(PlannedStep(graph, short, self.target.quirks).whole)
         except _JAX_ERRORS as error:

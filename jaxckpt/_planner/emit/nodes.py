@@ -1,9 +1,11 @@
 """Applying one node's primitive."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax import numpy as jnp
 from jax.extend import source_info_util
@@ -26,9 +28,28 @@ def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) ->
         scope, outer = outer[0].name_stack + scope, outer[1]
     scope = source_info_util.current_name_stack() + scope
     apply = functools.partial(_results, graph, quirks=quirks, looped=looped)
-    with source_info_util.user_context(info.traceback, name_stack=scope), eqn.ctx.manager:
+    with source_info_util.user_context(info.traceback, name_stack=scope), _context(eqn):
         outs = tiles.run(node, [env[v] for v in node.ins], apply)
     env.update(zip(node.outs, outs, strict=True))
+
+
+@contextlib.contextmanager
+def _context(eqn: Any) -> Iterator[None]:
+    """That of an equation, but with the mesh axes that the plan has made manual."""
+    outer = jax.sharding.get_abstract_mesh()
+    with eqn.ctx.manager, contextlib.ExitStack() as stack:
+        own = jax.sharding.get_abstract_mesh()
+        if not set(outer.manual_axes) <= set(own.manual_axes):
+            manual = dict.fromkeys(outer.manual_axes, jax.sharding.AxisType.Manual)
+            mesh = outer if own.empty else own.update_axis_types(manual)
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+        yield
+
+
+def _is_spread(x: Any) -> bool:
+    """Whether the compiler may divide an array among devices."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
 
 
 def _results(
@@ -46,6 +67,10 @@ def _results(
         outs = apply(*operands)
     else:
         outs = _in_float32(graph, node, apply, operands, quirks)
+    guarded = node.op == "scatter-add" and looped and quirks.miscompiles_scatter_sums
+    if guarded and any(map(_is_spread, operands)):
+        # XLA then can't scatter straight into a running total, the form that it gets wrong.
+        outs = lax.optimization_barrier(outs)
     return outs if node.eqn.primitive.multiple_results else [outs]
 
 

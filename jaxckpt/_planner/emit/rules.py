@@ -144,6 +144,10 @@ def as_loss(
 def _is_one(cotangent: Any) -> bool:
     """Whether a cotangent is known to be 1. If it isn't, the compiler may still find that it is."""
     if isinstance(cotangent, Tracer):
+        # On a mesh with explicit axes, `jax.grad` reshards its 1.
+        parent = getattr(cotangent, "parent", None)
+        if parent and parent.primitive.name == "reshard":
+            return _is_one(parent.in_tracers[0])
         literal = getattr(cotangent, "val", None)
         return isinstance(literal, Literal) and bool(np.all(literal.val == 1))
     return bool(cotangent.item() == 1)

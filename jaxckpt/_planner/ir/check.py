@@ -7,7 +7,7 @@ that it compiles or loads, so that a fault in a solver or a file costs a plan an
 import collections
 from collections.abc import Iterable, Sequence
 
-from jaxckpt._planner.ir import decisions, ops, slicing
+from jaxckpt._planner.ir import decisions, ops, replicas, slicing
 from jaxckpt._planner.ir.decisions import Copy
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, SCAN, Body, Graph, Node
 from jaxckpt._planner.ir.linearity import is_linear
@@ -113,6 +113,8 @@ class _Checker:
 
     def _chunk(self, chunk: Chunk, copies: _Copies) -> None:
         graph, inner = self.graph, dict(copies)
+        if chunk.replicas and not replicas.is_sound(graph, chunk):
+            raise ScheduleError("its devices can't each add up their own slices")
         # One slice of one unit is the whole, as an inner chunk may be in a short last slice.
         if chunk.shards * chunk.units > 1:
             self._cuts(chunk)

@@ -188,6 +188,31 @@ class Node:
         return self.loop.backward, self.loop.body.backward
 
 
+class Spread(NamedTuple):
+    """How a step's batch lies on a mesh, as far as that is known.
+
+    Attributes:
+        axes: The batch's axis, in each value that has it.
+        ways: The stretches that it is cut into.
+        alone: Whether nothing else is spread, as in plain data parallelism.
+        copied: If so, the weights and their like, of which each device has all.
+    """
+
+    axes: Mapping[int, int]
+    ways: int = 1
+    alone: bool = False
+    copied: frozenset[int] = frozenset()
+
+    def shards(self, axes: Iterable[tuple[int, int]], devices: int) -> int:
+        """How many devices an axis may be spread over, given its place in some values."""
+        if any(self.axes.get(v) == axis for v, axis in axes):
+            return self.ways
+        return 1 if self.alone else devices
+
+
+NOT_SPREAD = Spread({})
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     """A gradient step.
@@ -202,6 +227,7 @@ class Graph:
         partial_sums: Within a slice, the values that are only ever added to a sum.
         wide: Within a slice, the half-precision parts of sums that are computed in float32.
         forms: Other ways to compute the step. A schedule runs the nodes of `step`, or of one form.
+        spread: What a solver may know of the shardings. Sizes are those on all devices together.
         locate: Gives a node's place in the user's code, as "file.py:line".
     """
 
@@ -217,11 +243,13 @@ class Graph:
     wide: frozenset[int] = frozenset()
     forms: tuple[Form, ...] = ()
     locate: Callable[[Node], str] = lambda node: "an unknown line"
+    spread: Spread = NOT_SPREAD
     _shared: dict[int, int] = dataclasses.field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def sizes(self) -> list[int]:
-        return [value.size for value in self.values]
+        _, ways, _, copied = self.spread
+        return [value.size * (ways if v in copied else 1) for v, value in enumerate(self.values)]
 
     @functools.cached_property
     def arguments(self) -> frozenset[int]:

@@ -6,7 +6,7 @@ directive in one place, which keeps JAX out of this folder.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jaxckpt._planner.ir.graph import Body, Graph
 
@@ -77,6 +77,7 @@ class Chunk:
         windows: If the slices are tiles, the (value, rate, low, high) of each sliced value, and of
             the terms of each sum. Then the axes needn't divide equally. See `ir/tiles.py`.
         cyclic: Whether the tiles go round a ring.
+        replicas: If each device runs it on its own share of the batch, see `ir/replicas.py`.
     """
 
     steps: Steps
@@ -88,6 +89,7 @@ class Chunk:
     partial_sums: tuple[tuple[int, int], ...]
     windows: tuple[tuple[int, int, int, int], ...] = ()
     cyclic: bool = False
+    replicas: tuple[Any, ...] = ()
 
     @property
     def sums(self) -> tuple[int, ...]:
@@ -132,6 +134,7 @@ class Chunk:
             assembled=tuple(values[v] for v in self.assembled),
             partial_sums=tuple((values[part], values[total]) for part, total in self.partial_sums),
             windows=tuple((values[v], rate, low, high) for v, rate, low, high in self.windows),
+            replicas=(),
         )
 
 

@@ -71,7 +71,12 @@ class Axes:
         return None
 
     def _can_cut(self, v: int, axis: int | None) -> bool:
-        value = self.graph.values[v]
+        value, spread = self.graph.values[v], self.graph.spread
+        if axis is not None and spread.axes.get(v) == axis:
+            # A tile would take rows from one device alone. A slice takes from each, and needs no
+            # sharded types if each device runs it by itself.
+            typed = axis in value.sharded and not spread.alone
+            return not (self.tiled or typed or axis in value.fixed)
         return axis is None or (axis not in value.sharded and axis not in value.fixed)
 
     def _allows(self, v: int, axis: int | None) -> bool:

@@ -177,6 +177,7 @@ def _chunk(graph: Graph, steps: list[int], axes: Axes, wanted: set[int], devices
     sliced = tuple((v, int(axis)) for v, axis in axes.of.items() if v in own)
     units = math.gcd(*(graph.values[v].shape[axis] for v, axis in sliced))
     units = math.gcd(units, *ops.pieces(relations(graph, steps), graph.values, axes.of))
+    devices = graph.spread.shards(sliced, devices)
     shards = math.lcm(math.gcd(units, devices), mapped_shards(graph, steps, axes.of))
     if not shards or units % shards:
         shards = units  # That leaves one unit, and so no region.

@@ -32,6 +32,7 @@ _STEPS: dict[str, tuple[type, dict[str, str]]] = {
             "terms": "partial_sums",
             "windows": "windows",
             "cyclic": "cyclic",
+            "replicas": "replicas",
         },
     ),
     "span": (
@@ -41,7 +42,7 @@ _STEPS: dict[str, tuple[type, dict[str, str]]] = {
     "sweep": (ScanPass, {"node": "node", "spans": "segments"}),
 }
 # Keys that came after format 1, and are left out when they are empty.
-_OPTIONAL = ("windows", "cyclic")
+_OPTIONAL = ("windows", "cyclic", "replicas")
 _TAGS = {cls: tag for tag, (cls, _) in _STEPS.items()}
 
 

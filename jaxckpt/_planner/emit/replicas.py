@@ -1,0 +1,99 @@
+"""A chunk under a `shard_map` over the batch's devices, with one reduction at its end."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from jaxckpt._planner.emit.buffers import Env, Runner
+from jaxckpt._planner.emit.slices import run_chunk
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.replicas import Replicas, on_one_device, unreduced
+from jaxckpt._planner.ir.schedule import Chunk
+
+
+def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
+    """As `run_chunk`."""
+    replicas, reads = Replicas(*chunk.replicas), chunk.reads(graph)
+    axes = dict(replicas.axes)
+    operands = {v: env[v] for v in reads if v in axes or v not in graph.literals}
+    mesh, names = _mesh_of(replicas, operands.values())
+    if not names:
+        return run_chunk(graph, chunk, env, start, machine)
+    manual = {*names, *(name for name, size in mesh.shape.items() if size == 1)}
+    parts, (local, inner) = unreduced(graph, chunk), on_one_device(graph, chunk)
+
+    def on_each(shards: Env) -> Env:
+        own = {v: env[v] for v in reads} | shards
+        run_chunk(_retyped(local, inner, manual), inner, own, {}, machine)
+        return {v: lax.psum(own[v], names) if v in parts else own[v] for v in chunk.outputs}
+
+    def specs(values: Collection[int]) -> dict[int, jax.P]:
+        return {v: jax.P(*[None] * axes[v], names) if v in axes else jax.P() for v in values}
+
+    # The graph's own types say nothing of what differs between devices.
+    options = {"mesh": mesh, "axis_names": manual, "check_vma": False}
+    mapped = jax.shard_map(
+        on_each, in_specs=(specs(operands),), out_specs=specs(chunk.outputs), **options
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        if mesh.explicit_axes:
+            operands = {v: _split(x, axes.get(v), names, mesh) for v, x in operands.items()}
+        env.update(mapped(operands))
+        for v in chunk.outputs if mesh.explicit_axes else ():
+            env[v] = jax.sharding.reshard(env[v], graph.avals[v].sharding.spec)
+    return {}
+
+
+def _mesh_of(replicas: Replicas, arrays: Collection[Any]) -> tuple[AbstractMesh, tuple[str, ...]]:
+    """The mesh of this call, and its axes for the batch: none, if it is another than planned."""
+    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays))
+    names, sizes = zip(*replicas.mesh, strict=True)
+    planned = AbstractMesh(sizes, names, (AxisType.Auto,) * len(names))
+    mesh = next((mesh for mesh in meshes if not mesh.empty), planned)
+    if mesh.manual_axes:
+        return mesh, ()
+    if mesh.shape_tuple == planned.shape_tuple:
+        return mesh, replicas.names
+    return mesh, mesh.axis_names if mesh.size == planned.size == replicas.count else ()
+
+
+def _split(x: Any, axis: int | None, names: tuple[str, ...], mesh: AbstractMesh) -> Any:
+    """On explicit axes, an operand must already have the type that `shard_map` is told."""
+    spec = list(_without(jax.typeof(x).sharding.spec, names))
+    spec += [None] * (jax.typeof(x).ndim - len(spec))
+    if axis is not None:
+        spec[axis] = (*(name for name in names if name in mesh.explicit_axes), *_names(spec[axis]))
+    return jax.sharding.reshard(x, jax.P(*(entry or None for entry in spec)))
+
+
+def _names(entry: Any) -> tuple[Any, ...]:
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def _without(spec: jax.P, names: Collection[str]) -> jax.P:
+    kept = (tuple(name for name in _names(entry) if name not in names) for entry in spec)
+    return jax.P(*(entry[0] if len(entry) == 1 else entry or None for entry in kept))
+
+
+def _retyped(graph: Graph, chunk: Chunk, manual: Collection[str]) -> Graph:
+    """The graph with no sharding that names the axes which have become manual."""
+
+    def local(value: Any) -> Any:
+        if isinstance(value, AbstractMesh) and not value.empty:
+            return value.update_axis_types(dict.fromkeys(manual, AxisType.Manual))
+        if isinstance(value, NamedSharding) and not value.mesh.empty:
+            return NamedSharding(local(value.mesh.abstract_mesh), _without(value.spec, manual))
+        return value
+
+    nodes, avals = list(graph.nodes), list(graph.avals)
+    for n in set(graph.descend(chunk.nodes())):
+        params = {key: local(value) for key, value in nodes[n].params.items()}
+        nodes[n] = dataclasses.replace(nodes[n], params=params)
+    for v, aval in enumerate(avals):
+        if graph.values[v].itemsize and aval.sharding.mesh.explicit_axes:
+            avals[v] = aval.update(sharding=local(aval.sharding))
+    return dataclasses.replace(graph, nodes=nodes, avals=avals)

@@ -1,0 +1,106 @@
+"""However a sharded step is sliced, its devices add up their gradients once."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from jax import P, lax
+from jax import numpy as jnp
+from jax.sharding import AxisType, NamedSharding
+
+import jaxckpt
+from jaxckpt._planner.api.plans import prepare
+from jaxckpt._planner.costs.speeds import REFERENCE
+from jaxckpt._planner.devices.pricing import price
+from jaxckpt._planner.driver.search import batch_of, cost_model, log
+from jaxckpt._planner.solve.microbatches import one_pass, separable
+from jaxckpt._planner.solve.settings import Settings
+from tests.planner.checks import assert_close, compiled_step, memory, normal
+from tests.sharding import layouts
+
+pytestmark = pytest.mark.eight_devices
+WIDTH, VOCABULARY = 16, 512
+
+
+def language_model(params, tokens, *, middle=lambda x: x, out=None):
+    x = params["embed"].at[tokens].get(out_sharding=out)
+    x, _ = lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, params["layers"])
+    logits = middle(x) @ params["head"]
+    losses = jax.nn.logsumexp(logits, -1) - (logits * jax.nn.one_hot(tokens, VOCABULARY)).sum(-1)
+    return (losses * (tokens > 9)).sum() / (tokens > 9).sum() + jnp.sum(params["head"] ** 2)
+
+
+def arguments(mesh, batch=32):
+    shapes = {
+        "embed": (VOCABULARY, WIDTH),
+        "head": (WIDTH, VOCABULARY),
+        "layers": (2, WIDTH, WIDTH),
+    }
+    params = {name: normal(i, *shape) / 4 for i, (name, shape) in enumerate(shapes.items())}
+    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(batch, 32))
+    return layouts.put((params, tokens), (P(), P("data")), mesh)
+
+
+def sent(step):
+    return price(step, REFERENCE["cpu"]).sent
+
+
+def assert_reduces_once(loss, args, budget="25%"):
+    with mock.patch.object(log, "warning", side_effect=AssertionError):
+        plan = jaxckpt.plan(loss, *args, budget=budget)
+    step, plain = compiled_step(plan.apply(loss), *args), compiled_step(loss, *args)
+    assert memory(step) == plan.memory
+    assert 0 < sent(step) <= 1.1 * sent(plain), plan
+    assert_close(step(*args), plain(*args))
+    layouts.assert_sharded_alike(step(*args)[1], args[0])
+
+
+@pytest.mark.parametrize(("batch", "budget"), [(32, "25%"), (8, "50%")])
+def test_data_parallel(batch, budget):
+    assert_reduces_once(language_model, arguments(layouts.mesh_of((8, 1)), batch), budget)
+
+
+def test_with_constraints_on_the_activations():
+    mesh = layouts.mesh_of((4, 2))
+
+    def pinned(x):
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, P("data")))
+
+    assert_reduces_once(lambda *args: language_model(*args, middle=pinned), arguments(mesh))
+
+
+def test_with_statistics_of_the_whole_batch():
+    def centered(x):
+        return x - x.mean((0, 1))
+
+    args = arguments(layouts.mesh_of((8, 1)))
+    assert_reduces_once(lambda *args: language_model(*args, middle=centered), args, "40%")
+
+
+def test_on_explicit_axes():
+    with jax.set_mesh(mesh := layouts.mesh_of((8, 1), AxisType.Explicit)):
+        assert_reduces_once(lambda *args: language_model(*args, out=P("data")), arguments(mesh))
+
+
+def test_a_sharded_plan_still_runs_on_one_device():
+    args = arguments(layouts.mesh_of((8, 1)))
+    plan = jaxckpt.plan(language_model, *args, budget="25%")
+    alone = jax.device_get(args)
+    with pytest.warns(UserWarning, match="does not carry over"):
+        found = jax.grad(plan.apply(language_model))(*alone)
+    assert_close(found, jax.jit(jax.grad(language_model))(*alone))
+
+
+@pytest.mark.parametrize(("layout", "gathers"), [("data", 0), ("fsdp", 1), ("tensor", 0)])
+def test_weights_that_each_slice_gathers_are_counted(layout, gathers):
+    loss = layouts.pinned(lambda *args: layouts.loss(*args, scanned=True), layout)
+    planning, target = prepare(loss, layouts.sharded(layout)[1], None, 0, False, None)
+    graph = planning.program.graph
+    costs, region = cost_model(graph, target, "time"), separable(graph, Settings(devices=8))
+    size = layouts.LAYERS * layouts.WIDTH * layouts.HIDDEN * 4
+    # Both stacks of weights are gathered twice, and their gradients scattered once.
+    expected = gathers * 6 * target.speeds.collective("all-gather", size, 8)
+    assert costs.gathering(graph, region.chunk) == pytest.approx(expected)
+    schedule = one_pass(graph, region, region.chunk)
+    assert (batch_of(graph, target).reduced_once(schedule) == schedule) == bool(gathers)
