@@ -7,6 +7,11 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 
+def uses_remat3() -> bool:
+    """Whether JAX_REMAT3=1 has replaced the implementation of `jax.checkpoint`."""
+    return bool(getattr(jax.config, "jax_remat3", False))
+
+
 def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     """The programs that an equation calls."""
     # With JAX_REMAT3=1, a checkpoint keeps its parameters on an object.

@@ -14,11 +14,12 @@ from typing import Any
 
 import jax
 
+from jaxckpt._base.compat import uses_remat3
 from jaxckpt._checkpoint.dynamic import call_dynamic
 from jaxckpt._checkpoint.eager import copy_numpy_operands, is_eager
 from jaxckpt._checkpoint.names import warn, warn_of_idle_names
 from jaxckpt._checkpoint.policy import Policy, PolicyLike, as_policy, everything
-from jaxckpt._checkpoint.program import run_checkpointed, uses_remat3
+from jaxckpt._checkpoint.program import run_checkpointed
 from jaxckpt._values import Snapshot, capture, innermost
 
 # JAX's own passes recurse once for each level, and reach Python's default limit not far past this.

@@ -11,7 +11,7 @@ import jax
 from jax.ad_checkpoint import Offloadable, checkpoint_name
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.compat import inner_jaxprs, uses_remat3
 from jaxckpt._checkpoint.jaxprs import operands
 from jaxckpt._checkpoint.policy import Policy, matches
 from jaxckpt._values import map_leaves
@@ -49,12 +49,13 @@ def name_given_by(eqn: JaxprEqn) -> str | None:
     return operation.name if type(operation).__name__.startswith("CheckpointName") else None
 
 
-def _names_in(jaxpr: Jaxpr) -> Iterator[str]:
+def _names_in(jaxpr: Jaxpr, *, within: str | None = None) -> Iterator[str]:
+    """The tags at any depth, or only those `within` some primitive."""
     for eqn in jaxpr.eqns:
-        if (given := name_given_by(eqn)) is not None:
+        if within is None and (given := name_given_by(eqn)) is not None:
             yield given
         for inner in inner_jaxprs(eqn):
-            yield from _names_in(inner)
+            yield from _names_in(inner, within=None if eqn.primitive.name == within else within)
 
 
 def warn_of_idle_names(policy: Policy, jaxpr: Jaxpr, function: str) -> None:
@@ -66,6 +67,13 @@ def warn_of_idle_names(policy: Policy, jaxpr: Jaxpr, function: str) -> None:
             warn(
                 f"The name {pattern!r} in policy={policy!r} matches nothing in {function}, whose "
                 f"names are {given}. Correct it, or tag a value with `x = jaxckpt.name(x, ...)`."
+            )
+    hidden = _names_in(jaxpr, within="custom_vjp_call") if patterns and uses_remat3() else ()
+    for name in sorted(set(hidden)):
+        if any(matches(name, pattern) for pattern in patterns):
+            warn(
+                f"With JAX_REMAT3=1, policy={policy!r} can't keep or offload {name!r}, which "
+                f"{function} tags inside a jax.custom_vjp. Write that rule with jaxckpt.custom_vjp."
             )
     for name in _offloaded_in_vain(policy, jaxpr) if patterns else ():
         warn(

@@ -14,7 +14,6 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import (
     ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
@@ -24,7 +23,7 @@ from jax.extend.core import (
     primitives,
 )
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.compat import inner_jaxprs, uses_remat3
 from jaxckpt._base.jaxpr_key import jaxpr_key
 from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.remat import remat
@@ -59,11 +58,6 @@ def run_checkpointed(closed: ClosedJaxpr, policy: Policy, prevent_cse: bool) -> 
     # Equal layers share one program, which JAX then differentiates and compiles only once.
     keyed = _Keyed((key, jaxpr.debug_info.func_src_info, uses_remat3()), jaxpr)
     return _cached(keyed, policy, prevent_cse)(*closed.consts)
-
-
-def uses_remat3() -> bool:
-    """Whether JAX_REMAT3=1 has replaced the implementation of `jax.checkpoint`."""
-    return bool(getattr(jax.config, "jax_remat3", False))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from jax import lax
 
 import jaxckpt
 from jaxckpt import checkpoint
+from jaxckpt._base.compat import uses_remat3
 from jaxckpt._base.costs import flops
 from jaxckpt.policies import dots, dots_no_batch, everything, names, nothing, offload, smaller_than
 from tests.checkpoint.compare import assert_same, identity
@@ -144,14 +145,18 @@ def test_a_named_result_that_stays_on_the_device_warns(inner):
         assert stored_by_a_stack(inner(lambda x, w: jaxckpt.name(mix(x, w), "x"))) == ["Device"]
 
 
-def test_a_name_in_a_forward_rule_moves_to_the_host():
+def test_a_name_in_a_forward_rule_moves_to_the_host_or_warns():
     @jax.custom_vjp
     def exp(x):
         return jaxckpt.name(jnp.exp(x), "y")
 
     exp.defvjp(lambda x: (jaxckpt.name(jnp.exp(x), "y"),) * 2, lambda y, g: (g * y,))
     fun = checkpoint(lambda x, a, *_: exp(x @ a).sum(), policy=offload(names("y")))
-    assert (kept(fun), kept(fun, "Host")) == (set(), {"wide"})
+    if uses_remat3():
+        with pytest.warns(UserWarning, match="can't keep or offload 'y'"):
+            assert (kept(fun), kept(fun, "Host")) == (set(), set())
+    else:
+        assert (kept(fun), kept(fun, "Host")) == (set(), {"wide"})
 
 
 def test_a_dynamic_checkpoint_warns_that_it_offloads_nothing():
