@@ -55,7 +55,9 @@ class Batch:
                 if set(own).isdisjoint(names) or axes.of.get(v) == d:
                     continue
                 example = v not in self._parameters and own[: len(names)] == names
-                if not example or axes.spread(self._links, v, d, lenient=True):
+                # The first may meet any primitive. A later one that does is at odds with the first.
+                later = bool(axes.of)
+                if not example or (list(axes.refusals(self._links, v, d)) and later):
                     others.add(v)
         return axes.of, others
 
