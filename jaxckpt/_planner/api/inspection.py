@@ -69,7 +69,7 @@ def inspect_step(
     record = plan and planning.verified(plan, target)
     if record and record._schedule:
         program, schedule = latest.variant(record._variant).program, record._schedule
-        flat = Named(program.step, program.outputs, released=program.released)
+        flat = program.flattened(Named)
         memory, seconds = record.memory, record.seconds or 0.0
         baseline = record.baseline_seconds if record.device == getattr(plan, "device", "") else None
         baseline = baseline or planning.search(target).baseline.forecast()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jaxckpt._planner.costs.model import FLOPS, CostModel
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import COND, LOOP_FORWARD, SHARD_MAP, Graph, Node
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, SCAN, Graph, Node
 from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Segment, Step, ends, opened, stacked
 from jaxckpt._planner.ir.slicing import sliced, widened
 
@@ -275,8 +275,8 @@ def _step_work(graph: Graph, node: int, segment: Segment, forward: bool, costs: 
     def find() -> Work:
         kept = [] if segment.inner else stacked(graph, node, segment)
         ports = loop.forward if forward else loop.backward
-        # What runs only once reads and writes the values outside it, and no copies of them.
-        direct = loop.kind in (COND, SHARD_MAP)
+        # Only a scan copies rows. The others work on the values outside them, in place.
+        direct = loop.kind != SCAN
         held = [] if direct else [*(c.enter for c in ports.carries), *(x for _, x in ports.xs)]
         if forward:
             one = usage(graph, segment.forward, costs, held=held, keep=[*loop.body.outputs, *kept])
@@ -284,7 +284,7 @@ def _step_work(graph: Graph, node: int, segment: Segment, forward: bool, costs: 
             steps, results = segment.backward or (), loop.body.gradients
             one = usage(graph, steps, costs, held=[*held, *kept], keep=results)
         if direct:
-            outside = {*kept, *(y for _, y in ports.ys)}
+            outside = {*kept, *(y for _, y in ports.ys), *(c.leave for c in ports.carries)}
             return Work(_peak_without(one, outside), one.cost + costs.iteration(0, 0))
         rows = [2 * graph.sizes[v] for _, v in (*ports.xs, *ports.ys)]
         # A step inside a group is an iteration of a loop of its own.

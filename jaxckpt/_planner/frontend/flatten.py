@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from typing import Any
 
+import jax
 from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 
@@ -21,6 +22,7 @@ from jaxckpt._planner.ir.graph import (
     WHILE,
     Body,
     Carry,
+    Form,
     Loop,
     Node,
     Ports,
@@ -28,11 +30,41 @@ from jaxckpt._planner.ir.graph import (
 
 
 class Flattener(Stretching):
-    """Builds the `graph` of a jaxpr from (*inputs, cotangent) to (*outputs, *gradients)."""
+    """Builds the `graph` of a jaxpr from (*inputs, cotangent) to (*outputs, *gradients).
 
-    def __init__(self, step: Jaxpr, outputs: int, *, released: bool = False) -> None:
-        super().__init__(released=released)
+    Args:
+        step: The jaxpr.
+        outputs: How many of its results are not gradients.
+        released: Whether to build the graph of plan format 1.
+        opens: Whether to look inside all control flow, and add the step's other forms.
+        replay: The same step with replayed scans, and the bytes that those no longer stack.
+    """
+
+    def __init__(
+        self,
+        step: Jaxpr,
+        outputs: int,
+        *,
+        released: bool = False,
+        opens: bool = True,
+        replay: tuple[Jaxpr, int] | None = None,
+    ) -> None:
+        super().__init__(released=released, opens=opens)
         env: dict[Any, int] = {}
+        body = self._step(step, outputs, env)
+        *inputs, cotangent = given = [self._read(env, var) for var in step.invars]
+        external, forms = self._external(body), []
+        if replay and self._opens_control_flow:
+            other = self._step(replay[0], outputs, dict(zip(replay[0].invars, given, strict=True)))
+            external |= self._external(other)
+            forms.append(Form("replayed scans", self._as_results(other, body), replay[1]))
+        self._graph = dataclasses.replace(
+            self._graph, step=body, inputs=tuple(inputs), cotangent=cotangent, external=external
+        )
+        forms += self._in_stretches(body) if self._opens_control_flow else ()
+        self.graph = dataclasses.replace(self._graph, forms=tuple(forms))
+
+    def _step(self, step: Jaxpr, outputs: int, env: dict[Any, int]) -> Body:
         cotangent_known = (
             i for i, eqn in enumerate(step.eqns) if any(v is step.invars[-1] for v in eqn.invars)
         )
@@ -41,22 +73,24 @@ class Flattener(Stretching):
         forward = len(scope.nodes)
         self._run(scope, step.eqns[boundary:], env)
         results = [self._read(env, var) for var in step.outvars]
-        if not released:
+        if not self.released:
             halves = pairs.Halves(scope.nodes, forward, results)
             for rewrite in (pairs.distributed, pairs.oriented):
                 halves = rewrite(self._graph, halves, self._copy)
             scope.nodes, forward, results = halves
-        body = self._body(scope, forward, results[:outputs], results[outputs:])
-        *inputs, cotangent = (self._read(env, var) for var in step.invars)
-        self._graph = dataclasses.replace(
-            self._graph,
-            step=body,
-            inputs=tuple(inputs),
-            cotangent=cotangent,
-            external=self._external(body),
-        )
-        forms = tuple(self._in_stretches(body)) if self._opens_control_flow else ()
-        self.graph = dataclasses.replace(self._graph, forms=forms)
+        return self._body(scope, forward, results[:outputs], results[outputs:])
+
+    def _as_results(self, other: Body, step: Body) -> Body:
+        """Another form of the step, which gives its results under the step's own numbers."""
+        halves, done = [list(other.forward), list(other.backward)], set[int]()
+        for half, ours, theirs in zip(halves, step[2:], other[2:], strict=True):
+            for v, u in zip(ours, theirs, strict=True):
+                if v in self._producers and v not in done:
+                    done.add(v)
+                    eqn = jax.make_jaxpr(lambda x: x.copy())(self.avals[v]).eqns[0]
+                    origin = self._producers[v].origin
+                    half.append(self._copied(Node("same", (u,), (v,), eqn=eqn, origin=origin)))
+        return Body(tuple(halves[0]), tuple(halves[1]), step.outputs, step.gradients)
 
     def _copy(self, node: Node) -> int:
         """Adds a node that is merged with no other, and returns its number."""

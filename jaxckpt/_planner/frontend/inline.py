@@ -47,13 +47,16 @@ class Scope:
 class Inliner:
     """Numbers the values and nodes of a graph.
 
+    Unless it `opens` control flow, it looks inside only the scans that have a transpose.
+
     Attributes:
         avals: The JAX type of each value.
         released: Whether to build the graph of plan format 1. Every later rewrite must ask.
     """
 
-    def __init__(self, *, released: bool = False) -> None:
+    def __init__(self, *, released: bool = False, opens: bool = True) -> None:
         self.released = released
+        self._opens_control_flow = opens and not released
         self.avals: list[Any] = []
         self._producers: dict[int, Node] = {}
         self._scalars: dict[Hashable, int] = {}
@@ -62,11 +65,6 @@ class Inliner:
         self._graph = Graph(
             [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, locate=_locate
         )
-
-    @property
-    def _opens_control_flow(self) -> bool:
-        """Whether to look inside more than the scans that have a transpose."""
-        return not self.released
 
     def _value(self, aval: Any, *, zero: bool = False) -> int:
         dtype = getattr(aval, "dtype", None)

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -20,8 +21,12 @@ from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.frontend.attention.readings import Readings, readings_of
 from jaxckpt._planner.frontend.flatten import Flattener
+from jaxckpt._planner.frontend.replays import replayed
+from jaxckpt._planner.frontend.undifferentiable import explained
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._values import Capture, capture
+
+F = TypeVar("F", bound=Flattener)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,7 +75,27 @@ class Program:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return Flattener(self.step, self.outputs, released=self.released).graph
+        return self.flattened(Flattener).graph
+
+    @functools.cached_property
+    def _replay(self) -> tuple[Jaxpr, int] | None:
+        """The same step with replayed scans, and the bytes that those no longer stack."""
+        # What its rules close over may be tracers that are gone by now.
+        found = replayed(self.forward) if self.forward and not self.hoisted else None
+        if found is None:
+            return None
+        return differentiate(found[0], self.parameters, with_value=self.with_value)[0].step, found[1]
+
+    def flattened(self, kind: type[F]) -> F:
+        """The builder of its graph. Any subclass that adds no node gives the same numbers."""
+        if self.released:
+            return kind(self.step, self.outputs, released=True)
+        try:
+            return kind(self.step, self.outputs, replay=self._replay)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            # The step itself traced, so the fault is in a rewrite of it, and other plans remain.
+            logging.getLogger("jaxckpt.planner").warning("Control flow is left whole: %s", error)
+            return kind(self.step, self.outputs, opens=False)
 
 
 class Call(NamedTuple):
@@ -306,7 +331,8 @@ def differentiate(
         return [first if with_value else np.zeros((), first.dtype), *rest, *pull_back(inputs[-1])]
 
     cotangent = jaxpr.outvars[0].aval
-    joint = closed = jax.make_jaxpr(step)(*avals, cotangent)
+    with explained(jaxpr):
+        joint = closed = jax.make_jaxpr(step)(*avals, cotangent)
     if closed.consts:
 
         def opened(*inputs: Any) -> list[Any]:

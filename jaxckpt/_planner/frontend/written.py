@@ -16,9 +16,9 @@ from jaxckpt._planner.ir.schedule import Schedule, with_residuals
 class Named(Flattener):
     """Builds the planner's own graph, and notes the `names` that the user gave to its values."""
 
-    def __init__(self, step: Jaxpr, outputs: int, *, released: bool = False) -> None:
+    def __init__(self, step: Jaxpr, outputs: int, **options: Any) -> None:
         self.names: dict[int, str] = {}
-        super().__init__(step, outputs, released=released)
+        super().__init__(step, outputs, **options)
 
     def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         name = name_given_by(eqn)
@@ -32,7 +32,7 @@ class AsWritten(Named):
 
     def __init__(self, step: Jaxpr, outputs: int, quirks: Quirks) -> None:
         self._barriers_hold = quirks.barriers_hold
-        super().__init__(step, outputs)
+        super().__init__(step, outputs, opens=False)
 
     def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         op = eqn.primitive.name
@@ -44,10 +44,6 @@ class AsWritten(Named):
             # What passes through must be in memory, as for any operation that can't be fused.
             self._add(scope, Node("barrier", tuple(ins), (), effectful=True), [])
         return super()._equation(scope, eqn, ins, origin)
-
-    @property
-    def _opens_control_flow(self) -> bool:
-        return False
 
     def _is_movable_cast(self, node: Node) -> bool:
         return False

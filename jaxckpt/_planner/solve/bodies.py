@@ -5,13 +5,14 @@ the kinds of layer, and only the chain's with the depth.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir import decisions
-from jaxckpt._planner.ir.graph import Body, Graph
+from jaxckpt._planner.ir.graph import Body, Graph, Node
 from jaxckpt._planner.ir.schedule import Schedule, Steps, renamed
 from jaxckpt._planner.solve import chain
 from jaxckpt._planner.solve.barriers import barrier, stream_barrier
@@ -134,19 +135,30 @@ def _rerun(moves: Sequence[chain.Save | chain.Recompute]) -> int:
     )
 
 
+def _outline(node: Node) -> tuple[Hashable, list[int]]:
+    """All that sets a loop apart besides its nodes, and the values of its ports."""
+    loop, ports = node.loop, node.half()[0]
+    assert loop is not None
+    sizes = [len(field) for group in (ports, *loop.bodies) for field in group]
+    values = [*itertools.chain(*ports.carries, *ports.xs, *ports.ys), *ports.control]
+    return (loop.kind, loop.length, loop.reverse, node.paired, *sizes), values
+
+
 def _pattern(
     graph: Graph, block: Block, derived: Derived, *, unique: bool
 ) -> tuple[Hashable, list[int], list[int]]:
     """A key that is equal for blocks with the same options, and their nodes and values in order."""
-    nodes = list(dict.fromkeys((*block.forward, *block.backward)))
-    if unique or any(graph.nodes[n].loop for n in nodes):
+    listed = list(graph.descend((*block.forward, *block.backward)))
+    nodes = list(dict.fromkeys(listed))
+    if unique:
         return object(), nodes, []
     numbers: dict[int, int] = {}
     key = []
-    for n in (*block.forward, *block.backward):
+    for n in listed:
         node = graph.nodes[n]
-        ends = tuple(numbers.setdefault(v, len(numbers)) for v in (*node.ins, *node.outs))
-        key.append((node.op, node.settings, node.flops, node.effectful, n in derived.nodes, ends))
+        settings, ports = _outline(node) if node.loop else (node.settings, ())
+        ends = tuple(numbers.setdefault(v, len(numbers)) for v in (*node.ins, *node.outs, *ports))
+        key.append((node.op, settings, node.flops, node.effectful, n in derived.nodes, ends))
     roles = (
         block.outputs,
         block.results,

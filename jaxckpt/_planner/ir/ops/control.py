@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxckpt._planner.ir.ops.record import ALL, Rule, Site, Split, each
+from jaxckpt._planner.ir.ops.record import ALL, Fusion, Rule, Site, Split, each
 
 
 def _port(site: Site) -> list[Split]:
@@ -27,6 +27,8 @@ RULES = {
     # Equinox keeps the examples of a `vmap` in step with these, and masks those that are done. So
     # an example's result is the same in any batch.
     **each("unvmap_all unvmap_any unvmap_max", Rule(_agreed, mergeable=True, steers=True)),
+    # It hands a result of another form of the step over as the step's own.
+    "same": Rule(_port, fusion=Fusion.ALIAS, additive=ALL),
     "carry": Rule(_port, additive=ALL),
     "stacked": Rule(_port, additive=ALL),
     "chosen": Rule(_chosen, additive=slice(1, None)),
