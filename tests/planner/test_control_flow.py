@@ -11,6 +11,7 @@ import jaxckpt
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.costs.model import Roofline
 from jaxckpt._planner.costs.speeds import REFERENCE
+from jaxckpt._planner.frontend.program import trace
 from jaxckpt._planner.ir.schedule import ScanPass, directives, stacked
 from jaxckpt._planner.solve.bodies import SolvedBody
 from jaxckpt._planner.solve.front import all_candidates
@@ -116,7 +117,10 @@ def _root(weights, y):
         return lax.while_loop(lambda z: abs(f(z)).max() > 1e-4, lambda z: z - f(z) / 8, z)
 
     def linear(g, b):
-        return jax.scipy.sparse.linalg.bicgstab(g, b)[0]
+        def solve(g, b):
+            return newton(lambda z: g(z) - b, b)
+
+        return lax.custom_linear_solve(g, b, solve, solve)
 
     return lax.custom_root(lambda z: 7 * z + mlp(weights, z) - y, y, newton, linear)
 
@@ -138,22 +142,26 @@ def test_a_solver_is_sliced_only_if_each_example_has_its_own_steps(solve):
 def test_diffrax_runs_in_micro_batches():
     diffrax = pytest.importorskip("diffrax")
 
-    def loss(weights, x):
+    def loss(weights, x, ends):
         def solve(y, end):
             term = diffrax.ODETerm(lambda t, y, w: mlp(w, y))
             return diffrax.diffeqsolve(term, diffrax.Euler(), 0, end, 0.1, y, weights, max_steps=16)
 
         # Each example takes another number of steps, and so does each micro-batch.
-        return jnp.mean(jax.vmap(solve)(x, jnp.arange(1, 13) / 12).ys ** 2)
+        return jnp.mean(jax.vmap(solve)(x, ends).ys ** 2)
 
-    args = layers(1, 3, 5), rows(0, 12, 3)
-    graph = graph_of(loss, *args)
+    args = layers(1, 3, 5), rows(0, 12, 3), jnp.arange(1, 13) / 12
+    call = trace(loss, args, {}, 0, False, arrays=(jax.Array,))
+    call.capture.discard()
+    graph = call.program.graph
     (sliced, *_) = (
         each
         for each in all_candidates(graph, Settings(thorough=False))
         if each.scheme == "4 micro-batches"
     )
-    assert_close(run_schedule(graph, sliced.build(), *args), compiled_step(loss, *args)(*args))
+    closed_over = call.inputs[call.explicit :]
+    planned = run_schedule(graph, sliced.build(), *args, closed_over)
+    assert_close(planned, compiled_step(loss, *args)(*args))
 
 
 def test_an_error_in_one_micro_batch_is_still_raised():

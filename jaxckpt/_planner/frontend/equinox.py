@@ -47,9 +47,10 @@ def assertion(eqn: JaxprEqn) -> Callable[..., Any] | None:
 
     def fail(*operands: Any) -> Any:
         given = number.val if isinstance(number, Literal) else operands[inputs.index(number)]
-        answer = jax.pure_callback(function, jax.ShapeDtypeStruct((), jnp.float32), given)
-        # True either way, for a TPU, which goes on after an error. XLA must not see that it is.
-        return jnp.isnan(answer) | (abs(answer) >= 0)
+        answer = jax.pure_callback(function, jax.ShapeDtypeStruct((), jnp.int32), given)
+        # A TPU goes on after an error, with a blank answer. A test that always held would let XLA
+        # drop the callback.
+        return answer != jnp.iinfo(jnp.int32).min
 
     return lambda index, *operands: lax.switch(
         index, [lambda: jnp.bool_(False), functools.partial(fail, *operands)]

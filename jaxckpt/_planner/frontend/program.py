@@ -84,7 +84,9 @@ class Program:
         found = replayed(self.forward) if self.forward and not self.hoisted else None
         if found is None:
             return None
-        return differentiate(found[0], self.parameters, with_value=self.with_value)[0].step, found[1]
+        return differentiate(found[0], self.parameters, with_value=self.with_value)[0].step, found[
+            1
+        ]
 
     def flattened(self, kind: type[F]) -> F:
         """The builder of its graph. Any subclass that adds no node gives the same numbers."""

@@ -157,6 +157,10 @@ def _pattern(
     for n in listed:
         node = graph.nodes[n]
         settings, ports = _outline(node) if node.loop else (node.settings, ())
+        if node.op == "slice":
+            # Each layer takes its own flag, or weight, from a stack. Which one changes no option.
+            extents = zip(*(graph.values[v].shape for v in (*node.ins, *node.outs)), strict=True)
+            settings = "" if all(new in (1, old) for old, new in extents) else settings
         ends = tuple(numbers.setdefault(v, len(numbers)) for v in (*node.ins, *node.outs, *ports))
         key.append((node.op, settings, node.flops, node.effectful, n in derived.nodes, ends))
     roles = (
