@@ -11,9 +11,9 @@ from jaxckpt._planner.solve.front import pareto_front
 from jaxckpt._planner.solve.settings import Settings
 
 
-def quickly(function, *args):
+def quickly(function, *args, **options):
     """Compiles with no machine-code optimization, as each program here runs once."""
-    return jax.jit(function).lower(*args).compile({"xla_backend_optimization_level": 0})
+    return jax.jit(function).lower(*args).compile({"xla_backend_optimization_level": 0, **options})
 
 
 def compiled_step(loss, *args, **options):

@@ -11,7 +11,7 @@ from jaxckpt._planner.emit.nodes import bind
 from jaxckpt._planner.emit.replicas import run_replicated
 from jaxckpt._planner.emit.scans import run_scan_pass
 from jaxckpt._planner.emit.slices import run_chunk
-from jaxckpt._planner.ir.graph import SCAN, SHARD_MAP, Graph
+from jaxckpt._planner.ir.graph import SCAN, SHARD_MAP, Graph, Node
 from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends, opened
 from jaxckpt._planner.ir.slicing import fitted
 
@@ -64,7 +64,7 @@ class Machine:
                     env[loop.residuals] = None
                 case int():
                     bind(graph, graph.nodes[step], env, self.quirks, looped=self.looped)
-                    if graph.nodes[step].op in ("broadcast_in_dim", "iota"):
+                    if _is_spread(graph, graph.nodes[step]):
                         outs = [v for v in outs if v in unadded]  # Waiting would store it.
                 case Chunk():
                     chunk = fitted(graph, step)
@@ -88,6 +88,13 @@ class Machine:
         waiting = [v for v in dict.fromkeys(made) if v not in values]
         sides = buffers.hide([env[v] for v in values], [env[v] for v in waiting], self.quirks)
         env.update(zip((*values, *waiting), (*sides[0], *sides[1]), strict=True))
+
+
+def _is_spread(graph: Graph, node: Node) -> bool:
+    """Whether a node only makes a value larger, which XLA does on the fly for each reader."""
+    if node.op == "convert_element_type":
+        return graph.sizes[node.outs[0]] > graph.sizes[node.ins[0]]
+    return node.op in ("broadcast_in_dim", "iota")
 
 
 def _one_each(start: Env, totals: dict[int, list[int]]) -> Env:

@@ -14,7 +14,9 @@ from jaxckpt._planner.ir.schedule import Barrier, Step, Steps, nodes_of, writes
 from jaxckpt._planner.solve.blocks import Block
 
 
-def with_barriers(graph: Graph, steps: Steps, repeated: Container[int], *, first: bool) -> Steps:
+def with_barriers(
+    graph: Graph, steps: Steps, repeated: Container[int], *, first: bool, fuses: bool = False
+) -> Steps:
     """A block's backward steps, with a barrier before each large stretch of recomputation.
 
     Args:
@@ -22,11 +24,13 @@ def with_barriers(graph: Graph, steps: Steps, repeated: Container[int], *, first
         steps: The steps.
         repeated: The nodes that the forward pass has run already.
         first: Whether the first stretch needs one too, as it could be merged with that pass.
+        fuses: Whether the compiler fuses all that it can. Such a node can't start too soon, and a
+            barrier before it would only cut kernels in two.
     """
     sizes = {
         n: sum(graph.sizes[v] for v in graph.nodes[n].outs)
         for n in nodes_of(steps)
-        if graph.nodes[n].op not in ops.VIEWS
+        if graph.nodes[n].op not in (ops.FUSIBLE if fuses else ops.VIEWS)
     }
     large, worked = max(sizes.values(), default=0) / 2, False
     stages: list[list[Step]] = [[]]

@@ -141,7 +141,11 @@ class BlockSolver:
         largest = max(chunker.largest for chunkers in plans for chunker in chunkers)
         # A loop's two directions are compiled apart, so nothing can be merged.
         guard = functools.partial(
-            with_barriers, graph, repeated=self.derived.forward, first=self.carried is None
+            with_barriers,
+            graph,
+            repeated=self.derived.forward,
+            first=self.carried is None,
+            fuses=self.settings.costs.fuses_reductions,
         )
         limits = [math.inf, *(largest / count for count in tuning.SLICE_LEVELS if largest)]
         return [

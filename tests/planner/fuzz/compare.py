@@ -1,5 +1,6 @@
 """Comparing a random program's plans with plain JAX. Each check returns a verdict, or raises."""
 
+import functools
 import random
 
 import jax
@@ -40,7 +41,7 @@ def forced(program, seed, *, checked=True):
     schedule = rng.choice([s for s in schedules if any(loops_in(sum(s, ())))] or schedules)
     planned = as_loss(PlannedStep(graph, schedule), traced.step, traced.loss, traced.parameters)
 
-    def compiled(loss):
+    def compiled(loss, **options):
         def step(cotangent, params, others):
             def split(params):
                 value, *aux = loss(*params, *others)
@@ -50,14 +51,26 @@ def forced(program, seed, *, checked=True):
             return [value, *aux], pull_back(cotangent)[0]
 
         others = call.inputs[traced.parameters :]
-        run = quickly(step, np.float32(1), call.inputs[: traced.parameters], others)
+        run = quickly(step, np.float32(1), call.inputs[: traced.parameters], others, **options)
         return lambda cotangent, params: run(np.float32(cotangent), params, others)
 
     ours, plain, params = compiled(planned), compiled(traced.loss), call.inputs[: traced.parameters]
-    verdicts = [
-        _verdict(program, ours(c, params), lambda p, c=c: plain(c, p), params, f"cotangent {c}")
-        for c in program.cotangents
-    ]
+
+    def verdict(cotangent, plain):
+        expected = functools.partial(plain, cotangent)
+        return _verdict(
+            program, ours(cotangent, params), expected, params, f"cotangent {cotangent}"
+        )
+
+    verdicts = [verdict(cotangent, plain) for cotangent in program.cotangents if cotangent < np.inf]
+    if np.inf in program.cotangents:
+        try:
+            verdicts.append(verdict(np.inf, plain))
+        except AssertionError:
+            # XLA may turn a product with a mask into a choice, which hides that 0 * inf is NaN.
+            verdicts.append(
+                verdict(np.inf, compiled(traced.loss, xla_disable_hlo_passes="algsimp"))
+            )
     return max(verdicts)
 
 
