@@ -9,6 +9,8 @@ from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._step.driver.tracing import Tracing
+from jaxckpt._step.driver.variants import Variants
 
 DONATE = {"donate_argnums": (0, 1)}
 OPTIMIZERS = {
@@ -71,7 +73,7 @@ def arguments(optimizer, params, batch):
 
 
 def run(step, args, count=3):
-    params, state, batch = jax.tree.map(jnp.array, args)
+    params, state, batch = args
     for _ in range(count):
         params, state, value = step(params, state, batch)
     return params, state, value
@@ -89,12 +91,31 @@ def assert_same(found, expected, tolerance=2e-4):
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=name)
 
 
-def total(lowered):
+def total(compiled):
     """All that a program holds on one device, by the compiler."""
-    stats = lowered.compile().memory_analysis()
+    stats = compiled.memory_analysis()
     ends = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
     return stats.temp_size_in_bytes + ends
 
 
 def kinds(tree):
     return {getattr(x, "sharding", x).memory_kind for x in jax.tree.leaves(tree)}
+
+
+def variants_of(function, args, **options):
+    """The programs of a step, to try one without a search."""
+    tracing = Tracing(function, options, "")
+    call = tracing.split(args, {})
+    return Variants(tracing.trace(call, tracing.setting(call, None)))
+
+
+def as_step(variants, choice):
+    """One of those programs, as a function that takes its arguments from anywhere."""
+    boundary, program = variants.boundary, variants.program(choice)
+    jitted, shardings = program.jitted(boundary), boundary.in_shardings(program.hosted)
+
+    def step(*args):
+        placed = jax.device_put(jax.tree.leaves(args), shardings)
+        return jitted(*boundary.in_tree.unflatten(placed)[0])
+
+    return step

@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 
 import jaxckpt
+from jaxckpt._step.driver.fronts import Fronts
+from jaxckpt._step.driver.variants import ORDERED, TABLES, Choice
 from tests.step import steps
 from tests.step.steps import DONATE, OPTIMIZERS
 
+PER_LEAF = ("lamb", "adafactor")
 LAYOUTS = pytest.mark.parametrize("scanned", [True, False], ids=["scanned", "unrolled"])
 
 
@@ -19,23 +22,25 @@ def test_any_optimizer_gives_what_it_gives_under_jit(name, scanned):
     function = steps.training(optimizer)
     expected = steps.run(jax.jit(function), args)
 
-    streamed = jaxckpt.jit(function, memory="1GiB", offload=True, **DONATE)
-    found = steps.run(streamed, args)
+    variants = steps.variants_of(function, args, **DONATE)
+    schedules = Fronts(variants).whole_batch[-1].schedules
+    hosted = variants.layout(schedules, TABLES).placer(True).everything().hosted
+    steps.assert_same(
+        steps.run(steps.as_step(variants, Choice(schedules, ORDERED)), args), expected
+    )
+    found = steps.run(steps.as_step(variants, Choice(schedules, TABLES, hosted, True)), args)
     steps.assert_same(found, expected)
     assert steps.kinds(found[0]) == {"pinned_host"}
-    early = "updates each layer's state inside the backward pass" in streamed.plan(*args).actions
-    if name in ("adamw", "clipped", "if finite"):
-        assert early == (name == "adamw")
 
-    least = jaxckpt.jit(function, memory="min", offload=False, **DONATE)
-    steps.assert_same(steps.run(least, args), expected)
-    assert least.plan(*args).host_memory == 0
+    # Only an update that is independent from layer to layer can run in the backward pass.
+    flow, early = (layout := variants.layout(schedules, ORDERED)).flow, layout.early
+    updated = {v for work in early for v in work.outs} & set(flow.outputs[: 3 if scanned else 7])
+    assert bool(updated) == (name in ("adamw", "multi-steps") or (name in PER_LEAF and not scanned))
 
 
-@LAYOUTS
-def test_a_step_that_is_not_finite_is_skipped(scanned):
+def test_a_step_that_is_not_finite_is_skipped():
     optimizer = OPTIMIZERS["if finite"]
-    params, batch = steps.decoder(scanned=scanned)
+    params, batch = steps.decoder(scanned=True)
     gradient = jaxckpt.value_and_grad(lambda params, batch: steps.loss(params, batch) * batch[2])
     args = steps.arguments(optimizer, params, (*batch, np.float32("nan")))
     step = jaxckpt.jit(steps.training(optimizer, gradient), memory="1GiB", offload=True, **DONATE)

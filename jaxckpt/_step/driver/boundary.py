@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.sharding import GSPMDSharding
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
@@ -240,7 +241,8 @@ class Boundary:
 def moved(x: Any, to_host: bool) -> Any:
     """A traced value in the host's memory or in the card's, where it may be already."""
     space = jax.memory.Space.Host if to_host else jax.memory.Space.Device
-    return x if getattr(jax.typeof(x), "memory_space", space) == space else jax.device_put(x, space)
+    there = not isinstance(aval := jax.typeof(x), ShapedArray) or aval.memory_space == space
+    return x if there else jax.device_put(x, space)
 
 
 def paths_of(tree: Any) -> list[tuple[Any, ...]]:

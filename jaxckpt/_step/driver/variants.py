@@ -91,7 +91,8 @@ class Layout:
         sunk = order(flow, *find_passes(flow, seeds, reuses, tables))
         last = max((i for i, unit in enumerate(flow.units) if is_heavy(unit)), default=0)
         ahead = (unit for unit in flow.units[:last] if isinstance(unit, Pass))
-        self.early = [*sunk, *(w for w in ahead if not flow.planned.isdisjoint((*w.ins, *w.made)))]
+        results = flow.planned.union(flow.outputs)
+        self.early = [*sunk, *(w for w in ahead if not results.isdisjoint((*w.ins, *w.made)))]
         if mode != ORDERED:
             flow.units = [
                 each
