@@ -115,9 +115,9 @@ def measure(command, tokens):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--steps", type=int, default=4, choices=range(2, 1000), metavar="N")
+    parser.add_argument("--steps", type=int, default=3, choices=range(2, 1000), metavar="N")
     parser.add_argument("--seq-len", type=int, default=2048)
-    parser.add_argument("--memory", default="750MiB")
+    parser.add_argument("--memory", default="600MiB")
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--part", choices=("prepare", "peer"), help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
