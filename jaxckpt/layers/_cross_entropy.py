@@ -144,7 +144,8 @@ def _run(
 ) -> tuple[jax.Array, _Head]:
     """Each token's loss, and those gradients of their weighted sum that `needs` asks for."""
     dtype, wide = jnp.result_type(head.hidden, head.kernel), accumulator(head.hidden, head.kernel)
-    dot = functools.partial(jnp.dot, preferred_element_type=wide)
+    # JAX would hoist a transpose out of the loops, and so store it.
+    dot = functools.partial(jnp.einsum, preferred_element_type=wide)
     kernel, classes = head.kernel.astype(dtype), head.kernel.shape[1]
     unit = 1.0
     if weights is not None and dtype == jnp.float16:
@@ -157,7 +158,7 @@ def _run(
         rows = math.prod(shape)
         hidden = chunk.of(head.hidden, 1).reshape(rows, len(kernel)).astype(dtype)
         label = chunk.of(labels, 1).reshape(rows, 1)
-        logits = dot(hidden, kernel)
+        logits = dot("tf,fc->tc", hidden, kernel)
         if head.bias is not None:
             logits += head.bias.astype(wide)[None]
         peak = lax.stop_gradient(logits.max(1, keepdims=True))
@@ -178,11 +179,11 @@ def _run(
             dbias += dlogits.sum(0)
         dlogits = dlogits.astype(dtype)
         if needs.hidden:
-            part = jnp.einsum("tc,fc->tf", dlogits, kernel, preferred_element_type=wide)
+            part = dot("tc,fc->tf", dlogits, kernel)
             dhidden = chunk.put(dhidden, part.reshape(*shape, len(kernel)), 1)
         if needs.kernel:
             dkernel = fold_chunks(
-                lambda dk, tile: tile.add(dk, dot(hidden.T, tile.of(dlogits, 1)), 1),
+                lambda dk, tile: tile.add(dk, dot("tf,tc->fc", hidden, tile.of(dlogits, 1)), 1),
                 dkernel,
                 classes,
                 _CLASS_TILE,
