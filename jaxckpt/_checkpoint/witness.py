@@ -68,7 +68,7 @@ def _sketch(x: Any) -> _Sketch:
     sums, norm = [], 0.0
     for piece in jax.device_get(pieces) if x.dtype != jax.dtypes.float0 else ():
         flat = np.ravel(piece)
-        flat = flat.view(flat.real.dtype) if np.iscomplexobj(flat) else flat
+        flat = flat.view(np.real(flat).dtype) if np.iscomplexobj(flat) else flat
         for start in range(0, len(flat), _STRETCH):
             part = flat[start : start + _STRETCH].astype(np.float64)
             # A mask's -1e30 would hide every other element.

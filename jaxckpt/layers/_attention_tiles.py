@@ -45,8 +45,9 @@ def tiled_attention(
         return x.reshape(len(x), key_heads, x.shape[1] // key_heads, *x.shape[2:])
 
     values = group(v.swapaxes(1, 2))
-    extras = jax.tree.map(group, (bias, masks))
-    out, lse = _attend(group(q.swapaxes(1, 2)), group(k.swapaxes(1, 2)), values, *extras, tiling)
+    queries, keys = group(q.swapaxes(1, 2)), group(k.swapaxes(1, 2))
+    bias, masks = jax.tree.map(group, (bias, masks))
+    out, lse = _attend(queries, keys, values, bias, masks, tiling)
     if masks or bias is not None or tiling.left is not None or (tiling.right or 0) < 0:
         out = jnp.where(lse == -jnp.inf, values.mean(3, keepdims=True), out)
     out, lse = (x.reshape(len(q), q.shape[2], *x.shape[3:]).swapaxes(1, 2) for x in (out, lse))

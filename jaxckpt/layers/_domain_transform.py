@@ -90,7 +90,7 @@ def domain_transform(
     sweeps = tuple(sweep for sweep in sweeps if x.shape[2 + sweep.horizontal] > 1)
     if not sweeps or not x.size:
         return x
-    return on_mesh(lambda *arrays: _filter(*arrays, sweeps, chunk_size), x, pair, like=(x, 4))
+    return on_mesh(lambda x, pair: _filter(x, pair, sweeps, chunk_size), x, pair, like=(x, 4))
 
 
 def _weights(weights: Any, x: jax.Array, argument: str) -> jax.Array:
