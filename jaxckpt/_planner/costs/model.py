@@ -92,6 +92,10 @@ class Roofline:
 
     def kernel(self, graph: Graph, node: Node, traffic: int, costly: int) -> float:
         speeds, share = self.speeds, 1 / self.devices
+        if node.op == "psum_invariant":
+            # A slice that passes through a `shard_map` sums its own gradients over the devices.
+            size = graph.sizes[node.outs[0]]
+            return speeds.fusion(traffic) + speeds.collective("all-reduce", size, self.devices)
         if not node.flops:
             return speeds.fusion(traffic * share, costly * share)
         rule = ops.rule(node.op)

@@ -297,11 +297,15 @@ class Search:
 
     def _shallow_ratio(self, candidate: Candidate) -> float | None:
         """The compiler's figure over the estimate, for a few repeats of a deep model's layers."""
-        short = self._shallow and self._shallow.of(candidate.build())
-        if not self._shallow or not short:
+        whole, form = batch_of(self.program.graph, self.target).graph, candidate.form
+        shallow = (
+            whole.remember(lambda: Shallow(whole.in_form(form)), form) if form else self._shallow
+        )
+        short = shallow and shallow.share <= tuning.SHALLOW and shallow.of(candidate.build())
+        if not shallow or not short:
             return None
         self._say("compiling a plan for a few of the layers")
-        graph = self._shallow.graph
+        graph = shallow.graph
         short = batch_of(graph, self.target).reduced_once(short)
         try:
             compiled = self.target.compile(PlannedStep(graph, short, self.target.quirks).whole)

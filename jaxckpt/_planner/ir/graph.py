@@ -147,6 +147,29 @@ class Loop(NamedTuple):
         """The bodies that are scheduled apart. But for a scan's, each has exactly one segment."""
         return self.parts or (self.body,)
 
+    def reading(self, values: Mapping[int, int]) -> "Loop":
+        """The loop with other `values` in place of those that it reads from outside."""
+
+        def each(group: Iterable[int]) -> tuple[int, ...]:
+            return tuple(values.get(v, v) for v in group)
+
+        def of_ports(ports: Ports) -> Ports:
+            return ports._replace(
+                carries=tuple(Carry(*each(c[:3]), c.final) for c in ports.carries),
+                xs=tuple((values.get(whole, whole), one) for whole, one in ports.xs),
+                ys=tuple((whole, values.get(one, one)) for whole, one in ports.ys),
+                control=each(ports.control),
+            )
+
+        body, *parts = (Body(*b[:2], *map(each, b[2:])) for b in (self.body, *self.parts))
+        return self._replace(
+            body=body,
+            parts=tuple(parts),
+            forward=of_ports(self.forward),
+            backward=of_ports(self.backward),
+            operands=self.operands and each(self.operands),
+        )
+
 
 LOOP_FORWARD, LOOP_BACKWARD = "loop_forward", "loop_backward"
 

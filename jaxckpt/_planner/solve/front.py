@@ -40,7 +40,7 @@ def all_candidates(graph: Graph, settings: Settings) -> list[Candidate]:
     found = _schemes(graph, settings)
     for form in (form for form in graph.forms if form.stacked >= settings.smallest):
         others = _schemes(graph.in_form(form), settings)
-        found += (each._replace(scheme=f"{each.scheme}, in {form.name}") for each in others)
+        found += (c._replace(scheme=f"{c.scheme}, in {form.name}", form=form) for c in others)
     return found
 
 

@@ -60,7 +60,11 @@ class Shallow:
         forward, backward = (tuple(n for n in half if n in sides[0]) for half in graph.step[:2])
         outputs, gradients = (self._remaining(results) for results in graph.step[2:])
         nodes = [
-            dataclasses.replace(node, ins=tuple(self._twins[v] for v in node.ins))
+            dataclasses.replace(
+                node,
+                ins=tuple(self._twins[v] for v in node.ins),
+                loop=node.loop and node.loop.reading(self._twins),
+            )
             if not self._twins.keys().isdisjoint(node.ins)
             else node
             for node in graph.nodes

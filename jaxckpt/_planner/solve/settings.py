@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.model import FLOPS, CostModel
+from jaxckpt._planner.ir.graph import Form
 from jaxckpt._planner.ir.schedule import Schedule
 
 
@@ -27,12 +28,17 @@ class Settings(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A schedule's estimated memory and cost, a function that builds it, and its scheme's name."""
+    """A schedule's estimated memory and cost, a function that builds it, and its scheme's name.
+
+    Attributes:
+        form: The form of the step that it runs, if not the step itself.
+    """
 
     memory: int
     cost: float
     build: Callable[[], Schedule]
     scheme: str = "whole batch"
+    form: Form | None = None
 
     @property
     def family(self) -> str:
