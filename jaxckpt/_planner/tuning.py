@@ -49,12 +49,16 @@ TRIAL_SLICES = 16
 # The narrowest tiles must hold no more than this share of their values, overlap included. Wider
 # ones can't save what their loop and their repeated work cost.
 WIDEST_TILE = 0.4
+# Reflected padding of up to this many rows is followed a row at a time. A 9 x 9 kernel needs four.
+BORDER = 4
 # Tiles and passes are tried only where no plain axis has this many slices, which cost less.
 ENOUGH_UNITS = 16
 # They are also tried if micro-batches leave a value whole that has this share of their largest.
 LEFT_WHOLE = 1 / 32
 # Values down to these shares of the largest are computed again in each pass, and never stored.
 STREAMED_SHARES = (1 / 3, 1 / 12, 1 / 48)
+# Slices in each pass of a whole step. Nothing else is large there, so it pays to go on past 64.
+STREAM_SLICES = (4, 16, 64, 256)
 # Each pass is a loop to compile. Ten rounds of Sinkhorn's algorithm take about forty.
 MOST_STREAM_PASSES = 48
 # Passes may compute the values that they stream this many times, on average. Statistics in every

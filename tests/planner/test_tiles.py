@@ -57,6 +57,11 @@ def rolls(x, kernel, r):
     return jnp.roll(y, r.randint(20, 40), 0)
 
 
+def rings(x, kernel, r):
+    y = conv(jnp.pad(x, ((1, 1), (0, 0)), mode="wrap"), kernel, 1, "VALID")
+    return conv(jnp.roll(jnp.tanh(y), r.randint(1, 2), 0) * x, kernel)
+
+
 def reshapes(x, kernel, r):
     y = x[1 : 1 + 2 * (len(x) // 2 - 1)].reshape(-1, 2, WIDTH)
     return jnp.repeat((y[1:, 0] * y[:-1, 1]), r.randint(2, 3), 0)[1:]
@@ -97,8 +102,30 @@ def picks(x, kernel, r):
     return x, x.at[rows].get(mode="fill", fill_value=3.0) + x.at[rows[::-1]].get(mode="clip")
 
 
-CASES = [slices, pads, pieces, rolls, reshapes, strided_convolutions, transposed_convolutions]
-CASES += [pools, groups, scatters, picks]
+def extremes(x, kernel, r):
+    """They end in maxima and minima over all the tiles, which are not differentiated."""
+    y, owners = lax.stop_gradient(x), jnp.array(r.choices(range(3), k=len(x)))
+    segments = jax.ops.segment_max(y - 2, owners, 3) * jax.ops.segment_min(y + 2, owners, 3)
+    return x[1:], segments + (y - 2).max(0) * (y + 2).min()
+
+
+def offsets(x, kernel, r):
+    y = jnp.zeros_like(x).at[2:].set(x[:-2]).at[:-1].add(x[1:] ** 2).at[1:].set(jnp.sin(x[:-1]))
+    y = lax.dynamic_slice_in_dim(y, 1, len(x) - 3)
+    return jnp.pad(y, ((1, r.randint(2, 3)), (0, 0)), mode="reflect")
+
+
+CASES = [
+    slices,
+    pads,
+    pieces,
+    rolls,
+    rings,
+    reshapes,
+    strided_convolutions,
+    transposed_convolutions,
+]
+CASES += [pools, groups, scatters, picks, extremes, offsets]
 
 
 @functools.cache
@@ -114,7 +141,8 @@ def tiled_step(case, seed=0):
     graph = planning.program.graph
     nodes = (*graph.step.forward, *graph.step.backward)
     heavy = [n for n in nodes if graph.nodes[n].flops]
-    gathers = [n for n in graph.step.forward if case is picks and graph.nodes[n].op == "gather"]
+    ends = {picks: ("gather",), extremes: ("reduce_m", "scatter-m")}.get(case, ())
+    gathers = [n for n in graph.step.forward if graph.nodes[n].op.startswith(ends)]
     region = attempt(
         graph,
         nodes,
@@ -135,7 +163,7 @@ def test_tiles_give_the_whole_steps_result(case, seed=0):
     loss, args, graph, region = tiled_step(case, seed)
     size = random.Random(f"{seed}{case.__name__}").choice([1, 3, 7])
     schedule = one_pass(graph, region, dataclasses.replace(region.chunk, size=size))
-    assert region.chunk.cyclic == (case is rolls)
+    assert region.chunk.cyclic == (case in (rolls, rings))
     expected = compiled_step(loss, *args[:2])(*args[:2])
     assert_close(run_schedule(graph, schedule, *args), expected)
 

@@ -8,8 +8,9 @@ from jax import numpy as jnp
 from jaxckpt._planner.emit import buffers, tiles
 from jaxckpt._planner.emit.buffers import Env, Runner
 from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.ops import Fill
 from jaxckpt._planner.ir.schedule import Chunk
-from jaxckpt._planner.ir.slicing import sliced, widened
+from jaxckpt._planner.ir.slicing import extremes, sliced, widened
 from jaxckpt._planner.ir.tiles import Tiling
 
 
@@ -29,7 +30,7 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner)
         return graph.values[v].shape[axes[v]] // chunk.shards // chunk.units
 
     folded = {v: fold(env[v], v) for v in inputs}
-    shift = int(chunk.shards > 1)
+    shift, starts = int(chunk.shards > 1), extremes(graph, chunk)
 
     def one_slice(outputs: Env, first: Any, size: int) -> Env:
         part, local = sliced(graph, chunk, size, first), folded | {~v: outputs[v] for v in sums}
@@ -46,6 +47,9 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner)
             new[v] = local[v]  # With no axis, every slice computes the same.
             if v in axes and tiling:
                 new[v] = tiles.write(outputs[v], local[v], tiling.span(v))
+            elif v in starts:
+                pick = jnp.maximum if starts[v] is Fill.LOWEST else jnp.minimum
+                new[v] = pick(outputs[v], local[v])
             elif v in axes:
                 new[v] = buffers.update(
                     outputs[v], fold(local[v], v), first * unit(v), axes[v] + shift
@@ -65,6 +69,7 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner)
         wide=widened(graph, chunk),
     )
     outputs = {v: fold(x, v) for v, x in empty.items()} | start
+    outputs |= {v: outputs[v] + fill.value for v, fill in starts.items()}
     count = chunk.count - bool(chunk.rest)
     (first, outputs), _ = lax.scan(iteration, (jnp.int32(0), outputs), length=count)
     if chunk.rest:

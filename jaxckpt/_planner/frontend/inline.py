@@ -20,6 +20,7 @@ from jaxckpt._base.sources import is_users_barrier, source_line
 from jaxckpt._planner.frontend import equinox, released
 from jaxckpt._planner.frontend.expansions import expansion
 from jaxckpt._planner.frontend.indexing import batched_form, selected_form
+from jaxckpt._planner.frontend.offsets import shifted_form
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import (
     Body,
@@ -157,7 +158,9 @@ class Inliner:
             return [self._constant(np.asarray(self._literals[ins[0]], aval.dtype), aval)]
         rewritten = batched_form(eqn, ins, self._producers, self._graph.values)
         if not rewritten and not self.released:
-            rewritten = selected_form(eqn, ins, self._graph.values)
+            rewritten = selected_form(eqn, ins, self._graph.values) or shifted_form(
+                eqn, ins, self._producers, self._graph.values, self._literals
+            )
         if self._opens_control_flow and (defined := equinox.definition(eqn)):
             rewritten = defined, ins
         function, operands = rewritten or (expansion(eqn), ins)

@@ -142,8 +142,15 @@ class _Checker:
             divides = known and all(tiling.covers(v) for v in chunk.assembled if v in axes)
         if not divides or any(values[a].shape != values[b].shape for a, b in chunk.partial_sums):
             raise ScheduleError("its slices don't make up the values that they are cut from")
+        extremes = slicing.extremes(graph, chunk).keys()
+        if parts.intersection(chunk.assembled) != extremes:
+            raise ScheduleError("it takes one slice's part for the total")
+        if tiling:
+            self._overlaps(chunk)
         for n in graph.descend(nodes):
             node = graph.nodes[n]
+            if not extremes.isdisjoint(node.ins):
+                raise self._fail(n, "needs a maximum over all the tiles, and gets one tile's")
             rounding = () if n in nodes else slicing.DEFERRED_ROUNDING
             touched = not axes.keys().isdisjoint((*node.ins, *node.outs))
             if node.effectful:
@@ -160,6 +167,15 @@ class _Checker:
                 raise self._fail(n, "can't be sliced along this axis")
             if any(k % count for k in ops.pieces([node], values, axes)):
                 raise self._fail(n, "would be sliced inside one of its blocks")
+
+    def _overlaps(self, chunk: Chunk) -> None:
+        """Where tiles overlap, the last one's copy is kept. It must be the same for both sides."""
+        nodes, windows = set(chunk.nodes()), {v: tuple(window) for v, *window in chunk.windows}
+        for tie in (tie for ties in self._ties.values() for tie in ties):
+            if tie.decision not in nodes and not nodes.isdisjoint(tie.between):
+                sides = tie.forks.union(*(self.graph.nodes[n].outs for n in tie.between))
+                if len({windows[v] for v in sides.intersection(chunk.outputs, windows)}) > 1:
+                    raise self._fail(tie.decision, "compares values from two tiles")
 
     def _loop(self, scan: ScanPass, copies: _Copies) -> None:
         node = self.graph.nodes[scan.node]

@@ -77,6 +77,19 @@ def parts(graph: Graph, chunk: Chunk) -> set[int]:
     return graph.remember(find, "parts", chunk.steps, chunk.axes)
 
 
+def extremes(graph: Graph, chunk: Chunk) -> dict[int, ops.Fill]:
+    """The maxima and minima of which each tile has its own, with what they start from."""
+    cut = dict(chunk.axes)
+    nodes = (graph.nodes[n] for n in chunk.nodes()) if chunk.windows else ()
+    return {
+        node.outs[0]: fill
+        for node in nodes
+        if (fill := ops.rule(node.op).extreme)
+        and node.outs[0] not in cut
+        and not cut.keys().isdisjoint(node.ins)
+    }
+
+
 def disagreement(graph: Graph, chunk: Chunk) -> Node | None:
     """A node that steers each slice its own way, if a result that they must agree on follows it."""
     cut, links = dict(chunk.axes), links_of(graph, chunk)

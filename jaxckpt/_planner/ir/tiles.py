@@ -6,11 +6,12 @@ what it writes, so in a tile each value has a window of its own. The tile of `si
 
 A window may reach past the ends of its value, and holds anything at all there. Those elements are
 masked wherever they could reach a true one: in padding, and in sums. In a cyclic chunk a position
-counts modulo `units * rate`, which makes a roll a shift like any other.
+counts modulo `units * rate`, which makes a roll, or circular padding, a shift like any other.
 
 The terms of a sum come from windows that don't overlap, so each is added once.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -118,18 +119,19 @@ def positions_of(slide: Slide, node: Node, windows: Mapping[int, Window], ring: 
     return found[0]
 
 
-def fits_ring(graph: Graph, node: Node, slide: Slide, rate: int, ring: int) -> bool:
-    """Whether no position of a node touches an element by going round the ring."""
+def least_ring(graph: Graph, node: Node, slide: Slide, rate: int) -> float:
+    """The fewest units of a ring round which no position of a node touches another's elements."""
+    # Indices and the sizes of groups count from a start, which a ring lacks.
+    if slide.placed and None in slide.ins:
+        return math.inf
+    periods = [slide.extent / rate]
     ends = zip((*node.ins, *node.outs), (*slide.ins, *slide.outs), slide.taps, strict=True)
     for v, axis, tap in ends:
         if axis is not None and axis != SUM:
-            period, extent = ring * rate * tap.stride, graph.values[v].shape[axis] * tap.dilation
+            extent = graph.values[v].shape[axis] * tap.dilation
             high = (slide.extent - 1) * tap.stride + tap.offset + tap.span
-            if max(extent, high, extent - tap.offset) > period:
-                return False
-    # Indices and the sizes of groups count from a start, which a ring lacks.
-    counted = slide.placed and any(axis is None for axis in slide.ins)
-    return not counted and slide.extent <= ring * rate
+            periods.append(max(extent, high, extent - tap.offset) / (rate * tap.stride))
+    return math.ceil(max(periods))
 
 
 class Tiling:
@@ -162,7 +164,7 @@ class Tiling:
         if slide is None or not all(v in self._windows for v in node.outs):
             return None
         positions = positions_of(slide, node, self._windows, ring)
-        if ring and not fits_ring(graph, node, slide, positions.rate, ring):
+        if ring and ring < least_ring(graph, node, slide, positions.rate):
             return None
         if SUM in slide.outs and not self._partitions(positions, slide.extent):
             return None

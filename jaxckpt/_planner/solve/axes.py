@@ -33,6 +33,7 @@ class Axes:
 
     Attributes:
         tiled: Whether the slices are tiles.
+        extremes: Those of the `sums` that are maxima or minima, and so are not added.
         free: In tiles, the operands that stay whole, and that each node cuts for itself.
     """
 
@@ -41,6 +42,7 @@ class Axes:
         self.of: dict[int, int] = {}
         self.whole: set[int] = set()
         self.sums: set[int] = set()
+        self.extremes: set[int] = set()
         self.free: set[int] = set()
         self._wanted: dict[int, set[int | None]] = collections.defaultdict(set)
 
@@ -65,6 +67,8 @@ class Axes:
                 self.of.update((v, a) for v, a in pairs if a is not None and a != SUM)
                 self.whole.update(v for v, a in pairs if a in (None, SUM))
                 self.sums.update(v for v, a in pairs if a == SUM)
+                if split.outs == (SUM,) and ops.rule(node.op).extreme:
+                    self.extremes.update(node.outs)
                 for v, a in every if self.free else ():
                     self._wanted[v].add(a)
                 return new
@@ -129,6 +133,8 @@ class Axes:
         where = self.graph.locate(node)
         reader = "the slices" if where == self.graph.locate(maker) else f"those at {where}"
         reason = f"adds up all the slices, and {reader} need the total"
+        if ops.rule(maker.op).extreme:
+            reason = f"looks through all the slices, and {reader} need what it finds"
         return Refusal(maker, reason, unsliced.SUMS)
 
     def refusal(self, node: Node) -> Refusal:

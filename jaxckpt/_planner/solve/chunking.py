@@ -160,7 +160,7 @@ class Chunker:
         graph, chunk = self._graph, region.chunk
         ends = (v for v in (*chunk.outputs, *chunk.reads(graph)) if v in graph.producers)
         whole = max((graph.sizes[v] for v in ends if v not in graph.external), default=0)
-        return chunk.units >= tuning.ENOUGH_UNITS and 2 * whole < graph.sizes[center]
+        return min(chunk.units, graph.sizes[center] / max(whole, 1)) >= tuning.ENOUGH_UNITS
 
     def steps(self, limit: float) -> Steps:
         """The nodes, sliced so that each region's largest value has at most `limit` bytes."""

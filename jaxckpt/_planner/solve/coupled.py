@@ -61,34 +61,36 @@ def in_passes(graph: Graph, settings: Settings) -> Iterator[Candidate]:
     for streamed in dict.fromkeys(
         streams.worth_streaming(graph, nodes, c, center) for c in choices
     ):
-        halves = _halves(graph, streamed, graph.sizes[center], settings)
-        for count in (*tuning.SLICE_LEVELS, 4 * tuning.SLICE_LEVELS[-1]) if halves else ():
-            schedule = Schedule(*(streams.steps_of(half, count) for half in halves or ()))
+        backward, saved = _recomputing(graph, streamed)
+        kept = (v for v in saved if graph.nodes[graph.producers[v]].op not in ops.VIEWS)
+        if graph.working_size(kept) > graph.sizes[center]:
+            continue  # That is for the chain, which can also drop what is saved.
+        halves = _halves(graph, backward, saved, streamed, settings)
+        if halves is None:
+            return  # Streaming more would take more passes still.
+        for count in tuning.STREAM_SLICES:
+            schedule = Schedule(*(streams.steps_of(half, count) for half in halves))
             used = usage(graph, sum(schedule, ()), settings.costs, keep=stored)
             yield Candidate(used.peak, used.cost, lambda schedule=schedule: schedule, "passes")
 
 
-def _halves(
-    graph: Graph, streamed: frozenset[int], most: int, settings: Settings
-) -> tuple[list[streams.Part], list[streams.Part]] | None:
-    """The passes of each half, unless they would save more than `most` bytes in between."""
+def _recomputing(graph: Graph, streamed: frozenset[int]) -> tuple[list[int], set[int]]:
+    """The backward nodes, after those that make streamed values again, and what they need saved."""
     step, routing = graph.step, decisions.routing(graph)
-    again = [
-        n
-        for n in step.forward
-        if not (
-            streamed.isdisjoint(graph.nodes[n].outs) or graph.nodes[n].effectful or n in routing
-        )
-    ]
+    makers = (n for n in step.forward if not streamed.isdisjoint(graph.nodes[n].outs))
+    again = [n for n in makers if not graph.nodes[n].effectful and n not in routing]
     backward = graph.needed((*again, *step.backward), step.gradients)
-    saved = writes(graph, step.forward).intersection(reads(graph, backward, step.gradients))
-    kept = (v for v in saved if graph.nodes[graph.producers[v]].op not in ops.VIEWS)
-    if graph.working_size(kept) > most:
-        return None  # That is for the chain, which can also drop what is saved.
-    keep = saved.union(step.outputs)
+    return backward, writes(graph, step.forward) & set(reads(graph, backward, step.gradients))
+
+
+def _halves(
+    graph: Graph, backward: list[int], saved: set[int], streamed: frozenset[int], settings: Settings
+) -> tuple[list[streams.Part], list[streams.Part]] | None:
+    """The passes of each half. The backward one has more, and so is the first to fail."""
+    step, keep = graph.step, saved.union(graph.step.outputs)
+    back = streams.passes(graph, backward, step.gradients, streamed, settings.devices)
     forward = graph.needed(step.forward, keep)
-    there = streams.passes(graph, forward, keep, streamed, settings.devices)
-    back = there and streams.passes(graph, backward, step.gradients, streamed, settings.devices)
+    there = back and streams.passes(graph, forward, keep, streamed, settings.devices)
     if not there or not back or not keeps_ties(graph, streams.steps_of((*there, *back))):
         return None
     return there, back

@@ -183,7 +183,8 @@ def _chunk(graph: Graph, steps: list[int], axes: Axes, wanted: set[int], devices
         shards = units  # That leaves one unit, and so no region.
     producers = {v: graph.nodes[n] for n in steps for v in graph.nodes[n].outs}
     outputs = [v for v in producers if v in wanted]
-    terms, queue = [], [(v, v) for v in outputs if v in axes.sums]
+    added = axes.sums - axes.extremes
+    terms, queue = [], [(v, v) for v in outputs if v in added]
     for term, total in queue:
         # Each use of a tied weight adds its own part, so that none waits for the others.
         adds = producers[term].op == "add_any" and not producers[term].tiles
@@ -191,7 +192,7 @@ def _chunk(graph: Graph, steps: list[int], axes: Axes, wanted: set[int], devices
             queue += [(v, total) for v in producers[term].ins if v in axes.sums]
         else:
             terms.append((term, total))
-    assembled = tuple(v for v in outputs if v not in axes.sums)
+    assembled = tuple(v for v in outputs if v not in added)
     needed = graph.needed(steps, (*assembled, *(term for term, _ in terms)))
     return Chunk(tuple(needed), sliced, shards, units // shards, 1, assembled, tuple(terms))
 
@@ -222,7 +223,7 @@ def _part(
         elif n in core and not (late or summed or node.effectful):
             joins = True  # It reads only what each slice has whole, such as a count of steps.
             axes.whole.update((*node.ins, *node.outs))
-        elif late or node.loop:
+        elif late or node.loop or not axes.extremes.isdisjoint(node.ins):
             joins = False
         elif summed:
             # Done to each term, it leaves a total that can be the step's own result.

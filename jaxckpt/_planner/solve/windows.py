@@ -91,15 +91,16 @@ def _with_windows(
     start = min(-places[key] // rates[key] for key in owners.values())
     units = max(-((places[key] - extents[key]) // rates[key]) for key in owners.values()) - start
     if chunk.cyclic:
-        units = max(-(-extent // rates[key]) for key, extent in extents.items())
+        rings = (tiles.least_ring(graph, graph.nodes[n], s, rates[~n]) for n, s in slides.items())
+        if (least := max(rings)) == math.inf:
+            return None
+        units = int(least)
     places = {key: place + start * rates[key] for key, place in places.items()}
     windows = {v: Window(rates[key], places[key], places[key]) for v, key in owners.items()}
     ring = units * chunk.cyclic
     for n, slide in reversed(slides.items()):
         node = graph.nodes[n]
         positions = tiles.positions_of(slide, node, windows, ring)
-        if ring and not tiles.fits_ring(graph, node, slide, positions.rate, ring):
-            return None
         for v, tap in _ends(node, slide, axes):
             touched = tiles.reach(tap, positions)[0].near(places[v], ring)
             if v in node.outs:

@@ -6,6 +6,7 @@ from typing import Any
 from jaxckpt._planner.ir.ops.record import (
     FIRST,
     SUM,
+    Fill,
     Fusion,
     Rule,
     Site,
@@ -15,6 +16,7 @@ from jaxckpt._planner.ir.ops.record import (
     all_but,
     each,
     following,
+    unchanged,
 )
 
 
@@ -81,6 +83,19 @@ _READ = Rule(fusion=Fusion.INDEXED, mergeable=True, additive=FIRST, indices=slic
 _WRITE = Rule(_scatter, slides=_scatter_slides, indices=slice(1, 2))
 _TABLE_AND_ROWS = slice(0, 3, 2)
 
+
+def _extreme(fill: Fill) -> Rule:
+    def slides(site: Site) -> Iterator[Slide]:
+        yield from _scatter_slides(site)
+        # Each tile starts from the operand, which does a maximum no harm.
+        for t, index, d in _indexed(site.params["dimension_numbers"], site.ins[0], site.ins[2]):
+            if t is None and site.results[0].is_float:
+                taps = Tap(), Tap(), Tap(fill=fill), Tap()
+                yield Slide((None, index, d), (SUM,), site.ins[2][d], taps, unchanged)
+
+    return _WRITE.but(slides=slides, extreme=fill, selects=True)
+
+
 RULES = {
     "dynamic_slice": _READ.but(
         splits=all_but(lambda site: _differing(site.params["slice_sizes"], site.ins[0])),
@@ -97,6 +112,7 @@ RULES = {
     ),
     "scatter": _WRITE.but(additive=_TABLE_AND_ROWS),
     "scatter-add": _WRITE.but(splits=_scatter_add, additive=_TABLE_AND_ROWS),
-    **each("scatter-max scatter-min", _WRITE.but(selects=True)),
+    "scatter-max": _extreme(Fill.LOWEST),
+    "scatter-min": _extreme(Fill.HIGHEST),
     **each("scatter-mul scatter-sub", _WRITE),
 }

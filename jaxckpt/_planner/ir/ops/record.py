@@ -70,6 +70,11 @@ def replaced(entries: Sequence[Any], index: int, entry: Any) -> tuple[Any, ...]:
     return (*entries[:index], entry, *entries[index + 1 :])
 
 
+def unchanged(*_: Any) -> dict[str, Any]:
+    """The `Slide.params` of a primitive that needs no new ones, though it has no plain split."""
+    return {}
+
+
 def repadding(index: int) -> Callable[..., dict[str, Any]]:
     """The `Slide.params` of a primitive with a pair of paddings for each axis."""
     return lambda params, _, padding: {"padding": replaced(params["padding"], index, padding)}
@@ -135,6 +140,8 @@ class Rule:
         additive: The operands in which it is jointly linear.
         multiplicative: Whether it is linear in each operand alone.
         exact: Whether that linearity holds at a site with no rounding or fill value of its own.
+        extreme: For a maximum or a minimum, what it starts from. Its tiles' parts are not added:
+            the most extreme is kept.
         selects: Whether each of its results is a copy of some operand's element, chosen by value.
         compares: Whether its result jumps when an operand changes in its last bit.
         steers: Whether each slice may go by a result of its own, which none but it then reads.
@@ -155,6 +162,7 @@ class Rule:
     additive: slice = dataclasses.field(default_factory=lambda: NONE)
     multiplicative: bool = False
     exact: Callable[[Site], bool] | None = None
+    extreme: Fill | None = None
     selects: bool = False
     compares: bool = False
     steers: bool = False

@@ -17,12 +17,21 @@ from jaxckpt._planner.ir.ops.record import (
     dropping,
     each,
     repadding,
+    unchanged,
 )
 
 
 def _sum(site: Site) -> Iterator[Split]:
     yield from dropping(site, site.params["axes"])
     yield from (Split((i,), (SUM,)) for i in site.params["axes"])
+
+
+def _extreme(fill: Fill) -> Callable[[Site], Iterator[Slide]]:
+    return lambda site: (
+        Slide((d,), (SUM,), site.ins[0][d], (Tap(fill=fill), Tap()), unchanged)
+        for d in site.params["axes"]
+        if site.results[0].is_float
+    )
 
 
 def _general(site: Site) -> Iterator[Split]:
@@ -75,7 +84,8 @@ _ORDERING = Rule(mergeable=True, selects=True, compares=True)
 
 RULES = {
     **each("reduce_and reduce_or reduce_prod reduce_xor", _REDUCTION),
-    **each("reduce_max reduce_min", _REDUCTION.but(selects=True)),
+    "reduce_max": _REDUCTION.but(slides=_extreme(Fill.LOWEST), extreme=Fill.LOWEST, selects=True),
+    "reduce_min": _REDUCTION.but(slides=_extreme(Fill.HIGHEST), extreme=Fill.HIGHEST, selects=True),
     **each("argmax argmin", _REDUCTION.but(compares=True)),
     "reduce_sum": _REDUCTION.but(splits=_sum, additive=ALL),
     **each("cumlogsumexp cumprod", _CUMULATIVE),

@@ -99,5 +99,11 @@ def transport(x, w, tokens):
     return (jnp.exp(scores + f[:, None] + g) * scores.T).sum() / len(a)
 
 
+def softmax_over_all_pairs(x, w, tokens):
+    a, b = _towers(x, w)
+    return jax.nn.logsumexp(3 * a @ b.T)
+
+
 LAYERS = [token_shift, rolled, prefixed, down_and_up, experts, edge_softmax, whitened, filtered]
 HEADS = [next_token, next_token_flattened, contrastive_both_ways, nearest_both_ways, transport]
+HEADS += [softmax_over_all_pairs]
