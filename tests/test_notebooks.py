@@ -32,7 +32,8 @@ def has_plot(notebook):
 
 
 def marked(path):
-    marks = [pytest.mark.torch] if "import torch" in path.read_text("utf-8") else []
+    needs = {"import torch": pytest.mark.torch, "from_pretrained": pytest.mark.hub}
+    marks = [mark for text, mark in needs.items() if text in path.read_text("utf-8")]
     return pytest.param(path, marks=marks, id=path.stem)
 
 
