@@ -38,6 +38,7 @@ nav:
   - Guides:
       - Budgets and plans: budgets.md
       - Slicing: slicing.md
+      - Control flow: control_flow.md
       - Reports: reports.md
       - Checkpoints and policies: checkpoints.md
       - Loops and chains: loops.md

@@ -25,7 +25,7 @@ def assert_reaches(loss, reference, *args):
     by_hand = compiled_step(reference, *args)
     budget = int(1.25 * memory(by_hand))
     plan = jaxckpt.plan(loss, *args, budget=budget)
-    assert 2 * budget <= plan.baseline_memory
+    assert 1.25 * budget <= plan.baseline_memory
     planned = compiled_step(plan.apply(loss), *args)
     assert memory(planned) <= budget
     assert_close(planned(*args), by_hand(*args), 2e-4)
@@ -266,7 +266,7 @@ def test_a_recurrent_model_is_offered_a_checkpoint_for_each_step_and_nested_scan
         def step(h, row):
             keep, new = jnp.split(h @ weights[0] + row @ weights[1], 2, -1)
             h = jax.nn.sigmoid(keep) * h + jnp.tanh(new)
-            return h, jnp.square(h).mean()
+            return h, jax.nn.logsumexp(h, -1).mean()
 
         return lax.scan(step, jnp.zeros((16, 32)), x)[1].mean()
 

@@ -50,6 +50,9 @@ def segmentations(
         nested: Whether the loop is inside another, each of whose segments has a copy of it.
     """
     yield from ((Segment(length, *body[:2]),) for body in bodies)
+    if plain:
+        # A checkpoint on each step. Any other strategy also saves the step's statistics.
+        yield (Segment(length, plain[0], (*bodies[0].last, *bodies[0].backward)),)
     for large, small in itertools.pairwise(bodies) if not (nests or nested) else ():
         for count in sorted({length * i // tuning.MIXES for i in range(1, tuning.MIXES)} - {0}):
             yield Segment(count, *small[:2]), Segment(length - count, *large[:2])
