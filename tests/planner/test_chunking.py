@@ -8,6 +8,7 @@ from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._planner.ir.decisions import ties
 from jaxckpt._planner.ir.schedule import Chunk
 from jaxckpt._planner.solve.microbatches import separable
 from jaxckpt._planner.solve.settings import Settings
@@ -199,3 +200,19 @@ def test_half_precision_terms_are_added_in_single():
     schedule = candidates[-1].build()
     assert max(step.count for step in schedule.forward if isinstance(step, Chunk)) >= 32
     assert (run_schedule(graph, schedule, *args)[1] == 64.5).all()
+
+
+@pytest.mark.parametrize(
+    ("layer", "tied"),
+    [
+        (lambda h: jax.nn.relu(jax.nn.standardize(h, 0)), False),
+        (lambda h: abs(h - jnp.maximum(h, 0.5)), True),
+        (lambda h: abs(h - jax.lax.stop_gradient(h.max(0))), True),
+    ],
+    ids=["a clipped variance", "a clip", "a maximum"],
+)
+def test_only_a_pick_among_elements_ties_a_comparison_to_them(layer, tied):
+    graph, _ = forced_front(lambda w, x: layer(x @ w).sum(), normal(0, 3, 4), normal(1, ROWS, 3))
+    product = next(node.outs[0] for node in graph.nodes if node.flops)
+    found = ties(graph, graph.step.forward)
+    assert any(product in tie.forks and len(tie.between) > 1 for tie in found) == tied

@@ -100,6 +100,25 @@ def contrastive_both_ways():
     return loss, by_hand, towers, rows(4, 1024, 8), rows(5, 1024, 8)
 
 
+def scanned_towers_on_a_large_batch():
+    def tower(weights, x):
+        return lax.scan(lambda x, w: (mlp(w, x), None), x, weights)[0].mean(1)
+
+    def loss(weights, x, y):
+        logits, labels = tower(weights, x) @ tower(weights, y).T, jnp.arange(len(x))
+        return jnp.mean(jax.nn.logsumexp(logits, 0) + cross_entropy(logits, labels))
+
+    def by_hand(weights, x, y):
+        a, b = (in_slices(lambda z: tower(weights, z), z).reshape(len(z), -1) for z in (x, y))
+        columns = in_slices(lambda b: jax.nn.logsumexp(b @ a.T, 1), b)
+        return jnp.mean(
+            columns + in_slices(lambda a, y: cross_entropy(a @ b.T, y), a, jnp.arange(len(a)))
+        )
+
+    weights = normal(0, 2, 4, 8) / 2, normal(1, 2, 8, 4) / 3
+    return loss, by_hand, weights, normal(2, 1024, 32, 4), normal(3, 1024, 32, 4)
+
+
 def nearest_both_ways():
     def distances(a, b):
         return jnp.square(a[:, None] - b[None]).sum(-1)
@@ -163,7 +182,7 @@ def softmax_over_edges():
 
 
 CASES = [next_token, cholesky_for_each_example, experts, contrastive_both_ways]
-CASES += [nearest_both_ways, one_large_image, softmax_over_edges]
+CASES += [scanned_towers_on_a_large_batch, nearest_both_ways, one_large_image, softmax_over_edges]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)

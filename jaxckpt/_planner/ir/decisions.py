@@ -45,13 +45,24 @@ def _ties_at(graph: Graph, decision: int) -> Iterator[Tie]:
     for n, path in queue:
         operands = [v for v in dict.fromkeys(graph.nodes[n].ins) if _is_computed(graph, v)]
         forks, between = _forks(graph, operands)
-        selects = any(ops.rule(graph.nodes[m].op).selects for m in between)
-        if forks and (selects or n == decision):
+        if forks and (n == decision or _selects(graph, forks, between)):
             yield Tie(decision, forks, between | path)
         for m in (graph.producers[v] for v in operands):
             if m not in seen and graph.nodes[m].op in ops.ELEMENTWISE | ops.VIEWS:
                 seen.add(m)
                 queue.append((m, path | {m}))
+
+
+def _selects(graph: Graph, forks: Iterable[int], between: Iterable[int]) -> bool:
+    """Whether one side picks among the forks' elements. A norm that clips its variance doesn't."""
+    elements, summed = set(forks), set[int]()
+    for node in (graph.nodes[n] for n in sorted(between)):
+        clips = node.op in ops.ELEMENTWISE and elements.isdisjoint(node.ins)
+        if ops.rule(node.op).selects and not clips:
+            return True
+        sums = node.op == "reduce_sum" or not summed.isdisjoint(node.ins)
+        (summed if sums else elements).update(node.outs)
+    return False
 
 
 def _is_computed(graph: Graph, v: int) -> bool:

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from jaxckpt._planner import tuning
 from jaxckpt._planner.ir.graph import Body, Graph
 from jaxckpt._planner.ir.schedule import Chunk, Schedule, Step, Steps, bare_pass, reads, writes
-from jaxckpt._planner.solve.chunking import slice_size
+from jaxckpt._planner.solve.bodies import solved
 from jaxckpt._planner.solve.microbatches import Microbatches, widest_region
-from jaxckpt._planner.solve.regions import Region
-from jaxckpt._planner.solve.settings import Settings
+from jaxckpt._planner.solve.regions import Region, slice_size
+from jaxckpt._planner.solve.settings import Candidate, Settings
 
 
 def two_passes(graph: Graph, settings: Settings) -> Microbatches | None:
@@ -26,6 +26,8 @@ def two_passes(graph: Graph, settings: Settings) -> Microbatches | None:
     heavy = [n for n in graph.step.forward if nodes[n].flops or nodes[n].paired]
     done = list(itertools.accumulate(nodes[n].flops for n in heavy))
     counts = (1 + sum(work < (1 - tail) * done[-1] for work in done) for tail in tuning.LOSS_TAILS)
+    # With a large batch, the one product that pairs the examples may be any share of the work.
+    counts = (*counts, max(len(heavy) - 1, 1)) if heavy else ()
     # A scalar may be a sum over all examples, which the second pass could not compute again.
     arrays = (v for v in reads(graph, graph.step.backward) if graph.sizes[v])
     keep = (*graph.step.outputs, *(v for v in arrays if not graph.values[v].shape))
@@ -35,7 +37,7 @@ def two_passes(graph: Graph, settings: Settings) -> Microbatches | None:
     )
     for first in sorted(filter(None, regions), key=lambda r: len(set(heavy) - set(r.inside))):
         if second := _second_pass(graph, first, settings):
-            return _scheme(graph, first, *second)
+            return _scheme(graph, first, *second, settings)
     return None
 
 
@@ -66,17 +68,39 @@ def _second_pass(
     return None if any(nodes[n].paired for n in outside) else (loss, region)
 
 
-def _scheme(graph: Graph, first: Region, loss: Sequence[int], second: Region) -> Microbatches:
+def _scheme(
+    graph: Graph, first: Region, loss: Sequence[int], second: Region, settings: Settings
+) -> Microbatches:
     bare = tuple(_without_residuals(graph, n) for n in first.body)
+    losses = _losses(graph, first, loss, second, settings)
 
     def around(chunk: Chunk) -> Schedule:
         size = slice_size(first.chunk.units, chunk.count)
         ahead = dataclasses.replace(first.chunk, size=size, steps=bare)
+        # The loss shrinks as the micro-batches do, as far as it can.
+        share = max(losses[0].memory / chunk.count, losses[-1].memory)
+        there, back = next(each for each in losses if each.memory <= share).build()
         return Schedule(
-            (*first.before, ahead, *first.after), (*loss, *second.before, chunk, *second.after)
+            (*first.before, ahead, *there), (*back, *second.before, chunk, *second.after)
         )
 
     return Microbatches(graph, second, around, "micro-batches in two passes")
+
+
+def _losses(
+    graph: Graph, first: Region, loss: Sequence[int], second: Region, settings: Settings
+) -> list[Candidate]:
+    """The ways to run what is between the passes. It is solved only if it has large values."""
+    later = (*second.before, *second.inside, *second.after)
+    wanted = reads(graph, later, (*graph.step.outputs, *graph.step.gradients))
+    made = [writes(graph, half) for half in (first.after, loss)]
+    body = Body(first.after, tuple(loss), *(tuple(v for v in wanted if v in own) for own in made))
+    largest, given = (
+        max((graph.sizes[v] for v in values), default=0)
+        for values in (made[0], first.chunk.outputs)
+    )
+    large = largest > tuning.SLICE_LEVELS[0] * max(given, settings.smallest)
+    return solved(graph, body, settings._replace(thorough=large))
 
 
 def _without_residuals(graph: Graph, n: int) -> Step:
