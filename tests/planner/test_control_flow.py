@@ -139,6 +139,20 @@ def test_a_solver_is_sliced_only_if_each_example_has_its_own_steps(solve):
     assert region is None or region.chunk.units != 32
 
 
+def test_dropout_in_a_branch_in_a_scan_is_sliced_through():
+    def loss(weights, x, keys):
+        def layer(x, key):
+            def dropped():
+                return mlp(weights, x * jax.random.bernoulli(key, 0.9, x.shape))
+
+            return lax.cond(jax.random.bernoulli(key), dropped, lambda: x), None
+
+        return jnp.mean(lax.scan(layer, x, keys)[0] ** 2)
+
+    graph = graph_of(loss, layers(1, 3, 5), rows(0, 32, 3), jax.random.split(jax.random.key(0), 4))
+    assert separable(graph, Settings()).chunk.units == 32
+
+
 def test_diffrax_runs_in_micro_batches():
     diffrax = pytest.importorskip("diffrax")
 

@@ -139,7 +139,10 @@ class ControlFlow(Inliner, abc.ABC):
             body = self._body(scope, boundary, [*there.ys.values()], [y for _, y in back.ys])
             return Loop(1, False, body, there.ports(), back, self._value(None), SHARD_MAP)
 
+        # Nothing may leave it but through a port.
+        invariants, self._invariants = self._invariants, None
         self._install(forward, backward, on_each_device(f.params, flatten))
+        self._invariants = invariants
 
     def _shards(self, scope: Scope, node: Node, known: dict[Any, int]) -> "_Shards":
         """Flattens the body of a `shard_map`. `known` has the shards of values, by their specs."""

@@ -124,11 +124,16 @@ class Flattener(Stretching):
         for n in live:
             for v in graph.nodes[n].ins:
                 readers.setdefault(v, set()).add(n)
+        outermost = self._invariants is None and self._opens_control_flow
+        self._invariants = hoisted = Scope() if outermost else self._invariants
         for n in live:
             node = graph.nodes[n]
             if node.op in (SCAN, WHILE, COND, SHARD_MAP):
                 later = {m for v in node.outs for m in readers.get(v, ())} - first - {-1}
                 self._open_any(n, sorted(later) if n in first else [], readers)
+        if outermost and hoisted:
+            self._invariants, live = None, [*hoisted.nodes, *live]
+            first.update(hoisted.nodes)
         live = graph.needed(live, (*outputs, *gradients))
         halves = ([n for n in live if (n in first) == half] for half in (True, False))
         return Body(*map(tuple, (*halves, outputs, gradients)))

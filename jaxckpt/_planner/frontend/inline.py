@@ -62,6 +62,7 @@ class Inliner:
         self._producers: dict[int, Node] = {}
         self._scalars: dict[Hashable, int] = {}
         self._literals: dict[int, Any] = {}
+        self._invariants: Scope | None = None
         self._cases: dict[tuple[int, int], tuple[int, ...]] = {}
         self._graph = Graph(
             [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, locate=_locate
@@ -233,6 +234,9 @@ class Inliner:
         return producer.ins if producer and joined else (v,)
 
     def _add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
+        if node.op == "iota" and self._invariants and avals[0].size in avals[0].shape:
+            # Positions can be sliced only from outside a loop. Each dropout mask is made from them.
+            scope = self._invariants
         plain = node.op in released.MERGED if self.released else ops.rule(node.op).mergeable
         mergeable = not node.effectful and (plain or node.op.startswith("random_"))
         # Code reads alike whatever it does, so a kernel's parameters are compared as objects.

@@ -35,6 +35,15 @@ def maximum_in_a_branch_in_a_scan(x, other, w, key):
     return lax.scan(layer, x, w["stack"])[0]
 
 
+def dropout_in_a_branch(x, other, w, key):
+    def dropped(x):
+        return (
+            _mlp(x * jax.random.bernoulli(key, 0.8, x.shape), w) + jnp.arange(len(x))[:, None, None]
+        )
+
+    return lax.cond(w["a"][0, 0] < 9, dropped, jnp.negative, x)
+
+
 def checkpointed_branch(x, other, w, key):
     return jax.checkpoint(lambda x: lax.cond(w["a"][0, 0] < 9, _mlp, lambda x, w: -x, x, w))(x)
 
@@ -94,6 +103,7 @@ LAYERS = [
     switch_among_depths,
     cheap_branches,
     maximum_in_a_branch_in_a_scan,
+    dropout_in_a_branch,
     checkpointed_branch,
     steps_of_each_example,
     steps_of_the_whole_batch,
