@@ -153,11 +153,13 @@ def _fused_collectives(module: Module, fusion: Instruction, seen: set[str]) -> I
 def _synchronous(within: Computation, start: Instruction) -> Instruction:
     """The operation that an instruction starts, with its own results as its type."""
     op, arrays = start.op.removesuffix("-start"), start.arrays
+    given = sum(len(operand.arrays) for operand in within.operands(start))
     if op == "copy":
         arrays = arrays[:1]
-    elif op != "all-reduce":
-        # The type lists the operands, the results, and scalars for the runtime's own use.
-        arrays = arrays[sum(len(operand.arrays) for operand in within.operands(start)) :]
+    elif op != "all-reduce" or len(arrays) > given:
+        # The type lists the operands, the results, and scalars for the runtime's own use. Older
+        # compilers list only the results of an all-reduce.
+        arrays = arrays[given:]
         arrays = tuple(array for array in arrays if array.shape) or arrays[:1]
     return start._replace(op="call" if op == "async" else op, arrays=arrays)
 

@@ -104,6 +104,12 @@ def test_a_collective_overlaps_only_what_is_scheduled_inside_it(groups, hidden, 
     assert (found.seconds, found.compute, found.sent) == (seconds, 8000, 6000)
 
 
+def test_an_all_reduce_whose_type_lists_its_operand_too_is_counted_once():
+    start = "%start = ((f32[1000]{0}), f32[1000]{0}) all-reduce-start(%x), replica_groups={{0,1}}"
+    text = program(X, start, "ROOT %done = f32[1000]{0} all-reduce-done(%start)", devices=2)
+    assert timing(text, bandwidth=1, link=1).sent == 4000
+
+
 def test_copies_to_and_from_the_host_run_at_once():
     text = program(
         X,
