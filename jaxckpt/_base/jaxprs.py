@@ -19,7 +19,11 @@ def contains(eqn: JaxprEqn, predicate: Callable[[JaxprEqn], bool]) -> bool:
 
 def has_effects(eqn: JaxprEqn) -> bool:
     """Whether an equation must run exactly once: it has an effect, or may answer differently."""
-    return contains(eqn, _is_effect)
+    if eqn.primitive.name == "pallas_call":
+        # A kernel's reads and writes of its own blocks are no effects of the call.
+        return _is_effect(eqn) or contains(eqn, lambda inner: "debug" in inner.primitive.name)
+    inner = (each for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
+    return _is_effect(eqn) or any(map(has_effects, inner))
 
 
 def is_unrepeatable(primitive: str) -> bool:

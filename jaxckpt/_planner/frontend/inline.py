@@ -187,7 +187,7 @@ class Inliner:
             params,
             settings_of(params),
             equation_flops(eqn),
-            has_effects(eqn),
+            has_effects(eqn) or (self.released and contains(eqn, released.is_effect)),
             None,
             eqn,
             where,

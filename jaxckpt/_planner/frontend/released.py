@@ -3,6 +3,8 @@
 With `released=True` the front end builds that graph, and so applies no rewrite that came later.
 """
 
+from typing import Any
+
 # The primitives whose repeats were merged, besides those that start with "random_".
 _MERGED = """
     abs acos acosh acospi add add_any and argmax argmin asin asinh asinpi atan atan2 atan2pi atanh
@@ -20,3 +22,8 @@ _MERGED = """
     unstack xor zeta
 """
 MERGED = frozenset(_MERGED.split())
+
+
+def is_effect(eqn: Any) -> bool:
+    """A Pallas kernel's writes to its own blocks counted as effects."""
+    return eqn.primitive.name == "pallas_call"
