@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -24,7 +25,8 @@ _TILE_SCORES = 2**20
 # The score that JAX gives a masked key, as a share of the largest float.
 _MASKED = -0.7
 
-_tiled = jax.jit(tiled_attention, static_argnames="tiling")
+# The options of each kind of call that has been traced, by the name that it has in a jaxpr.
+_TILINGS: dict[str, Tiling] = {}
 
 
 def attention(
@@ -142,12 +144,42 @@ def _in_tiles(
         out = jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[3]))
         lse = jnp.full(q.shape[:3], -jnp.inf, accumulator(q))
     else:
-        attend = functools.partial(_tiled, tiling=tiling)
-        out, lse = on_mesh(attend, q, k, v, bias, masks, like=((q, 3), (q, 3)))
+        out, lse = on_mesh(_tiled(tiling), q, k, v, bias, masks, like=((q, 3), (q, 3)))
     if rows is not None:
         real = (jnp.arange(q.shape[1])[None] < rows[:, None])[:, :, None]
         out, lse = jnp.where(real[..., None], out, 0), jnp.where(real, lse, -jnp.inf)
     return out, jnp.maximum(lse, _MASKED * jnp.finfo(lse.dtype).max).astype(q.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _tiled(tiling: Tiling) -> Callable[..., Any]:
+    def call(*arrays: Any) -> Any:
+        return tiled_attention(*arrays, tiling=tiling)
+
+    call.__name__ = "_".join(map(str, ("tiled_attention", *tiling)))
+    _TILINGS[call.__name__] = tiling
+    return jax.jit(call)
+
+
+def written_out(name: str, avals: Sequence[Any]) -> Callable[..., Any] | None:
+    """For a jitted call of the tiles, the same without them, for a plan to turn into a kernel."""
+    untransformed = all(getattr(x, "ndim", 0) == 4 for x in avals) and len(avals) >= 3
+    if name not in _TILINGS or not untransformed or any(x.dtype != bool for x in avals[3:]):
+        return None
+    _, left, right, scale = _TILINGS[name]
+
+    def attend(q: Any, k: Any, v: Any, *masks: Any) -> tuple[jax.Array, jax.Array]:
+        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=accumulator(q)) * scale
+        distance = (jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])[None])[None, None]
+        masks += () if left is None else (distance <= left,)
+        masks += () if right is None else (distance >= -right,)
+        for mask in masks:
+            scores = jnp.where(mask, scores, _MASKED * jnp.finfo(scores.dtype).max)
+        out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(v.dtype), v)
+        return out, jax.lax.stop_gradient(jax.nn.logsumexp(scores, -1).swapaxes(1, 2))
+
+    return attend
 
 
 def _lengths(lengths: Any, batch: int, argument: str) -> jax.Array | None:

@@ -8,6 +8,8 @@ from flax import nnx
 from jax import lax
 from jax import numpy as jnp
 
+from jaxckpt import layers
+
 
 def repeated(q, *others):
     return [jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in others]
@@ -161,6 +163,14 @@ PROVED = {
     "stock window": (
         stock(is_causal=True, local_window_size=(6, 0)),
         GROUPED + "causal, a window of 7",
+    ),
+    "tiles": (
+        lambda q, k, v, real: layers.attention(q, k, v, is_causal=True, local_window_size=3),
+        GROUPED + "causal, a window of 4",
+    ),
+    "masked tiles": (
+        lambda q, k, v, real: layers.attention(q, k, v, mask=real[:, None, None], is_causal=True),
+        GROUPED + "causal, a mask",
     ),
     "stock lengths": (stock_lengths, GROUPED + "a mask"),
 }

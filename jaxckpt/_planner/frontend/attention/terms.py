@@ -14,6 +14,7 @@ from jaxckpt._base.compat import inner_jaxprs, scan_arity, shard_map_like
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._checkpoint.jaxprs import is_checkpoint
 from jaxckpt._planner.frontend.inline import callee
+from jaxckpt.layers._attention import written_out
 
 _SOFTMAX_RULE = f"_softmax_jvp at {os.path.dirname(jax.__file__)}{os.sep}"
 
@@ -109,11 +110,25 @@ def _callees(op: Op) -> list[tuple[Any, Sequence[Term]]]:
         return [(branch, op.ins[1:]) for branch in params["branches"]]
     if op.name == "shard_map":
         return [(params["jaxpr"], [Term(var.aval) for var in params["jaxpr"].invars])]
+    if op.name == "jit" and (layer := _without_tiles(eqn)):
+        return [(layer, op.ins)]
     if (not op.name.startswith("custom_") or _is_softmax(eqn)) and (called := callee(eqn)):
         return [(called, op.ins)]
     # The planner drops the user's checkpoints in any case.
     bodies = inner_jaxprs(eqn) if is_checkpoint(eqn) else []
     return [(b, op.ins) for b in bodies[:1] if len(b.invars) == len(op.ins) and not b.constvars]
+
+
+def _without_tiles(eqn: JaxprEqn) -> Any:
+    """For a call of `layers.attention`, a program that says what its tiles compute."""
+    avals = [var.aval for var in eqn.invars]
+    if (function := written_out(eqn.params["name"], avals)) is None:
+        return None
+    if any(aval.sharding.mesh.explicit_axes for aval in avals):
+        return None
+    with eqn.ctx.manager:
+        traced = jax.make_jaxpr(function)(*avals)
+    return traced if traced.out_avals == [var.aval for var in eqn.outvars] else None
 
 
 def _is_softmax(eqn: JaxprEqn) -> bool:
