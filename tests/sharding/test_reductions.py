@@ -17,6 +17,7 @@ from jaxckpt._planner.driver.search import batch_of, cost_model, log
 from jaxckpt._planner.solve.microbatches import one_pass, separable
 from jaxckpt._planner.solve.settings import Settings
 from tests.planner.checks import assert_close, compiled_step, memory, normal
+from tests.planner.fuzz import compare, programs
 from tests.sharding import layouts
 
 pytestmark = pytest.mark.eight_devices
@@ -83,6 +84,20 @@ def test_on_explicit_axes():
         assert_reduces_once(lambda *args: language_model(*args, out=P("data")), arguments(mesh))
 
 
+def test_inside_a_shard_map():
+    mesh, args = layouts.sharded("data")
+
+    def compiled(transform):
+        local = transform(lambda *args: lax.pmean(layouts.loss(*args, scanned=True), "data"))
+        step = jax.shard_map(local, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+        return jax.jit(step).lower(*args).compile()
+
+    with mock.patch.object(log, "warning", side_effect=AssertionError):
+        step = compiled(lambda loss: jaxckpt.value_and_grad(loss, budget="20%"))
+    assert 0 < sent(step) <= 1.1 * sent(compiled(jax.value_and_grad))
+    assert_close(step(*args), layouts.on_one_device())
+
+
 def test_a_sharded_plan_still_runs_on_one_device():
     args = arguments(layouts.mesh_of((8, 1)))
     plan = jaxckpt.plan(language_model, *args, budget="25%")
@@ -104,3 +119,13 @@ def test_weights_that_each_slice_gathers_are_counted(layout, gathers):
     assert costs.gathering(graph, region.chunk) == pytest.approx(expected)
     schedule = one_pass(graph, region, region.chunk)
     assert (batch_of(graph, target).reduced_once(schedule) == schedule) == bool(gathers)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_random_programs(seed):
+    drawn = (
+        programs.program(100 * seed + i, modules=("dense", "loops", "sums")) for i in range(99)
+    )
+    even = next(program for program in drawn if len(program.args[1]) == 4)
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+    assert compare.forced(even, seed, mesh=mesh) == compare.EQUAL

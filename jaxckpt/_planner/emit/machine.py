@@ -10,7 +10,6 @@ from jaxckpt._planner.emit.control import as_written, is_as_written, run_control
 from jaxckpt._planner.emit.nodes import bind
 from jaxckpt._planner.emit.replicas import run_replicated
 from jaxckpt._planner.emit.scans import run_scan_pass
-from jaxckpt._planner.emit.slices import run_chunk
 from jaxckpt._planner.ir.graph import SCAN, SHARD_MAP, Graph, Node
 from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends, opened
 from jaxckpt._planner.ir.slicing import fitted
@@ -68,8 +67,7 @@ class Machine:
                         outs = [v for v in outs if v in unadded]  # Waiting would store it.
                 case Chunk():
                     chunk = fitted(graph, step)
-                    run = run_replicated if chunk.replicas else run_chunk
-                    added = run(graph, chunk, env, _one_each(start, unadded), inside)
+                    added = run_replicated(graph, chunk, env, _one_each(start, unadded), inside)
                 case ScanPass() if (loop := graph.nodes[step.node].loop) and loop.kind != SCAN:
                     run_control(graph, step, env, self if loop.kind == SHARD_MAP else inside)
                 case ScanPass():

@@ -18,6 +18,7 @@ from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.ops.kernels import FUSED_SCOPE
+from jaxckpt._planner.ir.replicas import DEVICE_SUM
 
 
 def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) -> None:
@@ -57,6 +58,12 @@ def _results(
 ) -> Sequence[Any]:
     # A declared kernel is traced again, for the shapes that it has here.
     apply = node.params["kernel"] if node.op == "sliceable" else _primitive(node)
+    if not graph.unreduced.isdisjoint(node.outs):
+        # A sum over devices waits, and so all that follows from it still differs between them.
+        axes = buffers.varying(graph.avals[node.outs[0]])
+        operands = [buffers.varied(x, axes) for x in operands]
+        if node.op == DEVICE_SUM:
+            return [buffers.typed(graph, v, x) for v, x in zip(node.outs, operands, strict=True)]
     if node.op == "select_and_scatter_add" and quirks.hoists_pooling_indices:
         apply = functools.partial(buffers.isolated, apply)
     if node.op == "conv_general_dilated" and looped and quirks.slow_convolutions_in_loops:

@@ -1,4 +1,4 @@
-"""A chunk under a `shard_map` over the batch's devices, with one reduction at its end."""
+"""A chunk on each device's share of the batch, with one reduction over the devices at its end."""
 
 import dataclasses
 from collections.abc import Collection
@@ -11,12 +11,14 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jaxckpt._planner.emit.buffers import Env, Runner
 from jaxckpt._planner.emit.slices import run_chunk
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.replicas import Replicas, on_one_device, unreduced
+from jaxckpt._planner.ir.replicas import Replicas, deferred, on_one_device, unreduced
 from jaxckpt._planner.ir.schedule import Chunk
 
 
 def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
-    """As `run_chunk`."""
+    """As `run_chunk`, under a `shard_map`: the plan's own if it has one, or else the user's."""
+    if not chunk.replicas:
+        return _run_deferring(graph, chunk, env, start, machine)
     replicas, reads = Replicas(*chunk.replicas), chunk.reads(graph)
     axes = dict(replicas.axes)
     operands = {v: env[v] for v in reads if v in axes or v not in graph.literals}
@@ -46,6 +48,22 @@ def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Ru
         for v in chunk.outputs if mesh.explicit_axes else ():
             env[v] = jax.sharding.reshard(env[v], graph.avals[v].sharding.spec)
     return {}
+
+
+def _run_deferring(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    names, parts = deferred(graph, chunk) if manual else ((), frozenset[int]())
+    if not parts:
+        return run_chunk(graph, chunk, env, start, machine)
+    avals = list(graph.avals)
+    for v in parts:
+        kind = avals[v].manual_axis_type
+        avals[v] = avals[v].update(manual_axis_type=kind.update(varying=kind.varying.union(names)))
+    local = dataclasses.replace(graph, avals=avals, unreduced=graph.unreduced | parts)
+    start = {v: x for v, x in start.items() if v not in parts}
+    added = run_chunk(local, chunk, env, start, machine)
+    env.update((v, lax.psum(env[v], names)) for v in chunk.outputs if v in parts)
+    return added
 
 
 def _mesh_of(replicas: Replicas, arrays: Collection[Any]) -> tuple[AbstractMesh, tuple[str, ...]]:

@@ -250,6 +250,7 @@ class Graph:
         partial_sums: Within a slice, the values that are only ever added to a sum.
         wide: Within a slice, the half-precision parts of sums that are computed in float32.
         forms: Other ways to compute the step. A schedule runs the nodes of `step`, or of one form.
+        unreduced: Within a slice, the sums over devices that are left for the end of its chunk.
         spread: What a solver may know of the shardings. Sizes are those on all devices together.
         locate: Gives a node's place in the user's code, as "file.py:line".
     """
@@ -266,6 +267,7 @@ class Graph:
     wide: frozenset[int] = frozenset()
     forms: tuple[Form, ...] = ()
     locate: Callable[[Node], str] = lambda node: "an unknown line"
+    unreduced: frozenset[int] = frozenset()
     spread: Spread = NOT_SPREAD
     _shared: dict[int, int] = dataclasses.field(default_factory=dict, repr=False)
 

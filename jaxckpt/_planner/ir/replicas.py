@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 
 from jaxckpt._planner.ir import ops, slicing
 from jaxckpt._planner.ir.graph import SHARD_MAP, Graph, Node
-from jaxckpt._planner.ir.linearity import is_linear
+from jaxckpt._planner.ir.linearity import dependents, is_linear
 from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Segment, Steps, directives
+
+# The transpose of using a weight on each device of a `shard_map`.
+DEVICE_SUM = "psum_invariant"
+_COLLECTIVES = (DEVICE_SUM, "all_gather", "psum", "pvary", "reduce_scatter")
 
 
 class Replicas(NamedTuple):
@@ -129,3 +133,36 @@ def is_sound(graph: Graph, chunk: Chunk) -> bool:
         and not any(_is_mapped(graph.nodes[n]) for n in graph.descend(chunk.nodes()))
         and all(values[v].itemsize for v in (*chunk.reads(graph), *chunk.outputs))
     )
+
+
+def deferred(graph: Graph, chunk: Chunk) -> tuple[tuple[Any, ...], frozenset[int]]:
+    """Inside a `shard_map`: the axes of the sums over devices that can wait for a chunk's end.
+
+    Returns:
+        Those mesh axes, and the values that then hold only one device's part.
+    """
+    outer = Chunk((chunk,), (), 1, 1, 1, (), ())
+    links, parts = slicing.links_of(graph, outer), slicing.parts(graph, chunk)
+    sums = [n for n in links if n.op == DEVICE_SUM and parts.issuperset(n.ins)]
+    sums = [n for n in sums if graph.unreduced.isdisjoint(n.outs)]
+    if not sums or any(_is_mapped(graph.nodes[n]) for n in graph.descend(chunk.nodes())):
+        return (), frozenset()
+    names = max(sums, key=lambda node: graph.sizes[node.outs[0]]).params["axes"]
+    chunks = [step for step in directives(outer.steps) if isinstance(step, Chunk)]
+
+    def following(nodes: list[Node]) -> frozenset[int]:
+        """What follows from some of the sums, if it all is linear in them; else nothing."""
+        found = dependents(links, (v for node in nodes for v in node.outs))
+        later = (node for node in links if not found.isdisjoint(node.ins))
+        linear = all(
+            node.op not in _COLLECTIVES
+            and is_linear(graph, node, found, rounding=slicing.DEFERRED_ROUNDING)
+            for node in later
+        )
+        alike = all((p in found) == (t in found) for each in chunks for p, t in each.partial_sums)
+        return frozenset(found if linear and alike else ())
+
+    # A loss's own sum may be used further, and costs next to nothing where it is.
+    sums = [node for node in sums if node.params["axes"] == names]
+    arrays = [node for node in sums if graph.values[node.outs[0]].shape]
+    return names, following(sums) or following(arrays)

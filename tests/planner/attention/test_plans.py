@@ -6,11 +6,14 @@ import pytest
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.driver import fusing, planning
 from jaxckpt._planner.frontend.attention import rewrite
 from jaxckpt._planner.frontend.attention.kernel import Empty, Kernel
 from tests.planner.attention import styles
 from tests.planner.checks import assert_close, compiled_step, memory
+from tests.planner.fuzz import compare, programs
+from tests.planner.fuzz.pieces import kernels
 
 SIZES = {"batch": 4, "length": 64}
 SAYS = "runs the attention at styles.py:"
@@ -107,3 +110,11 @@ def test_the_check_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", acausal)
     assert "is off by" in check(fusing.shortened(KERNEL), "cudnn", jax.devices()[0])
+
+
+@pytest.mark.parametrize("layer", kernels.ATTENTION)
+def test_random_programs(layer):
+    drawn = programs.program(3, layers=[layer], modules=["dense"])
+    fused = prepare(drawn.loss, drawn.args, None, 0, True, None)[0].variant(fusing.XLA)
+    assert fused.kernels
+    assert compare.forced(drawn, 3) == compare.EQUAL

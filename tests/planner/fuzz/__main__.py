@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import os
 import sys
 import traceback
@@ -21,12 +22,16 @@ def main():
     parser.add_argument("count", type=int, help="how many programs to try")
     parser.add_argument("--first", type=int, default=0, help="the first program's seed")
     parser.add_argument("--pieces", nargs="*", default=(), help="only those of these modules")
+    parser.add_argument("--sharded", action="store_true", help="spread even batches over 2 devices")
     options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 1 + options.sharded)
     os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
     counts = collections.Counter()
     for seed in range(options.first, options.first + options.count):
         run, length = (compare.forced, None) if (seed + 1) % BUDGETED else (compare.budgeted, 192)
         drawn = program(seed, modules=options.pieces, length=length)
+        if options.sharded and len(drawn.args[1]) % 2 == 0:
+            run = functools.partial(compare.forced, mesh=jax.sharding.Mesh(jax.devices(), "data"))
         try:
             counts[run(drawn, seed)] += 1
         except Exception:

@@ -10,31 +10,46 @@ from jax import numpy as jnp
 import jaxckpt
 from jaxckpt._planner.costs.model import FLOPS, Roofline
 from jaxckpt._planner.costs.speeds import REFERENCE
+from jaxckpt._planner.driver.fusing import XLA
+from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.emit.rules import as_loss
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.program import trace
 from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.solve.front import all_candidates
+from jaxckpt._planner.solve.replicas import Batch
 from jaxckpt._planner.solve.settings import Settings
 from tests.planner.checks import compiled_step, loops_in, memory, quickly
 
 EQUAL, ILL_CONDITIONED = "equal", "ill-conditioned"
 
 
-def forced(program, seed, *, checked=True):
-    """Runs a schedule that was solved with no value too small to slice, on each cotangent."""
+def forced(program, seed, *, checked=True, mesh=None):
+    """Runs a schedule that was solved with no value too small to slice, on each cotangent.
+
+    With an odd seed its attention is fused. With a `mesh`, its tokens are spread over "data".
+    """
     rng = random.Random(seed)
     call = trace(program.loss, program.args, {}, 0, True, arrays=(jax.Array,))
     call.capture.discard()
-    traced, graph = call.program, call.program.graph
+    traced = call.program
+    graph = Planning(traced).variant(XLA if seed % 2 else "").program.graph
+    shardings = [None] * len(call.inputs)
+    if mesh:
+        specs = (jax.P("data") if x is program.args[1] else jax.P() for x in call.inputs)
+        shardings = [jax.NamedSharding(mesh, spec) for spec in specs]
+        call = call._replace(inputs=jax.device_put(call.inputs, shardings))
+    batch = Batch(graph, shardings, traced.parameters)
     costs = rng.choice([FLOPS, FLOPS, Roofline(REFERENCE["cpu"])])
-    candidates = all_candidates(graph, Settings(costs, smallest=0))
+    candidates = all_candidates(batch.graph, Settings(costs, mesh.size if mesh else 1, smallest=0))
     # Each scheme is as likely as any other, and its smallest candidate has the most rewrites.
     schemes = {}
     for candidate in sorted(candidates, key=lambda each: each.memory):
         schemes.setdefault(candidate.family, []).append(candidate)
     schedules = [
-        each.build() for group in schemes.values() for each in (group[0], rng.choice(group))
+        batch.reduced_once(each.build())
+        for group in schemes.values()
+        for each in (group[0], rng.choice(group))
     ]
     for schedule in schedules if checked else ():
         check(graph, schedule)
