@@ -25,6 +25,7 @@ from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.costs import equation_flops, flops
 from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.sizes import nbytes
+from jaxckpt._planner.driver.budget import Options
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.inline import callee
 from jaxckpt._planner.frontend.program import Program
@@ -41,16 +42,15 @@ Function = Callable[..., tuple[Sequence[Any], Sequence[Any]]]
 
 
 class Marks:
-    """The gradients with no budget that were met while a step was traced."""
+    """The gradients with no budget that were met while a step was traced, and their `options`."""
 
     def __init__(self) -> None:
+        self.options: dict[Program, Options] = {}
         self._marked: dict[str, tuple[Program, Any]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._marked)
-
-    def __call__(self, program: Program) -> Function:
+    def __call__(self, program: Program, options: Options) -> Function:
         """The plain gradient, as a call that can be found again."""
+        self.options[program] = options
         name = f"{PLANNED}gradient_{len(self._marked)}"
         jitted = _named(plain_step(program.step, program.outputs), name)
 
@@ -80,23 +80,38 @@ def _named(function: Callable[..., Any], name: str) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class Part:
-    """Equations that are scheduled as one program, from the atoms `ins` to the variables `outs`."""
+    """Equations that are scheduled as one program, from the atoms `ins` to the variables `outs`.
+
+    Attributes:
+        parameters: This many of the first inputs are known to be no examples.
+        manual: Whether it is inside a `shard_map`, and so has the shapes of one device.
+        sources: For each of `ins`, the step's input that it is, or None.
+    """
 
     program: Program
     eqns: Sequence[JaxprEqn]
     ins: Sequence[Any]
     outs: Sequence[Any]
+    parameters: int = 0
+    manual: bool = False
+    sources: Sequence[int | None] = ()
 
 
 class Parts:
     """A step, divided.
+
+    Args:
+        closed: Its jaxpr.
+        marks: Its gradients.
+        rewrite: Gives the program that is scheduled for one of those.
 
     Attributes:
         found: Its parts, at any depth, in order.
         stock: Whether it has a gradient that `jaxckpt.value_and_grad` did not take.
     """
 
-    def __init__(self, closed: Any, marks: Marks) -> None:
+    def __init__(self, closed: Any, marks: Marks, rewrite: Callable[[Program], Program]) -> None:
+        self._rewrite = functools.cache(rewrite)
         self.found: list[Part] = []
         self.stock = False
         self._closed, self._marks = closed, marks
@@ -167,7 +182,12 @@ class Parts:
             for eqn in jaxpr.eqns:
                 if eqn.primitive.name == "jit" and (inner := callee(eqn)) and opens(eqn):
                     with _context(eqn), eqn.ctx.manager:
-                        outs = run(inner, *_read(env, eqn.invars))
+                        operands = _read(env, eqn.invars)
+                        if program := self._marks.program(eqn):
+                            step = plain_step(self._rewrite(program).step, program.outputs)
+                            outs = jax.tree.leaves(step(*operands))
+                        else:
+                            outs = run(inner, *operands)
                     env.update(zip(eqn.outvars, outs, strict=True))
                 else:
                     _bind(eqn, env)
@@ -207,14 +227,18 @@ class Parts:
         core = _core(eqns, apart, shapes)
         for start, stop in _ranges(eqns, apart, shapes):
             if program := marked(eqn := eqns[start]):
-                items.append(Part(program, [eqn], eqn.invars, eqn.outvars))
+                ends = eqn.invars, eqn.outvars
+                items.append(Part(self._rewrite(program), [eqn], *ends, program.parameters))
             elif apart[start]:
                 items.append(eqn)
             else:
                 later = {v for e in eqns[start:stop] for v in e.outvars if last.get(v, 0) >= stop}
                 items += _stretch(eqns[start:stop], core[start:stop], later, shapes)
                 self.stock |= not handing and any(map(is_transposed, eqns[start:stop]))
+        given = {id(var): i for i, var in enumerate(closed.jaxpr.invars) if called is self._closed}
         for part in (item for item in items if isinstance(item, Part)):
+            part.manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
+            part.sources = [given.get(id(atom)) for atom in part.ins]
             _ = part.program.graph  # Building it traces, and so needs this context too.
             self.found.append(part)
         return closed, items

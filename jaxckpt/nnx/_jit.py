@@ -83,8 +83,8 @@ class Step:
         if nnx.graphdef(copies) != graphdef:
             raise TypeError(
                 f"{self._step.__name__} changes the structure of a module, or an attribute that is "
-                "not a variable, which jaxckpt.nnx.jit can't carry out of the step. Keep that value "
-                "in an nnx.Variable, or change it outside the step."
+                "not a variable, which jaxckpt.nnx.jit can't carry out of the step. Keep that "
+                "value in an nnx.Variable, or change it outside the step."
             )
         places = {id(node): _Given(i) for i, node in nodes.items()}
         return changed, jax.tree.map(lambda x: places.get(id(x), x), result, is_leaf=_is_node)

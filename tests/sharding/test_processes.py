@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 import jaxckpt
 from jaxckpt._planner.devices import target
+from jaxckpt._step.driver import planning
 from tests.cli.running import TINY, assert_same_weights, losses, train, trained_alone
 from tests.planner.checks import assert_close, compiled_step, memory
 from tests.sharding import layouts
@@ -90,6 +91,15 @@ def check_planning(index, folder):
     assert memory(step) == plan.memory
     assert not layouts.moved_shapes(step)
     assert_close(jax.tree.map(np.asarray, step(*args)), layouts.on_one_device())
+
+    # A whole step, where only the first host has too little free for the weights.
+    gradient = jaxckpt.value_and_grad(layouts.loss)
+    whole = jaxckpt.jit(lambda *args: gradient(*args)[1], memory="1GiB", offload=True)
+    planning.available_host_memory = lambda: (0, 400)[index] << 20
+    with pytest.raises(jaxckpt.BudgetError, match='host_memory="auto" of 0 B'):
+        whole(*args)
+    planning.available_host_memory = lambda: 400 << 20
+    assert_close(jax.tree.map(np.asarray, whole(*args)), layouts.on_one_device()[1])
 
 
 if __name__ == "__main__":

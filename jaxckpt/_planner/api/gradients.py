@@ -17,8 +17,8 @@ from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.program import Call, is_staged, trace
 from jaxckpt._planner.frontend.selection import check_choice, has_diff_state, select
 
-# While `jaxckpt.jit` traces a step, this holds what a gradient with no budget hands its `Program`
-# to, for a function from the inputs to (outputs, gradients). JAX's trace caches are keyed by it.
+# While `jaxckpt.jit` traces a step, this holds what a gradient with no budget hands its program and
+# options to, for a function from the inputs to (outputs, gradients). It keys JAX's trace caches.
 deferral = jax.make_user_context(default_value=None)
 
 
@@ -92,7 +92,7 @@ def _stepper(
             if parsed:
                 function = _within(parsed, call, device, options)
             else:
-                function = deferral.value(call.program)
+                function = deferral.value(call.program, options)
             outputs, gradients = function(*call.inputs)
         except BaseException:
             call.capture.discard()

@@ -1,5 +1,6 @@
 """`jit`, the `Step` that it returns, and a `StepPlan`."""
 
+import collections
 import dataclasses
 import functools
 import types
@@ -17,8 +18,9 @@ from jaxckpt._planner.devices.target import check_device
 from jaxckpt._planner.store.cache import remembered
 from jaxckpt._step.api.tables import tables_of
 from jaxckpt._step.driver.boundary import Boundary, is_on_host, settled
-from jaxckpt._step.driver.planning import Planning, Request
+from jaxckpt._step.driver.planning import Planning
 from jaxckpt._step.driver.record import SCOPE, StepRecord
+from jaxckpt._step.driver.request import Request
 from jaxckpt._step.driver.tracing import Call, Setting, Tracing
 from jaxckpt._step.driver.variants import Program
 
@@ -80,8 +82,8 @@ class _Planned:
     """One traced step with its plan."""
 
     def __init__(self, planning: Planning, record: StepRecord) -> None:
-        self.boundary = boundary = planning.variants.boundary
-        self.program: Program = planning.variants.program(record._choice)
+        self.boundary = boundary = planning.boundary
+        self.program: Program = planning.program(record)
         self.jitted = self.program.jitted(boundary)
         shardings = boundary.in_tree.unflatten(boundary.in_shardings(self.program.hosted))
         self.plan = StepPlan(**record.fields(), _shardings=shardings)
@@ -116,18 +118,15 @@ class _Runner:
     def place(self, leaves: Sequence[Any]) -> list[Any]:
         """The arguments, each where the program wants it."""
         placed = list(leaves)
+        counts = collections.Counter(map(id, leaves)) if self.misplaced else {}
         for i, sharding in self.misplaced.items():
-            placed[i] = jax.device_put(leaves[i], sharding)
-            # A donated array that has gone to the host must not go on filling the card.
-            left = isinstance(leaves[i], jax.Array) and is_on_host(leaves[i].sharding)
-            if (
-                self._donated[i]
-                and isinstance(leaves[i], jax.Array)
-                and is_on_host(sharding) != left
-            ):
-                if sum(x is leaves[i] for x in leaves) == 1:
-                    placed[i].block_until_ready()
-                    leaves[i].delete()
+            x = leaves[i]
+            placed[i] = jax.device_put(x, sharding)
+            crosses = isinstance(x, jax.Array) and is_on_host(x.sharding) != is_on_host(sharding)
+            if crosses and self._donated[i] and counts[id(x)] == 1:
+                # It must not go on filling the memory that it has left.
+                placed[i].block_until_ready()
+                x.delete()
         return placed
 
     def __call__(self, placed: Sequence[Any]) -> Any:

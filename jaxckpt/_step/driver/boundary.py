@@ -110,7 +110,7 @@ class Boundary:
 
     @functools.cached_property
     def reuses(self) -> dict[int, int]:
-        """For some outputs, the donated input whose buffer JAX gives it: the first that is alike."""
+        """For some outputs, the donated input whose buffer JAX gives it: the first one alike."""
         free = collections.defaultdict(collections.deque)
         for i in (i for i in self.arrays if self.donated[i]):
             free[_kind(self.closed.in_avals[i])].append(i)

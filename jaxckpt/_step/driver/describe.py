@@ -32,6 +32,7 @@ class Description:
         if self._choice == PLAIN:
             yield "runs the plain step"
             return
+        yield from self._variants.fused
         parts = zip(self._variants.parts.found, self._choice.schedules, strict=False)
         lines = (explain.actions(part.program.graph, schedule) for part, schedule in parts)
         yield from dict.fromkeys(itertools.chain.from_iterable(lines))
@@ -99,6 +100,7 @@ class Description:
 
     def obstacles(self) -> list[str]:
         """What keeps the step's parts from being sliced any further, one to a line."""
+        yield from self._variants.fused
         parts = zip(self._variants.parts.found, self._choice.schedules, strict=False)
         lines = (obstacles(part.program.graph, schedule, least=True) for part, schedule in parts)
         return list(dict.fromkeys(itertools.chain.from_iterable(lines)))

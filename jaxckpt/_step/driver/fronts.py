@@ -5,7 +5,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 from jaxckpt._planner import tuning as planner_tuning
+from jaxckpt._planner.ir.schedule import ScanPass, Schedule
 from jaxckpt._planner.solve.front import all_candidates, unbeaten
+from jaxckpt._planner.solve.replicas import Batch
 from jaxckpt._planner.solve.settings import Candidate, Settings
 from jaxckpt._step import tuning
 from jaxckpt._step.driver.variants import ORDERED, Schedules, Variants
@@ -28,19 +30,34 @@ class Fronts:
     """The fronts of one step, each from the cheapest point to the smallest, solved on demand."""
 
     def __init__(self, variants: Variants) -> None:
-        self._variants, self._devices = variants, variants.boundary.target.devices
+        self._variants = variants
         self._costs: dict[int, float] = {}
 
-    def _candidates(self, *, microbatches: bool, offloaded: bool) -> list[list[Candidate]]:
+    @functools.cached_property
+    def _batches(self) -> list[Batch]:
+        """For each part, how its examples are spread over the devices."""
         boundary, found = self._variants.boundary, []
-        arrays = (boundary.types[i] for i in boundary.arrays)
-        spread = {x.shape for x in arrays if x.sharding.shard_shape(x.shape) != x.shape}
+        shardings = boundary.in_shardings(())
+        # Under automatic sharding, what is computed from an argument is taken to be like it.
+        alike = {boundary.types[i].shape: shardings[i] for i in boundary.arrays}
         for part in self._variants.parts.found:
-            graph = part.program.graph
-            sharded = frozenset(v for v in graph.inputs if graph.values[v].shape in spread)
-            costs = dataclasses.replace(self._variants.costs, sharded=sharded, offloaded=offloaded)
-            settings = Settings(costs, self._devices, microbatches=microbatches)
-            found.append(all_candidates(graph, settings))
+            pairs = zip(part.ins, part.sources, strict=True)
+            given = [alike.get(x.aval.shape) if i is None else shardings[i] for x, i in pairs]
+            given = [None] * len(given) if part.manual else given
+            found.append(Batch(part.program.graph, given, part.parameters))
+        return found
+
+    def _candidates(self, *, microbatches: bool, offloaded: bool) -> list[list[Candidate]]:
+        """Each part's, with their memory on one device."""
+        found = []
+        for part, batch in zip(self._variants.parts.found, self._batches, strict=True):
+            devices = 1 if part.manual else self._variants.costs.devices
+            changes = {"devices": devices, "sharded": batch.gathered, "offloaded": offloaded}
+            costs = dataclasses.replace(self._variants.costs, **changes)
+            own = all_candidates(batch.graph, Settings(costs, devices, microbatches=microbatches))
+            if not microbatches and any(node.loop for node in batch.graph.nodes):
+                own = [candidate for candidate in own if not _is_nested(candidate.build())] or own
+            found.append([each._replace(memory=each.memory // devices) for each in own])
         return found
 
     def _point(self, chosen: Sequence[Candidate]) -> Point:
@@ -48,11 +65,12 @@ class Fronts:
 
         def build() -> Schedules:
             schedules = tuple(candidate.build() for candidate in chosen)
+            if self._variants.rewrites:
+                schedules = tuple(map(Batch.reduced_once, self._batches, schedules))
             self._costs[hash(schedules)] = cost
             return schedules
 
-        memory = max((candidate.memory for candidate in chosen), default=0)
-        return Point(memory // self._devices, cost, build)
+        return Point(max((candidate.memory for candidate in chosen), default=0), cost, build)
 
     def _joined(self, candidates: Sequence[list[Candidate]]) -> list[Point]:
         fronts = [unbeaten(each, planner_tuning.FRONT_TOLERANCE) for each in candidates]
@@ -131,3 +149,9 @@ class Fronts:
             return False
         layout = self._variants.layout(self.whole_batch[-1].schedules, ORDERED)
         return any(any(map(layout.flow.is_large, work.outs)) for work in layout.early)
+
+
+def _is_nested(schedule: Schedule) -> bool:
+    """Whether a loop runs in groups of steps, which hides its rows from the rest of the step."""
+    loops = (step for step in schedule.backward if isinstance(step, ScanPass))
+    return any(segment.inner for loop in loops for segment in loop.segments)

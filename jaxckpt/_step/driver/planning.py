@@ -1,5 +1,6 @@
 """From a traced step and its limits to a verified record."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -15,9 +16,9 @@ from jax.experimental import multihost_utils
 
 from jaxckpt._base.errors import BudgetError
 from jaxckpt._base.memory import available_host_memory
-from jaxckpt._base.sizes import format_size, parse_size
+from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.devices.placement import compile_only
-from jaxckpt._planner.driver.budget import Budget, parse_budget
+from jaxckpt._planner.driver.budget import Budget
 from jaxckpt._planner.ir.check import ScheduleError
 from jaxckpt._planner.store.cache import on_disk, remembered
 from jaxckpt._planner.store.hashes import digest
@@ -25,31 +26,11 @@ from jaxckpt._planner.store.identity import constants_of, contents_of, identify,
 from jaxckpt._step.driver.boundary import Boundary, is_on_host
 from jaxckpt._step.driver.describe import Description, argument_places
 from jaxckpt._step.driver.record import StepRecord
+from jaxckpt._step.driver.refusal import refusal
+from jaxckpt._step.driver.request import Request
 from jaxckpt._step.driver.search import Search, Trial
 from jaxckpt._step.driver.tracing import SIGNATURE, listed
-from jaxckpt._step.driver.variants import PLAIN, Variants
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """What the user asked for. A `host` of None is what the host has free."""
-
-    memory: Budget
-    host: int | None
-    offload: bool | str
-
-    @classmethod
-    def parse(cls, memory: Any, host_memory: Any, offload: Any) -> "Request":
-        if not isinstance(offload, bool) and offload != "auto":
-            raise ValueError(f'offload={offload!r} must be True, False or "auto".')
-        try:
-            budget = parse_budget(memory)
-        except (TypeError, ValueError) as error:
-            raise type(error)(str(error).replace("budget=", "memory=", 1)) from None
-        free = isinstance(host_memory, str) and host_memory.strip().lower() == "auto"
-        return cls(
-            budget, None if free else parse_size(host_memory, argument="host_memory"), offload
-        )
+from jaxckpt._step.driver.variants import PLAIN, Program, Variants
 
 
 class Planning:
@@ -69,8 +50,10 @@ class Planning:
         options: Mapping[str, Any],
         leaves: Sequence[Any],
     ) -> None:
-        self.variants, self._boundary, self._request = Variants(boundary), boundary, request
-        self._search = Search(self.variants, request.offload)
+        self.boundary, self._request = boundary, request
+        separate = boundary.target.quirks.separate_host_memory
+        self._parks = request.offload is True or (request.offload == "auto" and separate)
+        self._searches: dict[bool, Search] = {}
         given = (key for key in SIGNATURE if options.get(key) is not None)
         self._signature = tuple((key, listed(options[key])) for key in given)
         # The bytes of arguments that are in place: off the host, and on it.
@@ -81,12 +64,12 @@ class Planning:
 
     @functools.cached_property
     def _types(self) -> str:
-        closed = self._boundary.closed
+        closed = self.boundary.closed
         return digest([(a.shape, str(a.dtype)) for a in (*closed.in_avals, *closed.out_avals)])
 
     @functools.cached_property
     def _identity(self) -> str:
-        boundary = self._boundary
+        boundary = self.boundary
         shardings = [
             s and (getattr(s, "spec", ()), getattr(getattr(s, "mesh", None), "shape_tuple", ()))
             for s in (*boundary.in_shardings(()), *boundary.out_shardings)
@@ -96,9 +79,19 @@ class Planning:
             constants_of(x for x in boundary.closed.consts if not isinstance(x, jax.Ref)),
             (boundary.target.name, shardings, [sorted(side) for side in boundary.pinned]),
             (boundary.donated, sorted(boundary.feeds.items()), boundary.names),
-            sorted(boundary.options.items()),
+            (sorted(boundary.options.items()), list(boundary.marks.options.values())),
             toolchain(),
         )
+
+    def _search(self, rewrites: bool) -> Search:
+        if rewrites not in self._searches:
+            variants = Variants(self.boundary, parks=self._parks, rewrites=rewrites)
+            first = next(iter(self._searches.values()), None)
+            self._searches[rewrites] = Search(variants, self._request.offload is True, first)
+        return self._searches[rewrites]
+
+    def program(self, record: StepRecord) -> Program:
+        return self._search(record._rewrites).variants.program(record._choice)
 
     def record(self) -> StepRecord:
         """The plan, which is found only once.
@@ -106,105 +99,69 @@ class Planning:
         Raises:
             BudgetError: No plan keeps the limits.
         """
-        budget = self._request.memory
+        request, host = self._request, self._host_limit()
+        budget = request.memory
         if budget.word == "auto":
-            budget = Budget(budget.given, size=self._boundary.target.free_memory(-self._present[0]))
-        host = self._host_limit()
+            budget = Budget(budget.given, size=self.boundary.target.free_memory(-self._present[0]))
+
+        def find(host: float) -> StepRecord:
+            asked = budget.size, budget.share, budget.word, host, request.offload
+            key, solve = (self._identity, asked, _version()), lambda: self._solve(budget, host)
+            return remembered(_records, key, lambda: on_disk(key, solve, StepRecord.load))
+
         # What is free on the host changes from run to run, and seldom changes the plan.
-        for limit in dict.fromkeys((math.inf, host)):
-            asked = budget.size, budget.share, budget.word, limit, self._request.offload
-            key = self._identity, asked, _version()
-            solve = functools.partial(self._solve, budget, limit)
-            find = functools.partial(on_disk, key, solve, StepRecord.load)
-            found = remembered(_records, key, find)
-            if found.host_memory <= host:
-                break
-        given = "auto" if self._request.host is None else self._request.host
-        request = self._request.memory.word or found.budget, given, self._request.offload
-        return dataclasses.replace(found, _request=request, _signature=self._signature)
+        found = None
+        with contextlib.suppress(*[BudgetError] * (host < math.inf)):
+            found = find(math.inf)
+        if found is None or found.host_memory > host:
+            found = find(host)
+        given = "auto" if request.host is None else request.host
+        asked = request.memory.word or found.budget, given, request.offload
+        return dataclasses.replace(found, _request=asked, _signature=self._signature)
 
     def _host_limit(self) -> float:
-        target = self._boundary.target
+        hardware = self.boundary.target.hardware
         if self._request.host is not None:
             return self._request.host
-        if compile_only(target.hardware[0]) or not (
-            self._search.may_park or self._request.offload is True
-        ):
+        if compile_only(hardware[0]) or not self._parks:
             return math.inf
-        free = available_host_memory() + self._present[1] * self._search.per_host
-        if len({device.process_index for device in target.hardware}) > 1:
+        free = available_host_memory() + self._present[1] * self._search(True).per_host
+        if len({device.process_index for device in hardware}) > 1:
             # Every process must arrive at the same plan.
             free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
         return free
 
     def _solve(self, budget: Budget, host: float) -> StepRecord:
-        search = self._search
+        search = self._search(True)
         with search.progress():
             limit = budget.limit(search.baseline.memory)
             found = search.least(host) if limit is None else search.within(limit, host)
+            # The compiler may refuse a fused kernel, as it does for a sharded sequence.
+            if search.has_failed and (found is None or found.choice == PLAIN):
+                search = self._search(False)
+                found = search.least(host) if limit is None else search.within(limit, host)
             if found is None or found.host > host:
-                raise self._refusal(budget, limit, host)
-            return self._described(found, found.memory if limit is None else limit)
+                raise refusal(search, self._request, limit, host)
+            return self._described(search, found, found.memory if limit is None else limit)
 
-    def _refusal(self, budget: Budget, limit: int | None, host: float) -> BudgetError:
-        search, request = self._search, self._request
-        asked = str(budget).replace("budget=", "memory=", 1)
-        lean = None
-        if host < math.inf:
-            lean = search.least(host) if limit is None else search.leanest(limit)
-        if lean:
-            given = "host_memory" if request.host is not None else 'host_memory="auto"'
-            places = Description(self.variants, lean.choice).places()
-            lines = (f"{format_size(n * search.per_host)}: {name}" for name, _, n in places if n)
-            fix = 'use offload="auto"' if request.offload is True else "give the card more"
-            return BudgetError(
-                f"{given} of {format_size(host)} can't be kept with {asked}: the least possible is "
-                f"{format_size(lean.host)} ({lean.host} bytes) on each host, which holds:"
-                f"{_listed(lines)}Raise host_memory, or {fix}.",
-                lean.host,
-            )
-        least, boundary = search.least(host), self._boundary
-        fixes = ["Raise memory, or use a smaller batch."]
-        if any(
-            not boundary.donated[i] and boundary.size(i) > least.memory / 100
-            for i in boundary.feeds.values()
-        ):
-            fixes.append("Donate the state that the step replaces, with donate_argnums.")
-        if request.offload is False and boundary.target.quirks.separate_host_memory:
-            fixes.append('With offload="auto", state can wait on the host.')
-        if self.variants.parts.stock:
-            fixes.append(
-                "The step takes a gradient with jax.grad or jax.value_and_grad: change that one "
-                "name to jaxckpt.grad or jaxckpt.value_and_grad, which get every technique."
-            )
-        described = Description(self.variants, least.choice)
-        if blocked := described.obstacles():
-            fixes.append(f"In the way of slicing:{_listed(blocked).rstrip()}")
-        return BudgetError(
-            f"{asked} can't be kept: the least possible is {format_size(least.memory)} "
-            f"({least.memory} bytes), mostly:"
-            f"{_listed(described.fills())}{' '.join(fixes)}",
-            least.memory,
-        )
-
-    def _described(self, trial: Trial, limit: int) -> StepRecord:
-        choice, baseline, compiled = trial.choice, self._search.baseline, trial.compiled
+    def _described(self, search: Search, trial: Trial, limit: int) -> StepRecord:
+        choice, baseline, compiled = trial.choice, search.baseline, trial.compiled
         timing = compiled.workload.timing(compiled.calibrate())
         # The longer direction sets the time, as both run at once.
         moving = max(timing.to_device, timing.to_host)
         exposed = timing.seconds - timing.compute - timing.collectives
         actions, timeline, graphs = ("runs the plain step",), (), ()
-        places = argument_places(self.variants, self._boundary.pinned[0])
+        places = argument_places(search.variants, self.boundary.pinned[0])
         if choice != PLAIN:
-            said = Description(self.variants, choice)
+            said = Description(search.variants, choice)
             actions, places, timeline = tuple(said.actions()), said.places(), said.timeline()
-            graphs = self._graphs()
+            graphs = _graphs(search)
         return StepRecord(
             budget=limit,
             memory=trial.memory,
             host_memory=trial.host,
             baseline_memory=baseline.memory,
-            device=self._boundary.target.name,
+            device=self.boundary.target.name,
             actions=actions,
             _request=(),
             _signature=(),
@@ -213,6 +170,7 @@ class Planning:
             _identity=self._identity,
             _graphs=graphs,
             _choice=choice,
+            _rewrites=search.variants.rewrites,
             _places=places,
             _timeline=timeline,
             seconds=timing.seconds,
@@ -221,9 +179,6 @@ class Planning:
             transfer_seconds=(timing.to_device, timing.to_host),
             hidden=float(np.clip(1 - exposed / moving, 0, 1)) if moving else 0.0,
         )
-
-    def _graphs(self) -> tuple[str, ...]:
-        return tuple(identify(part.program).fingerprint for part in self.variants.parts.found)
 
     def verified(self, saved: StepRecord) -> StepRecord:
         """A saved plan with the compiler's figures here, or a new one if it does not carry over.
@@ -237,23 +192,23 @@ class Planning:
                 "its arguments or results differ from those it was made for. Use jaxckpt.jit, "
                 "which plans for each shape."
             )
-        obstacle = "the step traces differently"
-        if saved._choice == PLAIN or saved._graphs == self._graphs():
+        obstacle, search = "the step traces differently", self._search(saved._rewrites)
+        if saved._choice == PLAIN or saved._graphs == _graphs(search):
             try:
-                trial = self._search.measure(saved._choice)
+                trial = search.measure(saved._choice)
             except ScheduleError as error:
                 obstacle = f"its schedule would give wrong gradients, as {error}"
             else:
                 if trial.memory <= saved.budget and trial.host <= self._host_limit():
                     if saved._identity == self._identity and saved.memory == trial.memory:
                         return saved
-                    found = self._described(trial, saved.budget)
+                    found = self._described(search, trial, saved.budget)
                     return dataclasses.replace(
                         found, _request=saved._request, _signature=self._signature
                     )
                 obstacle = (
                     f"it needs {format_size(trial.memory)}, and {format_size(trial.host)} of the "
-                    f"host, here on {self._boundary.target.name}"
+                    f"host, here on {self.boundary.target.name}"
                 )
         found = self.record()
         warnings.warn(
@@ -262,6 +217,10 @@ class Planning:
             stacklevel=2,
         )
         return found
+
+
+def _graphs(search: Search) -> tuple[str, ...]:
+    return tuple(identify(part.program).fingerprint for part in search.variants.parts.found)
 
 
 _records = LRUCache[Hashable, StepRecord](64)
@@ -276,7 +235,3 @@ def forget() -> None:
 def _version() -> str:
     """A hash of this package's source, as the numbers in a choice depend on it."""
     return digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
-
-
-def _listed(lines: Any) -> str:
-    return "".join(f"\n  {line}" for line in lines) + "\n"

@@ -24,6 +24,7 @@ class StepRecord:
         _types: A hash of the arguments' and results' shapes and dtypes.
         _identity: A hash of all that bears on the compiler's figure.
         _graphs: The fingerprint of each part, which its schedule refers to.
+        _rewrites: Whether those parts were rewritten. See `Variants`.
         _places: For each argument and each kind of parked temporary: its name, and its bytes on
             the card and on the host.
         _timeline: For each phase: its name, its share of the time, its estimated bytes on the
@@ -43,6 +44,7 @@ class StepRecord:
     _identity: str
     _graphs: tuple[str, ...]
     _choice: Choice
+    _rewrites: bool
     _places: Rows
     # Times are corrected by each host's own speeds, and the hosts' plans are equal all the same.
     _timeline: Rows = dataclasses.field(compare=False)
@@ -77,5 +79,5 @@ class StepRecord:
     def of(cls, saved: dict[str, Any]) -> Self:
         fields = {f.name: saved[f.name.lstrip("_")] for f in dataclasses.fields(StepRecord)}
         schedules, *rest = fields["_choice"]
-        fields["_choice"] = Choice(tuple(each and Schedule(*each) for each in schedules), *rest)
+        fields["_choice"] = Choice(tuple(Schedule(*each) for each in schedules), *rest)
         return cls(**fields)

@@ -1,8 +1,8 @@
 """Choosing a program for a whole step, with the compiler as the judge.
 
-There are three schemes, each along the planner's Pareto front of the step's parts: the step as it is
-written; the same with the update inside the backward pass; and that with values on the host. Each
-compile corrects the estimate that chooses the next, and the fastest program that fits is taken.
+There are three schemes, each along the Pareto front of the step's parts: the step as it is written;
+the same with the update inside the backward pass; and that with values on the host. Each compile
+corrects the estimate that chooses the next, and the fastest program that fits is taken.
 
 The least memory, and the least host memory, come from programs that do not depend on the limit
 that they are reported for. So a budget of exactly that much is kept.
@@ -63,21 +63,23 @@ class Search:
 
     Args:
         variants: The step's programs.
-        offload: True to park all that can be, False for nothing, or "auto".
+        always: Whether to park all that can be, even if less would do.
+        other: Another search of the same step, which has compiled the plain one.
     """
 
-    def __init__(self, variants: Variants, offload: bool | str) -> None:
+    def __init__(self, variants: Variants, always: bool, other: "Search | None" = None) -> None:
         self.variants, boundary = variants, variants.boundary
         target = boundary.target
-        self._always = offload is True
-        self.may_park = offload == "auto" and target.quirks.separate_host_memory
+        self._always, self._apart = always, target.quirks.separate_host_memory
+        self._parks = variants.parks or any(boundary.pinned)
+        self.has_failed = False
         self._fronts = Fronts(variants)
-        self._trials: dict[Choice, Trial | None] = {}
+        self._trials: dict[Choice, Trial | None] = {PLAIN: other.baseline} if other else {}
         self._bar: tqdm | None = None
         own = [d.process_index for d in target.hardware]
         crowded = max(map(own.count, set(own)))
         self.per_host = min(len(own), _CARDS_PER_HOST) if target.chip else crowded
-        inputs, outputs = boundary.pinned if target.quirks.separate_host_memory else ((), ())
+        inputs, outputs = boundary.pinned if self._apart else ((), ())
         self._held = boundary.ends(
             set(boundary.arrays).difference(inputs),
             set(range(len(boundary.out_shardings))).difference(outputs),
@@ -129,6 +131,7 @@ class Search:
         except _FAULTS as error:
             # The plain step compiles, so the fault is in this rewrite of it, and others remain.
             log.warning("A plan was dropped: %s", error, exc_info=log.isEnabledFor(logging.INFO))
+            self.has_failed = True
             self._trials.update({choice: None} if choice else {})
             return None
 
@@ -143,11 +146,9 @@ class Search:
             return fitting([self._all_parked(limit)]) or fitting([self.least()])
         if fitting([self.baseline]):
             return self.baseline
-        found = (
-            [self._descend(self._fronts.any_batch, AS_WRITTEN, limit)]
-            if self._held <= limit
-            else []
-        )
+        found: list[Trial | None] = []
+        if self._held <= limit:
+            found.append(self._descend(self._fronts.any_batch, AS_WRITTEN, limit))
         if self._may_gain(fitting(found)) and self._fronts.updates_early(limit - self._held):
             found.append(self._descend(self._fronts.whole_batch, ORDERED, limit))
         if self._parks and self._may_gain(fitting(found)):
@@ -158,18 +159,12 @@ class Search:
             or fitting([self.least(host)])
         )
 
-    @property
-    def _parks(self) -> bool:
-        return self.may_park or any(self.variants.boundary.pinned)
-
     def _may_gain(self, found: Trial | None) -> bool:
         """Whether a program with more room for its parts could be faster."""
         if found is None:
             return True
-        front = self._fronts.any_batch
-        return self._fronts.cost(found.choice.schedules) > front[0].cost * (
-            1 + tuning.WORTH_COMPILING
-        )
+        cheapest = self._fronts.any_batch[0].cost
+        return self._fronts.cost(found.choice.schedules) > cheapest * (1 + tuning.WORTH_COMPILING)
 
     def _choice(self, point: Point, mode: str) -> Choice:
         if mode in (AS_WRITTEN, ORDERED):
@@ -179,7 +174,7 @@ class Search:
 
     def _descend(self, front: Sequence[Point], mode: str, limit: int) -> Trial | None:
         """The cheapest point of a front that fits, with nothing parked or everything."""
-        apart = mode not in (AS_WRITTEN, ORDERED) and self.variants.costs.fuses_reductions
+        apart = mode not in (AS_WRITTEN, ORDERED) and self._apart
         floor = 0 if apart else self._held
         offset = floor + (self._fronts.gradients if mode == AS_WRITTEN else 0)
         if floor + tuning.OPTIMISM * (offset - floor + front[-1].memory) > limit:
@@ -205,8 +200,7 @@ class Search:
 
     def _all_parked(self, limit: int) -> Trial | None:
         fronts = self._fronts
-        apart = self.variants.boundary.target.quirks.separate_host_memory
-        first = fronts.offloaded if apart else fronts.whole_batch
+        first = fronts.offloaded if self._apart else fronts.whole_batch
         return self._descend(first, TABLES, limit) or self._descend(fronts.any_batch, TABLES, limit)
 
     def _options(self, room: float, mode: str, *, lean: bool) -> Iterator[tuple[Choice, Placement]]:
@@ -284,23 +278,30 @@ class Search:
         best = self.baseline
         for point, mode in points:
             if self._held + tuning.OPTIMISM * point.memory < best.memory:
-                best = _smallest([best, self._trial(functools.partial(self._choice, point, mode))])
+                best = _smallest(best, self._trial(functools.partial(self._choice, point, mode)))
         return best
 
     def least(self, host: float = math.inf) -> Trial:
         """The program that needs least of the card, in `host` bytes of each host if any can."""
-        fronts = self._fronts
         if self._always:
-            points = (fronts.offloaded[-1], fronts.whole_batch[-1], fronts.any_batch[-1])
-            apart = self.variants.boundary.target.quirks.separate_host_memory
-            choices = (functools.partial(self._choice, p, TABLES) for p in points[not apart :])
-            return _smallest(list(map(self._trial, choices))) or self.measure(
-                self._choice(points[1], TABLES)
-            )
+            return self._least_of_all_parked()
         found = self._trial(functools.partial(self._least_parked, host)) if self._parks else None
-        if found and found.host <= host and found.memory <= self._held:
+        found = found if found and found.host <= host else None
+        if found and found.memory <= self._held:
             return found
-        return _smallest([self._least_resident(), found if found and found.host <= host else None])
+        return _smallest(self._least_resident(), found)
+
+    def _least_of_all_parked(self) -> Trial:
+        fronts, choices = self._fronts, []
+        for point in (
+            (fronts.offloaded if self._apart else fronts.whole_batch)[-1],
+            fronts.any_batch[-1],
+        ):
+            placer = self.variants.layout(point.schedules, STREAMED).placer(False)
+            # On a CPU, a temporary that is parked is only held twice.
+            groups = (g for g in placer.groups if g.movable and (g.state or self._apart))
+            choices.append(Choice(point.schedules, STREAMED, placer.estimate(set(groups)).hosted))
+        return _smallest(self.measure(choices[0]), self._trial(lambda: choices[1]))
 
     def _least_parked(self, host: float) -> Choice | None:
         options = []
@@ -317,5 +318,5 @@ class Search:
         return Choice(point.schedules, TABLES, placement.hosted)
 
 
-def _smallest(trials: Sequence[Trial | None]) -> Trial:
-    return min(filter(None, trials), key=lambda trial: trial.memory, default=None)
+def _smallest(first: Trial, other: Trial | None) -> Trial:
+    return other if other and other.memory < first.memory else first

@@ -7,9 +7,14 @@ from typing import Any, NamedTuple
 import jax
 from cachetools import LRUCache
 from jax.core import eval_jaxpr
+from jax.ref import AbstractRef
 
 from jaxckpt._planner.costs.model import Roofline
+from jaxckpt._planner.driver import fusing
+from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.emit.step import PlannedStep
+from jaxckpt._planner.frontend.attention.rewrite import Fusion
+from jaxckpt._planner.frontend.program import Program as Gradient
 from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.store.cache import remembered
@@ -33,8 +38,8 @@ STREAMED = "streamed"  # Large pieces run in slices, so that their state can be 
 TABLES = "tables"  # So do the gradient's own uses of the largest tables.
 
 # By default XLA's GPU scheduler has only two copies in flight, where a layer has a dozen. It counts
-# the stacks on the host as pressure on the card, and so starts copies late. And the estimator that it
-# uses for collectives would take a copy's latency for work.
+# the stacks on the host as pressure on the card, and so starts copies late. And its estimator for
+# collectives would take a copy's latency for work.
 _OVERLAPPING = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_experimental_parallel_async_compute_limit": 256,
@@ -42,14 +47,14 @@ _OVERLAPPING = {
     "xla_gpu_enable_analytical_sol_latency_estimator": False,
 }
 
-Schedules = tuple[Schedule | None, ...]
+Schedules = tuple[Schedule, ...]
 
 
 class Choice(NamedTuple):
     """One program for a step. The default is the plain one.
 
     Attributes:
-        schedules: For each part, its schedule, or None to leave it as it is.
+        schedules: The schedule of each part, or nothing to leave them as they are.
         hosted: The values of the flow that wait on the host.
         ahead: Whether transfers run beside the work before their use.
     """
@@ -114,31 +119,46 @@ class Program(NamedTuple):
 
 
 class Variants:
-    """Builds the programs of a step, and remembers the latest."""
+    """Builds the programs of a step, and remembers the latest.
 
-    def __init__(self, boundary: Boundary) -> None:
-        self.boundary, target = boundary, boundary.target
+    Args:
+        boundary: The step.
+        parks: Whether values may wait on the host that the user has not put there.
+        rewrites: Whether attention is fused, and gradients are reduced once over the devices.
+    """
+
+    def __init__(self, boundary: Boundary, *, parks: bool = True, rewrites: bool = True) -> None:
+        self.boundary, self.parks, self.rewrites = boundary, parks, rewrites
+        target = boundary.target
         self.costs = Roofline(target.speeds, target.devices, frozenset(), target.platform != "cpu")
-        fixed = set(range(len(boundary.types))).difference(boundary.arrays)
+        # JAX can't lower a program that has both refs and arguments on the host.
+        jaxpr = boundary.closed.jaxpr
+        refs = any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *jaxpr.invars))
+        fixed = set(range(len(boundary.types)) if refs else ())
         fixed.update([] if boundary.anchor is None else [boundary.anchor])
-        self._ends = Ends(boundary.feeds, boundary.reuses, boundary.pinned, fixed)
+        self._ends = Ends(boundary.feeds, boundary.reuses, boundary.pinned, fixed, parks)
         self._jaxprs = LRUCache[Hashable, Any](8)
         self._layouts = LRUCache[Hashable, Layout](12)
+        self.fused: list[str] = []
 
     @functools.cached_property
     def parts(self) -> Parts:
-        return Parts(self.boundary.closed, self.boundary.marks)
+        return Parts(self.boundary.closed, self.boundary.marks, self._rewritten)
+
+    def _rewritten(self, program: Gradient) -> Gradient:
+        if not self.rewrites:
+            return program
+        planning, boundary = Planning(program), self.boundary
+        if name := planning.fused(boundary.target, boundary.marks.options[program]):
+            self.fused += Fusion(program, fusing.IMPLEMENTATIONS[name]).done()
+        return planning.variant(name).program
 
     def _jaxpr(self, schedules: Schedules) -> Any:
         def trace() -> Any:
-            functions = {}
+            functions, quirks = {}, self.boundary.target.quirks
             for part, schedule in zip(self.parts.found, schedules, strict=False):
-                if schedule is not None:
-                    graph = part.program.graph
-                    check(graph, schedule)
-                    functions[part] = PlannedStep(
-                        graph, schedule, self.boundary.target.quirks
-                    ).whole
+                check(part.program.graph, schedule)
+                functions[part] = PlannedStep(part.program.graph, schedule, quirks).whole
             return self.parts.traced(functions)
 
         return remembered(self._jaxprs, schedules, trace)

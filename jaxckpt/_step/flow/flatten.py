@@ -92,11 +92,11 @@ class _Flattener:
         if not self._gradients and any(_bytes(v.aval) >= max(flow.large, 1) for v in eqn.outvars):
             if name == "cond" and _is_selection(eqn):
                 return self._selection(units, eqn, ins, where)
-            if "_prim" not in eqn.params or not equation_flops(eqn):
-                if function := expansion(eqn):
-                    with eqn.ctx.manager:
-                        expanded = jax.make_jaxpr(function)(*(v.aval for v in eqn.invars))
-                    return self.call(units, expanded, ins, where)
+            light = "_prim" not in eqn.params or not equation_flops(eqn)
+            if light and (function := expansion(eqn)):
+                with eqn.ctx.manager:
+                    expanded = jax.make_jaxpr(function)(*(v.aval for v in eqn.invars))
+                return self.call(units, expanded, ins, where)
         outs = tuple(flow.add(var.aval) for var in eqn.outvars)
         node = Node(
             name,

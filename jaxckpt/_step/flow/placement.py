@@ -28,12 +28,14 @@ class Ends(NamedTuple):
         reuses: For some outputs, the donated input whose buffer it takes.
         pinned: The inputs, and the outputs, that must be on the host.
         fixed: The inputs that must be on the card.
+        parks: Whether anything may be on the host that is not pinned there.
     """
 
     feeds: Mapping[int, int]
     reuses: Mapping[int, int]
     pinned: tuple[Collection[int], Collection[int]]
     fixed: Collection[int]
+    parks: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -197,5 +199,6 @@ def _groups(flow: Flow, profile: Profile, ends: Ends) -> list[Group]:
         waits = state or not profile.waiting.isdisjoint(values)
         movable = waits and stuck.isdisjoint(values) and all(map(flow.is_large, values))
         forced = not pinned.isdisjoint(values)
+        movable &= forced or ends.parks
         groups.append(Group(values, resident, state=state, movable=movable, pinned=forced))
     return groups
