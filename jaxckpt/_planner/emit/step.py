@@ -16,7 +16,7 @@ from jax.core import eval_jaxpr
 from jax.extend.core import Jaxpr
 
 from jaxckpt._base.quirks import Quirks, quirks_of
-from jaxckpt._planner.emit.buffers import Env
+from jaxckpt._planner.emit.buffers import Env, varied, varying
 from jaxckpt._planner.emit.machine import Machine
 from jaxckpt._planner.ir import linearity
 from jaxckpt._planner.ir.graph import Graph
@@ -100,7 +100,8 @@ planned_step = functools.lru_cache(8)(PlannedStep)
 
 
 def unit_cotangent(aval: Any) -> jax.Array:
-    return jnp.ones((), aval.dtype)
+    """A cotangent of 1. Inside a `shard_map`, it differs between devices if the loss does."""
+    return varied(jnp.ones((), aval.dtype), varying(aval))
 
 
 def plain_step(step: Jaxpr, outputs: int) -> Callable[..., tuple[list[Any], list[Any]]]:
