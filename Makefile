@@ -6,7 +6,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 
-.PHONY: demo setup test test-accelerators gpu-check lint format bench bench-h100 docs clean
+.PHONY: demo setup test test-accelerators gpu-check lint format bench bench-h100 bench-step docs clean
 
 demo: $(VENV)/.core
 	$(BIN)/jaxckpt train --budget 25%
@@ -40,6 +40,9 @@ bench: $(VENV)/.test
 # Compiles for H100s, and needs none.
 bench-h100: $(VENV)/.test $(VENV)/.gpu
 	JAX_PLATFORMS=cpu $(BIN)/python -m bench.h100 --write $(ARGS)
+
+bench-step: $(VENV)/.test $(VENV)/.gpu
+	JAX_PLATFORMS=cpu $(BIN)/python -m bench.step --write $(ARGS)
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict

@@ -53,8 +53,17 @@ CASES = {
 }
 
 
+def training_step(gradient, optimizer):
+    def train_step(params, state, *others):
+        value, grads = gradient(params, *others)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return train_step
+
+
 def training(case, layers=None):
-    """A case's model, its arguments, and its step as a function of how the gradient is taken."""
+    """A case's model, its arguments, and its optimizer."""
     sizes = SIZES[case.size]
     model = llama(
         dataclasses.replace(sizes, layers=layers or sizes.layers),
@@ -66,17 +75,8 @@ def training(case, layers=None):
     )
     clipping = optax.clip_by_global_norm(1.0) if case.clipped else optax.identity()
     optimizer = optax.chain(clipping, optax.adamw(1e-4))
-
-    def with_gradient(gradient):
-        def train_step(params, state, *others):
-            value, grads = gradient(params, *others)
-            updates, state = optimizer.update(grads, state, params)
-            return optax.apply_updates(params, updates), state, value
-
-        return train_step
-
     params, *others = model.shapes
-    return model, (params, jax.eval_shape(optimizer.init, params), *others), with_gradient
+    return model, (params, jax.eval_shape(optimizer.init, params), *others), optimizer
 
 
 def compiled(step, shapes):
@@ -89,13 +89,13 @@ def compiled(step, shapes):
 
 def measure(name, options, section):
     case = CASES[name]
-    model, shapes, with_gradient = training(case, options.layers)
+    model, shapes, optimizer = training(case, options.layers)
     recipe = Recipe(PER_BLOCK, chunks=case.batch * case.length // CHUNK)
-    expert = compiled(with_gradient(recipe.step(model)), shapes)
+    expert = compiled(training_step(recipe.step(model), optimizer), shapes)
     reference = expert.workload.timing(ROOFLINE).seconds
 
     step = jaxckpt.jit(
-        with_gradient(jaxckpt.value_and_grad(model.loss)),
+        training_step(jaxckpt.value_and_grad(model.loss), optimizer),
         memory=options.memory or case.memory,
         device="h100",
         donate_argnums=(0, 1),

@@ -3,9 +3,9 @@
 # A value of fewer bytes stays on the card: starting its copy takes about as long as the copy. In a
 # small model the limit is this share of the largest argument, so that it gets the same schedule.
 LARGE, LARGE_SHARE = 1 << 20, 1 / 16
-# The bytes of a slice that is streamed: milliseconds of transfer, and little of a card. In a small
+# The bytes of a slice that is streamed: a millisecond of transfer, and little of a card. In a small
 # model it is this share of the arguments and results.
-PIECE, PIECE_SHARE = 128 << 20, 1 / 48
+PIECE, PIECE_SHARE = 64 << 20, 1 / 256
 # A value stays on the card between two uses that are closer than this share of the step.
 NEAR = 1 / 24
 # A table that takes this share of the budget is worth using in slices.

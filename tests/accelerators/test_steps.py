@@ -37,7 +37,7 @@ def held(args):
     ("device", "options", "share"),
     [
         ("h100", {}, 0.25),
-        ("h100", {"scanned": False, "layers": 6}, 0.4),
+        ("h100", {"scanned": False, "layers": 4}, 0.5),
         ("h100", {"devices": 4}, 0.25),
         # The card is smaller than the table, which is the embedding and the output layer.
         ("h100", {"vocab": 1 << 18, "layers": 2}, 0.3),

@@ -231,7 +231,7 @@ class Search:
         """The fastest program with values on the host, or with `lean`, the one with fewest."""
         mode = TABLES if self._fronts.table >= tuning.TABLE_SHARE * limit else STREAMED
         best, room, too_much, promised = None, float(limit), math.inf, math.inf
-        estimates: dict[Choice, Placement] = {}
+        estimates, tried = dict[Choice, Placement](), set[Choice]()
 
         def merit(found: Placement | Trial) -> float:
             return found.host if lean else found.seconds
@@ -249,8 +249,9 @@ class Search:
             return choice if worth else None
 
         for _ in range(tuning.MOST_TRIALS):
-            if (trial := self._trial(choose)) is None:
+            if (trial := self._trial(choose)) is None or trial.choice in tried:
                 break
+            tried.add(trial.choice)
             estimate, margin = estimates[trial.choice], tuning.MARGIN * limit
             log.info("estimated at %s and %.3g s", format_size(estimate.memory), estimate.seconds)
             if trial.memory <= limit and trial.host <= host:

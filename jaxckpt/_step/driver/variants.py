@@ -131,12 +131,14 @@ class Variants:
         self.boundary, self.parks, self.rewrites = boundary, parks, rewrites
         target = boundary.target
         self.costs = Roofline(target.speeds, target.devices, frozenset(), target.platform != "cpu")
-        # JAX can't lower a program that has both refs and arguments on the host.
+        # JAX can't lower a program that has both refs and values on the host.
         jaxpr = boundary.closed.jaxpr
         refs = any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *jaxpr.invars))
-        fixed = set(range(len(boundary.types)) if refs else ())
+        fixed = set(range(len(boundary.types))).difference(boundary.arrays)
         fixed.update([] if boundary.anchor is None else [boundary.anchor])
-        self._ends = Ends(boundary.feeds, boundary.reuses, boundary.pinned, fixed, parks)
+        self._ends = Ends(
+            boundary.feeds, boundary.reuses, boundary.pinned, fixed, parks and not refs
+        )
         self._jaxprs = LRUCache[Hashable, Any](8)
         self._layouts = LRUCache[Hashable, Layout](12)
         self.fused: list[str] = []

@@ -143,10 +143,10 @@ class _Scan:
         if write.base is not None and not (hosted and write.fresh):
             return self._env[write.base]
         aval = self._flow.avals[write.out]
-        if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
-            return filled(aval, aval.shape)
-        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-        empty = lax.empty(aval.shape, aval.dtype, out_sharding=sharding)
+        # XLA can't partition an empty buffer. It does partition zeros, and never fills a host's.
+        zeros = self._flow.devices > 1 or jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+        zeros |= bool(aval.sharding.mesh.explicit_axes)
+        empty = filled(aval, aval.shape) if zeros else lax.empty(aval.shape, aval.dtype)
         return park(empty) if hosted else empty
 
     def _slow(self, stack: int) -> contextlib.AbstractContextManager[Any]:
