@@ -38,6 +38,7 @@ nav:
   - Guides:
       - Budgets and plans: budgets.md
       - Slicing: slicing.md
+      - Attention and fused kernels: attention.md
       - Control flow: control_flow.md
       - Reports: reports.md
       - Checkpoints and policies: checkpoints.md

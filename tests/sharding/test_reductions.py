@@ -1,5 +1,6 @@
 """However a sharded step is sliced, its devices add up their gradients once."""
 
+import re
 from unittest import mock
 
 import jax
@@ -10,11 +11,14 @@ from jax import numpy as jnp
 from jax.sharding import AxisType, NamedSharding
 
 import jaxckpt
+from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.costs.speeds import REFERENCE
 from jaxckpt._planner.devices.pricing import price
 from jaxckpt._planner.driver.search import batch_of, cost_model, log
+from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.solve.microbatches import one_pass, separable
+from jaxckpt._planner.solve.regions import between, prove
 from jaxckpt._planner.solve.settings import Settings
 from tests.planner.checks import assert_close, compiled_step, memory, normal
 from tests.planner.fuzz import compare, programs
@@ -129,3 +133,29 @@ def test_random_programs(seed):
     even = next(program for program in drawn if len(program.args[1]) == 4)
     mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
     assert compare.forced(even, seed, mesh=mesh) == compare.EQUAL
+
+
+@pytest.mark.parametrize(
+    ("platform", "spec", "guarded"),
+    [("tpu", P("data"), True), ("tpu", P(), False), ("cpu", P("data"), False)],
+)
+def test_a_tpu_gets_no_sharded_scatter_into_a_running_total(platform, spec, guarded):
+    def loss(table, tokens):
+        return jnp.tanh(table[tokens] @ jnp.ones((WIDTH, 4 * WIDTH))).sum()
+
+    mesh = layouts.mesh_of((8, 1))
+    params, tokens = arguments(mesh)
+    args = layouts.put(params["embed"], spec, mesh), tokens
+    planning, target = prepare(loss, args, None, 0, False, None)
+    batch = batch_of(graph := planning.program.graph, target)
+    nodes = (*graph.step.forward, *graph.step.backward)
+    (scatter,) = (graph.nodes[n] for n in nodes if graph.nodes[n].op == "scatter-add")
+    options = {"keep": sum(graph.step[2:], ()), "devices": 8, "floor": 0}
+    core = between(graph, nodes, {graph.producers[v] for v in (scatter.ins[2], *scatter.outs)})
+    region = prove(batch.graph, nodes, core, (scatter.ins[2], 0), **options)
+    schedule = batch.reduced_once(one_pass(graph, region, region.chunk))
+    traced = PlannedStep(graph, schedule, quirks_of(platform)).whole.trace(*args)
+
+    (name,) = re.findall(r"(\w+):\S+ = scatter-add", text := str(traced.jaxpr))
+    assert bool(re.search(rf"optimization_barrier {name}\b", text)) == guarded
+    assert_close(traced.lower().compile()(*args)[1], [jax.jit(jax.grad(loss))(*args)])

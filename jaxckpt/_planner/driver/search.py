@@ -167,7 +167,8 @@ class Search:
         if once != bare:
             try:
                 return self.measure(once)
-            except (ScheduleError, *_JAX_ERRORS) as error:
+            # A kernel with its own partitioning rule asks an abstract mesh for its devices.
+            except (ScheduleError, AttributeError, *_JAX_ERRORS) as error:
                 log.warning("A plan has to reduce its gradients once for each slice: %s", error)
         return self.measure(bare)
 

@@ -1,16 +1,48 @@
-"""cuDNN's attention for platforms that lack it, so that a plan for a card also runs on a CPU."""
+"""cuDNN's attention where JAX can't lower it: on other platforms, or on a partly manual mesh."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from jax import lax
 from jax import numpy as jnp
+from jax.extend import source_info_util
+
+from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.ops import Split
+from jaxckpt._planner.ir.ops.kernels import FUSED_SCOPE
 
 
-def portable(kernel: Callable[..., Any], params: Mapping[str, Any], *operands: Any) -> list[Any]:
-    """Either pass of a kernel that the planner put in. Only the platform's branch is compiled."""
+def lowerable(graph: Graph, node: Node, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """One pass of the kernel, in a form that compiles wherever the plan may have put it."""
+    if FUSED_SCOPE in str(source_info_util.current_name_stack()):
+        kernel = functools.partial(_portable, kernel, node.params)
+    mesh = jax.sharding.get_abstract_mesh()
+    others = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
+    if not others or mesh.manual_axes == graph.avals[node.ins[0]].sharding.mesh.manual_axes:
+        return kernel
+    # The plan has made the batch's axes manual. The rest then must be too, and get the heads.
+    ways, whole = math.prod(mesh.shape[name] for name in others), [None] * len(node.ins)
+
+    def is_of_heads(split: Split) -> bool:
+        cut = zip(node.ins, split.ins, strict=True)
+        even = all(graph.values[v].shape[d] % ways == 0 for v, d in cut if d is not None)
+        return even and bool(split.ins[0]) and ops.SUM not in split.outs
+
+    splits = filter(is_of_heads, ops.splits(node, graph.values))
+    ins, outs = (
+        tuple(jax.P() if d is None else jax.P(*[None] * d, others) for d in axes)
+        for axes in next(splits, (whole, whole[: len(node.outs)]))
+    )
+    options = {"in_specs": ins, "out_specs": outs, "axis_names": set(others), "check_vma": False}
+    return jax.shard_map(lambda *operands: tuple(kernel(*operands)), **options)
+
+
+def _portable(kernel: Callable[..., Any], params: Mapping[str, Any], *operands: Any) -> list[Any]:
+    """A plan for a card then runs on a CPU too. Only the platform's own branch is compiled."""
     types = jax.eval_shape(kernel, *operands)
 
     def elsewhere(*operands: Any) -> list[Any]:

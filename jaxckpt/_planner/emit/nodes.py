@@ -13,11 +13,10 @@ from jax.extend import source_info_util
 from jaxckpt._base.convolutions import convolve
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.emit import buffers, tiles
-from jaxckpt._planner.emit.attention import portable
+from jaxckpt._planner.emit.attention import lowerable
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
-from jaxckpt._planner.ir.ops.kernels import FUSED_SCOPE
 from jaxckpt._planner.ir.replicas import DEVICE_SUM
 
 
@@ -68,8 +67,8 @@ def _results(
         apply = functools.partial(buffers.isolated, apply)
     if node.op == "conv_general_dilated" and looped and quirks.slow_convolutions_in_loops:
         apply = functools.partial(convolve, params=node.params)
-    if "attention" in node.op and FUSED_SCOPE in str(source_info_util.current_name_stack()):
-        apply = functools.partial(portable, apply, node.params)
+    if node.op.startswith("dot_product_attention"):
+        apply = lowerable(graph, node, apply)
     if graph.wide.isdisjoint(node.ins + node.outs):
         outs = apply(*operands)
     else:
