@@ -133,7 +133,7 @@ def tiled_step(case, seed=0):
     def loss(weights, x):
         y = case(jnp.tanh(x @ weights[0]), weights[1], random.Random(seed))
         y, picked = y if isinstance(y, tuple) else (y, jnp.zeros(()))
-        return jnp.sin(y @ weights[0]).sum() + picked.sum()
+        return (2 + jnp.sin(y @ weights[0])).sum() + picked.sum()
 
     rows = random.Random(f"{case.__name__}{seed}").randint(70, 110)
     args = [normal(0, WIDTH, WIDTH), normal(1, 3, WIDTH, WIDTH) / 3], 9 * normal(2, rows, WIDTH)
