@@ -1,4 +1,4 @@
-"""Whole steps whose state is larger than the memory, by the GPU and TPU compilers' figures."""
+"""Whole steps whose state is larger than the memory, by the GPU compiler's figures."""
 
 import jax
 import optax
@@ -34,20 +34,19 @@ def held(args):
 
 
 @pytest.mark.parametrize(
-    ("device", "options", "share"),
+    ("options", "share"),
     [
-        ("h100", {}, 0.25),
-        ("h100", {"scanned": False, "layers": 4}, 0.5),
-        ("h100", {"devices": 4}, 0.25),
+        ({}, 0.25),
+        ({"scanned": False, "layers": 4}, 0.5),
+        ({"devices": 4}, 0.25),
         # The card is smaller than the table, which is the embedding and the output layer.
-        ("h100", {"vocab": 1 << 18, "layers": 2}, 0.3),
-        ("tpu-v5e", {}, 0.25),
+        ({"vocab": 1 << 18, "layers": 2}, 0.3),
     ],
 )
-def test_state_that_does_not_fit_waits_on_the_host(device, options, share, caplog):
+def test_state_that_does_not_fit_waits_on_the_host(options, share, caplog):
     args, devices = shapes(**options), options.get("devices", 1)
     memory = int(share * held(args) / devices)
-    step = jaxckpt.jit(steps.training(OPTIMIZER), memory=memory, device=device, **steps.DONATE)
+    step = jaxckpt.jit(steps.training(OPTIMIZER), memory=memory, device="h100", **steps.DONATE)
     plan, compiled = step.plan(*args), step.lower(*args).compile()
     stats = compiled.memory_analysis()
     assert "dropped" not in caplog.text

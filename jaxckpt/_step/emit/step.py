@@ -65,6 +65,7 @@ def _start_transfers(
     due = [(side, v) for side, v in due if uses.last.get(v, -1) >= i]
     if starting or due:
         computed = [v for v in operands(unit) if v in card and v in uses.born]
+        computed = [v for v in computed if v not in uses.spread]
         anchors = [max(computed, key=flow.size)] if computed and transfers.anchors[i] else []
         waited = (v for v in (*anchors, *recent) if uses.last[v] >= i and flow.values[v].itemsize)
         _tie([*starting, *due, *((card if v in card else host, v) for v in waited)])

@@ -43,19 +43,17 @@ class Profile:
             self.seconds[i], self.scratch[i], self.inside[i] = self._work(unit)
         self.uses = Uses(flow, self.seconds, costs.speeds)
         self.waiting = self._waiting()
-        self.lives, _ = self._follow(flow.units, (), flow.outputs, self.waiting)
+        lives, _ = self._follow(flow.units, (), flow.outputs, self.waiting)
+        # Zeros that a loop fills become its stack, wherever that is.
+        loops = (unit for unit in flow.units if isinstance(unit, Loop))
+        blanks = self.uses.spread.intersection(w.base for loop in loops for w in loop.writes)
+        self.lives = [life for life in lives if life.value not in blanks]
 
     def _waiting(self) -> set[int]:
         flow, uses, found = self._flow, self.uses, set()
-        spread: set[int] = set()
         for unit in flow.units:
-            # XLA never stores a broadcast, and zeros that a loop fills become its stack.
-            op = unit.op if isinstance(unit, Node) else ""
-            if op in ("broadcast_in_dim", "iota") or (op in ops.VIEWS and unit.ins[0] in spread):
-                spread.update(unit.outs)
-                continue
             stacks = {write.out for write in unit.writes} if isinstance(unit, Loop) else ()
-            for v in filter(flow.is_large, unit.outs):
+            for v in (v for v in unit.outs if flow.is_large(v) and v not in uses.spread):
                 whole = [use._replace(row=None) for use in uses.of[v]]
                 streams = v in stacks and whole != uses.of[v]
                 if streams or len(uses.stays(v, whole, born_whole=True)) > 1:

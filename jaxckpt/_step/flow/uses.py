@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxckpt._planner.costs.speeds import Speeds
+from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Node
 from jaxckpt._step import tuning
 from jaxckpt._step.flow.ir import Flow, Loop, Pass, operands
@@ -59,6 +60,7 @@ class Uses:
         clock: The time at which each unit starts, and then the end. Passes wait for transfers.
         born: The position of the unit that computes each value.
         last: The position of the last use of every value. Outputs are used after the last unit.
+        spread: The broadcasts, which XLA stores only if it is made to.
     """
 
     def __init__(self, flow: Flow, seconds: Sequence[float], speeds: Speeds) -> None:
@@ -66,8 +68,14 @@ class Uses:
         self.born = {v: i for i, unit in enumerate(flow.units) for v in unit.outs}
         self.last: dict[int, int] = {}
         self.of: dict[int, list[Use]] = collections.defaultdict(list)
+        self.spread: set[int] = set()
         times = list(seconds)
         for i, unit in enumerate(flow.units):
+            op = unit.op if isinstance(unit, Node) else ""
+            if op in ("broadcast_in_dim", "iota") or (
+                op in ops.VIEWS and unit.ins[0] in self.spread
+            ):
+                self.spread.update(unit.outs)
             traffic = 0
             for v in dict.fromkeys(operands(unit)):
                 self.last[v] = i
