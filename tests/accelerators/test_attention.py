@@ -2,6 +2,8 @@
 
 import functools
 import warnings
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import pytest
@@ -12,7 +14,9 @@ from jaxckpt._base.costs import flops
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.devices.cudnn import cudnn_obstacle
 from jaxckpt._planner.devices.topologies import unattached
-from jaxckpt._planner.driver import fusing, planning
+from jaxckpt._planner.driver import fusing, planning, reuse
+from jaxckpt._planner.emit.step import PlannedStep
+from jaxckpt._planner.frontend.written import in_order
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.solve.regions import prove
 from tests.accelerators.compiling import compiled_step
@@ -36,9 +40,10 @@ def test_written_attention_compiles_to_the_kernel_in_its_budget(style, tmp_path)
     assert "as cuDNN's fused kernel" in plan.actions[0], plan
     plan.save(tmp_path / "plan.json")
     planning.forget()
-    assert jaxckpt.Plan.load(tmp_path / "plan.json") == plan
-    with warnings.catch_warnings(action="error"):
-        step = compiled_step(plan.apply(loss), args, "h100")
+    # The card is attached now, as far as a plan can tell, and nothing may be compiled to verify it.
+    attached = mock.patch.object(reuse, "target_of", return_value=SimpleNamespace(kind="h100"))
+    with warnings.catch_warnings(action="error"), attached:
+        step = compiled_step(jaxckpt.Plan.load(tmp_path / "plan.json").apply(loss), args, "h100")
     assert "__cudnn$fmha" in step.as_text()
     assert step.memory_analysis().temp_size_in_bytes == plan.memory
     here, plain = (quickly(jax.grad(f), *args)(*args) for f in (plan.apply(loss), loss))
@@ -66,6 +71,17 @@ def test_the_kernel_is_sliced_along_its_batch_and_its_heads(style, shared, axis,
     schedule = Schedule(around(forward, graph.step.forward), around(backward, graph.step.backward))
     expected = quickly(jax.value_and_grad(loss), *args)(*args)
     assert_close(run_schedule(graph, schedule, *args)[1], expected[1], 3e-2)
+
+
+def test_a_step_with_the_kernel_can_be_mapped():
+    loss, args = styles.problem(styles.PROVED["two wheres"][0], **HALF)
+    graph = prepare(loss, args, None, 0, False, None)[0].variant(fusing.CUDNN).program.graph
+    stacks = jax.tree.map(lambda x: jnp.stack([x, x[::-1]], 1), args)
+    ours = jax.vmap(PlannedStep(graph, in_order(graph)).whole, 1)
+    flat = jax.tree.leaves(stacks)
+    assert_close(
+        quickly(ours, *flat)(*flat)[1], jax.jit(jax.vmap(jax.grad(loss), 1))(*stacks), 3e-2
+    )
 
 
 def test_its_flops_are_those_of_the_visible_scores():

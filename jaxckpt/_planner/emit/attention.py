@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax import numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jax.extend import source_info_util
 
 from jaxckpt._planner.ir import ops
@@ -19,7 +20,8 @@ from jaxckpt._planner.ir.ops.kernels import FUSED_SCOPE
 def lowerable(graph: Graph, node: Node, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """One pass of the kernel, in a form that compiles wherever the plan may have put it."""
     if FUSED_SCOPE in str(source_info_util.current_name_stack()):
-        kernel = functools.partial(_portable, kernel, node.params)
+        # JAX's own rule for `vmap` fails on a mask that the heads share.
+        kernel = sequential_vmap(functools.partial(_portable, kernel, node.params))
     mesh = jax.sharding.get_abstract_mesh()
     others = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
     if not others or mesh.manual_axes == graph.avals[node.ins[0]].sharding.mesh.manual_axes:

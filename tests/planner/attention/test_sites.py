@@ -1,10 +1,12 @@
 import jax
 import numpy as np
 import pytest
+from flax import linen as nn
 from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt import models
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.attention.rewrite import Fusion
 from jaxckpt._planner.frontend.program import trace
@@ -148,3 +150,34 @@ def test_a_long_mask_is_proved_without_being_made():
     long = jax.tree.map(lambda x: x.update(shape=(3, 2**20, *x.shape[2:])), shapes)
     (kernel,) = fusion_of(problem(PROVED["window"][0])[0], long)[0].kernels
     assert kernel.window == 5
+
+
+def llama():
+    config = models.LlamaConfig(
+        vocab_size=32,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+    )
+    return models.Llama(config, dtype=jnp.bfloat16), jnp.zeros((2, 64), int)
+
+
+def gpt2():
+    config = models.GPT2Config(n_layer=1, n_embd=32, n_head=4, vocab_size=32)
+    return models.GPT2(config, dtype=jnp.bfloat16), jnp.zeros((2, 64), int)
+
+
+def linen():
+    return nn.MultiHeadDotProductAttention(4, dtype=jnp.bfloat16), jnp.ones((2, 64, 32))
+
+
+@pytest.mark.parametrize(
+    ("build", "words"), [(llama, "grouped heads, causal"), (gpt2, "causal"), (linen, "no mask")]
+)
+def test_models(build, words):
+    model, x = build()
+    params = jax.eval_shape(model.init, jax.random.key(0), x)
+    fusion, _ = fusion_of(lambda p, x: model.apply(p, x).mean(), (params, x), "cudnn")
+    assert [*map(str, fusion.kernels), *fusion.left()] == [words]

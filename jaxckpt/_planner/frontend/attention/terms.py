@@ -116,7 +116,9 @@ def _callees(op: Op) -> list[tuple[Any, Sequence[Term]]]:
         return [(called, op.ins)]
     # The planner drops the user's checkpoints in any case.
     bodies = inner_jaxprs(eqn) if is_checkpoint(eqn) else []
-    return [(b, op.ins) for b in bodies[:1] if len(b.invars) == len(op.ins) and not b.constvars]
+    ends = 0, len(eqn.invars), len(eqn.outvars)
+    alike = (b for b in bodies[:1] if (len(b.constvars), len(b.invars), len(b.outvars)) == ends)
+    return [(body, op.ins) for body in alike]
 
 
 def _without_tiles(eqn: JaxprEqn) -> Any:
@@ -134,7 +136,7 @@ def _without_tiles(eqn: JaxprEqn) -> Any:
 def _is_softmax(eqn: JaxprEqn) -> bool:
     """Whether it is JAX's own, whose rule gives the true derivative."""
     rule = eqn.params.get("jvp_jaxpr_fun")
-    return bool(rule) and rule.debug_info.func_src_info.startswith(_SOFTMAX_RULE)
+    return bool(rule) and (rule.debug_info.func_src_info or "").startswith(_SOFTMAX_RULE)
 
 
 def ops_in(block: Block) -> Iterator[Op]:
