@@ -275,6 +275,23 @@ def test_a_selective_scan_runs_in_stretches():
     assert_reaches(loss, reference, [normal(i, 16, 32) for i in range(3)], rows(3, 512, 16))
 
 
+def test_a_plan_in_stretches_is_explained_and_saved(tmp_path):
+    def loss(rate, x):
+        def advance(state, decay):
+            return (state := decay * state + 1), state
+
+        return jnp.mean(lax.scan(advance, rate, jnp.exp(-(x[:, :, None] ** 2) * rate))[1] ** 2)
+
+    args = jnp.abs(normal(0, 8, 32)), rows(1, 256, 8)
+    jaxckpt.plan(loss, *args, budget="20%").save(tmp_path / "plan.json")
+    plan = jaxckpt.Plan.load(tmp_path / "plan.json")
+    assert any("stretches" in action for action in plan.actions)
+    planned = compiled_step(plan.apply(loss), *args)
+    assert memory(planned) == plan.memory
+    assert_close(planned(*args), compiled_step(loss, *args)(*args))
+    assert jaxckpt.report(loss, *args, plan=plan).memory == plan.memory
+
+
 def test_a_recurrent_model_is_offered_a_checkpoint_for_each_step_and_nested_scans():
     def loss(weights, x):
         def step(h, row):

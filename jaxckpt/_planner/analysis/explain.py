@@ -122,13 +122,19 @@ def _survey(
                 found[f"computes {where} in {step.count} slices of axis {axis}"].append(node)
             _survey(sliced(graph, step, step.size), step.steps, found, runs)
         elif isinstance(step, ScanPass):
-            ahead, segment = graph.nodes[step.node].op == LOOP_FORWARD, step.segments[0]
-            if ahead and segment.inner:
-                node = graph.nodes[step.node]
-                found[
-                    f"keeps one carry in {segment.stride} of the scan at {graph.locate(node)}"
-                ].append(node)
-            while segment.inner and not ahead:
-                _survey(graph, segment.forward, found, runs)
-                segment = segment.inner[0]
-            _survey(graph, segment.forward if ahead else segment.backward or (), found, runs)
+            node = graph.nodes[step.node]
+            assert node.loop is not None
+            ahead, where = node.op == LOOP_FORWARD, graph.locate(node)
+            # The loop over stretches has the equation of the scan inside it.
+            if ahead and any(
+                graph.nodes[n].eqn is node.eqn and graph.nodes[n].loop for n in node.half()[1]
+            ):
+                found[f"runs the scan at {where} in {node.loop.length} stretches"].append(node)
+            elif ahead and (stride := step.segments[0].stride) > 1:
+                found[f"keeps one carry in {stride} of the scan at {where}"].append(node)
+            # A scan's segments are alike, and a `cond` has one for each branch.
+            for segment in step.segments[: len(node.loop.bodies)]:
+                while segment.inner and not ahead:
+                    _survey(graph, segment.forward, found, runs)
+                    segment = segment.inner[0]
+                _survey(graph, segment.forward if ahead else segment.backward or (), found, runs)

@@ -71,7 +71,8 @@ class Survey:
 
     def __init__(self, graph: Graph, schedule: Schedule, names: Mapping[int, str]) -> None:
         self._graph = graph
-        links = list(relations(graph, (*graph.step.forward, *graph.step.backward)))
+        nodes = (n for step in graph.steps for n in (*step.forward, *step.backward))
+        links = list(relations(graph, dict.fromkeys(nodes)))
         self._gradients = dependents(links, [graph.cotangent])
         self._producers = {v: node for node in (*links, *graph.nodes) for v in node.outs}
         steps, boundary = (*schedule.forward, *schedule.backward), len(schedule.forward)

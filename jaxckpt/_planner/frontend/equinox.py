@@ -37,9 +37,9 @@ def assertion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     The `cond` passes whole arrays through a host callback, which could be neither sliced nor run
     again. This takes only the error's number there, and raises alike however often it runs.
     """
-    branches = eqn.params["branches"] if eqn.primitive.name == "cond" else ()
+    branches: Any = eqn.params["branches"] if eqn.primitive.name == "cond" else ()
     first = branches[-1].jaxpr.eqns[0] if len(branches) == 2 and branches[-1].jaxpr.eqns else None
-    function = getattr(first and first.params.get("callback"), "callback_func", None)
+    function: Any = getattr(first and first.params.get("callback"), "callback_func", None)
     name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
     if first is None or name != ("equinox._errors", "raises"):
         return None

@@ -94,7 +94,8 @@ class Stretching(ControlFlow):
         copies = {n: self._copied(nodes[n]), back: self._copied(nodes[back])}
         loop = loop._replace(body=merged(parts), parts=tuple(parts) if loop.parts else ())
         self._install(copies[n], copies[back], loop)
-        return Body(*(tuple(copies.get(m, m) for m in half) for half in body[:2]), *body[2:])
+        forward, backward = (tuple(copies.get(m, m) for m in half) for half in body[:2])
+        return body._replace(forward=forward, backward=backward)
 
     def _loop(self, n: int) -> Loop:
         loop = self._graph.nodes[n].loop

@@ -155,7 +155,7 @@ class Loop(NamedTuple):
 
         def of_ports(ports: Ports) -> Ports:
             return ports._replace(
-                carries=tuple(Carry(*each(c[:3]), c.final) for c in ports.carries),
+                carries=tuple(Carry._make((*each(c[:3]), c.final)) for c in ports.carries),
                 xs=tuple((values.get(whole, whole), one) for whole, one in ports.xs),
                 ys=tuple((whole, values.get(one, one)) for whole, one in ports.ys),
                 control=each(ports.control),
