@@ -44,7 +44,7 @@ SMALLEST_SLICED = 1 << 16
 REGION_SHARES = (0.3, 0.9)
 # A value within this factor of the limit stays whole: two slices save too little for a loop.
 NEARLY_SMALL = 1.5
-# Regions are compared at this many slices, the middle level.
+# Regions are compared at this many slices, the middle level. So is a pass that saves nothing cut.
 TRIAL_SLICES = 16
 # The narrowest tiles must hold no more than this share of their values, overlap included. Wider
 # ones can't save what their loop and their repeated work cost.

@@ -43,6 +43,10 @@ class CostModel(Protocol):
         """What moving `size` bytes to or from the host adds to `work` that runs meanwhile."""
         ...
 
+    def holding(self, size: int) -> float:
+        """What a step pays for having `size` bytes of working memory at all."""
+        ...
+
 
 @dataclasses.dataclass(frozen=True)
 class Flops:
@@ -66,6 +70,9 @@ class Flops:
 
     def exposed(self, size: int, work: float) -> float:
         return tuning.TRAFFIC_WEIGHT * size
+
+    def holding(self, size: int) -> float:
+        return 0.0
 
 
 FLOPS = Flops()
@@ -134,3 +141,6 @@ class Roofline:
 
     def exposed(self, size: int, work: float) -> float:
         return max(self.speeds.transfer(size / self.devices) - work, 0.0)
+
+    def holding(self, size: int) -> float:
+        return self.speeds.mapping(size / self.devices)

@@ -14,6 +14,8 @@ import re
 
 # How often a ring sends each device's share of the array, in units of (devices - 1) / devices.
 _PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1}
+# glibc uses a freed block of up to this size again, and maps a larger one anew.
+_KEPT_BY_MALLOC = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +128,10 @@ class Speeds:
     def transfer(self, size: float) -> float:
         """A copy to the host, or from it."""
         return self.launch + size / self.host_link
+
+    def mapping(self, size: float) -> float:
+        """Getting `size` bytes of temporaries from the system, at each call."""
+        return max(size - _KEPT_BY_MALLOC, 0) * self.paging
 
     def _moving(self, traffic: float) -> float:
         if not self.cache or not traffic:

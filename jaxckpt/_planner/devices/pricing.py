@@ -27,9 +27,6 @@ _COLLECTIVES = frozenset({
     "ragged-all-to-all", "reduce-scatter",
 })  # fmt: skip
 
-# glibc uses a freed block of up to this size again, and maps a larger one anew.
-_KEPT_BY_MALLOC = 32 << 20
-
 
 class Timing(NamedTuple):
     """The seconds of a program on one device, and the bytes that it sends.
@@ -93,7 +90,7 @@ class Workload(NamedTuple):
     def timing(self, speeds: Speeds) -> Timing:
         """Its time at some speeds."""
         found = _time(self.body, speeds)
-        paging = max(self.allocated - _KEPT_BY_MALLOC, 0) * speeds.paging
+        paging = speeds.mapping(self.allocated)
         return found._replace(seconds=found.seconds + paging, compute=found.compute + paging)
 
 

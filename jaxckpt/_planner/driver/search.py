@@ -134,7 +134,8 @@ class Search:
         self._say("choosing what to recompute")
         graph, target = self.program.graph, self.target
         costs = cost_model(graph, target, self.objective)
-        return all_candidates(batch_of(graph, target).graph, Settings(costs, target.devices))
+        found = all_candidates(batch_of(graph, target).graph, Settings(costs, target.devices))
+        return [each._replace(cost=each.cost + costs.holding(each.memory)) for each in found]
 
     @functools.cached_property
     def candidates(self) -> list[Candidate]:

@@ -110,9 +110,7 @@ class BlockSolver:
             self._chunkers[key] = Chunker(self.graph, nodes, keep, self._least, self.settings)
         return self._chunkers[key]
 
-    def run(
-        self, wanted: Sequence[int] | None = None, count: int = tuning.SLICE_LEVELS[-2]
-    ) -> Steps:
+    def run(self, wanted: Sequence[int] | None = None, count: int = tuning.TRIAL_SLICES) -> Steps:
         """The forward pass that saves nothing, in little memory; only up to `wanted`, if given."""
         chunker = self._chunker(self.block.forward, self._outputs if wanted is None else wanted)
         return tuple(map(self._without_residuals, chunker.steps(chunker.largest / count)))
@@ -321,7 +319,7 @@ class BlockSolver:
                 front = spaced(self.chained(self.graph, body, self.settings), tuning.MOST_CHAINED)
                 halves = (candidate.build() for candidate in front)
                 yield (
-                    tuning.SLICE_LEVELS[-2],
+                    tuning.TRIAL_SLICES,
                     [Strategy(there, back, there) for there, back in halves],
                 )
                 if chain_only and blocks > 2 * tuning.CHAINED_BLOCKS:

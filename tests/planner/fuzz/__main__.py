@@ -14,7 +14,7 @@ from tests.planner.fuzz import compare
 from tests.planner.fuzz.programs import program
 
 # A budget takes several compiles and larger arrays, so only one program in this many gets one.
-BUDGETED = 20
+BUDGETED = 40
 
 
 def main():

@@ -2,12 +2,14 @@
 
 import functools
 import random
+from unittest import mock
 
 import jax
 import numpy as np
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.model import FLOPS, Roofline
 from jaxckpt._planner.costs.speeds import REFERENCE
 from jaxckpt._planner.driver.fusing import XLA
@@ -41,7 +43,11 @@ def forced(program, seed, *, checked=True, mesh=None):
         call = call._replace(inputs=jax.device_put(call.inputs, shardings))
     batch = Batch(graph, shardings, traced.parameters)
     costs = rng.choice([FLOPS, FLOPS, Roofline(REFERENCE["cpu"])])
-    candidates = all_candidates(batch.graph, Settings(costs, mesh.size if mesh else 1, smallest=0))
+    # One schedule runs, so a number of slices is drawn for each use, and the others go unsolved.
+    names = "MICROBATCHES", "SLICE_LEVELS", "FUSED_LEVELS"
+    settings = Settings(costs, mesh.size if mesh else 1, smallest=0)
+    with mock.patch.multiple(tuning, **{n: (rng.choice(getattr(tuning, n)),) for n in names}):
+        candidates = all_candidates(batch.graph, settings)
     # Each scheme is as likely as any other, and its smallest candidate has the most rewrites.
     schemes = {}
     for candidate in sorted(candidates, key=lambda each: each.memory):

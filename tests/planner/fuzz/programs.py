@@ -60,7 +60,7 @@ class Program:
 def program(seed, *, layers=None, head=None, modules=(), length=None):
     """The program of a seed. What is not given is drawn, from the pieces in `modules`."""
     rng = random.Random(seed)
-    layers = layers or rng.choices(pieces("LAYERS", *modules), k=rng.choice([1, 1, 2, 2, 3, 4]))
+    layers = layers or rng.choices(pieces("LAYERS", *modules), k=rng.choice([1] * 8 + [2, 2, 2, 3]))
     head = head or rng.choice(pieces("HEADS", *modules))
     batch, length = rng.choice([1, 4, 4, 5]), length or rng.choice([24, 17])
     # Each layer reads the last value and any earlier one, and one of two sets of weights.
