@@ -219,7 +219,7 @@ def _is_given(cotangent: Any) -> bool:
 
 
 def _bind(
-    function: Callable[..., list[Any]], source: Any, axes: Sequence[_Axis], operands: Sequence[Any]
+    function: Callable[..., Any], source: Any, axes: Sequence[_Axis], operands: Sequence[Any]
 ) -> list[Any]:
     traced = jax.make_jaxpr(function)(*operands)
     if any(isinstance(const, Tracer) for const in traced.consts):

@@ -57,6 +57,8 @@ ENOUGH_UNITS = 16
 LEFT_WHOLE = 1 / 32
 # Values down to these shares of the largest are computed again in each pass, and never stored.
 STREAMED_SHARES = (1 / 3, 1 / 12, 1 / 48)
+# The search for a maximum over segments is cut into blocks only if it can have this many.
+FEWEST_BLOCKS = 8
 # Slices in each pass of a whole step. Nothing else is large there, so it pays to go on past 64.
 STREAM_SLICES = (4, 16, 64, 256)
 # Each pass is a loop to compile. Ten rounds of Sinkhorn's algorithm take about forty.

@@ -245,14 +245,15 @@ def test_forces_through_a_scan_replay_its_steps():
     args = (normal(0, 12, 4, 64) / 9, normal(1, 12, 64, 4) / 9), rows(0, 32, 4)
     graph = graph_of(loss, *args)
     found = all_candidates(graph, Settings(smallest=1 << 14, microbatches=False))
-    as_written = min(each.memory for each in found if "replayed" not in each.scheme)
+    as_written = min(each.memory for each in found if not each.form)
     best = next(
         each for each in sorted(found, key=lambda c: c.cost) if 2 * each.memory < as_written
     )
     assert_close(run_schedule(graph, best.build(), *args), compiled_step(loss, *args)(*args))
 
 
-def test_a_selective_scan_runs_in_stretches():
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_a_selective_scan_runs_in_stretches(wrap):
     def scan(weights, state, x):
         rate, to_input, to_output = weights
         decay = jnp.exp(-jax.nn.softplus(x)[:, :, None] * jnp.exp(rate))
@@ -266,7 +267,7 @@ def test_a_selective_scan_runs_in_stretches():
         )
 
     def loss(weights, x):
-        return jnp.mean(scan(weights, jnp.zeros((16, 32)), x)[1] ** 2)
+        return jnp.mean(wrap(scan)(weights, jnp.zeros((16, 32)), x)[1] ** 2)
 
     def reference(weights, x):
         stretch = jax.checkpoint(lambda state, x: scan(weights, state, x))

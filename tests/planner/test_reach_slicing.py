@@ -155,6 +155,20 @@ def one_large_image():
     return loss, by_hand, kernels, normal(4, 1, 262, 70, 1), normal(5, 1, 256, 64, 1)
 
 
+def maximum_over_a_cloud():
+    def features(weights, x):
+        return jnp.tanh(jnp.tanh(x @ weights[0]) @ weights[1])
+
+    def loss(weights, x):
+        return jnp.sum(features(weights, x).max(0) ** 2)
+
+    def by_hand(weights, x):
+        return jnp.sum(in_slices(lambda x: features(weights, x).max(0), x).max(0) ** 2)
+
+    # Each point is there twice, in two blocks.
+    return loss, by_hand, (normal(0, 3, 32), normal(1, 32, 32)), jnp.tile(rows(2, 4096, 3), (2, 1))
+
+
 def softmax_over_edges():
     def messages(weights, nodes, senders, receivers):
         return jax.nn.gelu(jnp.concatenate([nodes[senders], nodes[receivers]], -1) @ weights[0])
@@ -182,7 +196,13 @@ def softmax_over_edges():
 
 
 CASES = [next_token, cholesky_for_each_example, experts, contrastive_both_ways]
-CASES += [scanned_towers_on_a_large_batch, nearest_both_ways, one_large_image, softmax_over_edges]
+CASES += [
+    scanned_towers_on_a_large_batch,
+    nearest_both_ways,
+    one_large_image,
+    maximum_over_a_cloud,
+    softmax_over_edges,
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)

@@ -37,7 +37,7 @@ class Flattener(Stretching):
         outputs: How many of its results are not gradients.
         released: Whether to build the graph of plan format 1.
         opens: Whether to look inside all control flow, and add the step's other forms.
-        replay: The same step with replayed scans, and the bytes that those no longer stack.
+        replay: The same step with its loops laid open, and the bytes that this bears on.
     """
 
     def __init__(
@@ -57,11 +57,12 @@ class Flattener(Stretching):
         if replay and self._opens_control_flow:
             other = self._step(replay[0], outputs, dict(zip(replay[0].invars, given, strict=True)))
             external |= self._external(other)
-            forms.append(Form("replayed scans", self._as_results(other, body), replay[1]))
+            forms.append(Form("opened loops", self._as_results(other, body), replay[1]))
         self._graph = dataclasses.replace(
             self._graph, step=body, inputs=tuple(inputs), cotangent=cotangent, external=external
         )
-        forms += self._in_stretches(body) if self._opens_control_flow else ()
+        for form in [Form("", body, 0), *forms] if self._opens_control_flow else ():
+            forms += self._in_stretches(form)
         self.graph = dataclasses.replace(self._graph, forms=tuple(forms))
 
     def _step(self, step: Jaxpr, outputs: int, env: dict[Any, int]) -> Body:

@@ -20,6 +20,7 @@ from jaxckpt._base.sources import is_users_barrier, source_line
 from jaxckpt._planner.frontend import equinox, released
 from jaxckpt._planner.frontend.expansions import expansion
 from jaxckpt._planner.frontend.indexing import batched_form, selected_form
+from jaxckpt._planner.frontend.maxima import blocked_form
 from jaxckpt._planner.frontend.offsets import shifted_form
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import (
@@ -159,8 +160,11 @@ class Inliner:
             return [self._constant(np.asarray(self._literals[ins[0]], aval.dtype), aval)]
         rewritten = batched_form(eqn, ins, self._producers, self._graph.values)
         if not rewritten and not self.released:
-            rewritten = selected_form(eqn, ins, self._graph.values) or shifted_form(
-                eqn, ins, self._producers, self._graph.values, self._literals
+            known = self._producers, self._graph.values
+            rewritten = (
+                selected_form(eqn, ins, self._graph.values)
+                or shifted_form(eqn, ins, *known, self._literals)
+                or blocked_form(eqn, ins, *known)
             )
         if self._opens_control_flow and (defined := equinox.definition(eqn)):
             rewritten = defined, ins

@@ -79,7 +79,7 @@ class Program:
 
     @functools.cached_property
     def _replay(self) -> tuple[Jaxpr, int] | None:
-        """The same step with replayed scans, and the bytes that those no longer stack."""
+        """The same step with its loops laid open, and the bytes that this bears on."""
         # What its rules close over may be tracers that are gone by now.
         found = replayed(self.forward) if self.forward and not self.hoisted else None
         if found is None:

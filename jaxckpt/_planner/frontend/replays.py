@@ -1,8 +1,11 @@
-"""A loss whose own derivative of a scan computes each step's residuals again.
+"""The loss with its loops laid open, where that has to be done before it is differentiated.
 
 Where a loss takes a derivative through a scan, as for forces, one scan stacks residuals for
 another. The step then holds those, and as many cotangents. Here the second scan gets the first's
-carries instead, and replays its step. That has to be done before the loss is differentiated.
+carries instead, and replays its step.
+
+Under a checkpoint, a loop's transpose reads a second copy of it, and the two can't be planned as
+one. Such checkpoints are taken away, as the graph does with all others.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +17,9 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxckpt._base.compat import inner_jaxprs, scan_arity
-from jaxckpt._base.jaxprs import contains, has_effects
+from jaxckpt._base.compat import scan_arity
+from jaxckpt._base.costs import equation_flops
+from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._planner.frontend.inline import callee
 
 
@@ -30,9 +34,11 @@ class _Stacked(NamedTuple):
 
 
 def replayed(loss: Jaxpr) -> tuple[Jaxpr, int] | None:
-    """The loss from (*inputs, *consts), and the most bytes that a scan now avoids; or None."""
-    directions = set(_directions(loss))
-    if not any((n, not reverse) in directions for n, reverse in directions):
+    """The loss from (*inputs, *consts), and the most bytes that a change bears on; or None."""
+    scans = (eqn.params for eqn in _equations(loss) if _is_scan(eqn))
+    directions = {(params["length"], params["reverse"]) for params in scans}
+    opposed = any((n, not reverse) in directions for n, reverse in directions)
+    if not opposed and not any(map(_hides_loop, _equations(loss))):
         return None
     saved, count = [0], len(loss.invars)
 
@@ -45,12 +51,23 @@ def replayed(loss: Jaxpr) -> tuple[Jaxpr, int] | None:
     return dce_jaxpr(closed.jaxpr, [True] * len(loss.outvars), instantiate=True)[0], max(saved)
 
 
-def _directions(jaxpr: Jaxpr) -> Iterator[tuple[int, bool]]:
-    for eqn in jaxpr.eqns:
-        if _is_scan(eqn):
-            yield eqn.params["length"], eqn.params["reverse"]
-        for inner in inner_jaxprs(eqn):
-            yield from _directions(inner)
+def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """The equations that `_run` can reach: through calls and scans, and not under custom rules."""
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield eqn
+        if _is_scan(eqn) or (eqn.primitive.name in ("jit", "remat2") and callee(eqn)):
+            yield from _equations(eqn.params["jaxpr"])
+
+
+def _has_loop(jaxpr: Any) -> bool:
+    return any(
+        _is_scan(eqn) or (eqn.primitive.name in ("cond", "shard_map") and equation_flops(eqn))
+        for eqn in _equations(jaxpr)
+    )
+
+
+def _hides_loop(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "remat2" and _has_loop(eqn.params["jaxpr"])
 
 
 def _is_scan(eqn: JaxprEqn) -> bool:
@@ -72,7 +89,11 @@ def _run(
         with source_info_util.user_context(info.traceback, name_stack=scope), eqn.ctx.manager:
             if _is_scan(eqn):
                 outs = _scan(eqn, ins, stacks, saved)
-            elif eqn.primitive.name == "jit" and (inner := callee(eqn)) and contains(eqn, _is_scan):
+            elif _hides_loop(eqn):
+                inner = callee(eqn)
+                saved.append(max(_size([v.aval for v in e.outvars]) for e in _equations(inner)))
+                outs = _run(getattr(inner, "jaxpr", inner), (), ins, stacks, saved)
+            elif eqn.primitive.name == "jit" and (inner := callee(eqn)) and _has_loop(inner):
                 outs = _run(inner.jaxpr, inner.consts, ins, stacks, saved)
             else:
                 outs = eqn.primitive.bind(*ins, **eqn.primitive.get_bind_params(eqn.params))
@@ -113,4 +134,4 @@ def _scan(eqn: JaxprEqn, ins: list[Any], stacks: list[_Stacked], saved: list[int
 
 
 def _size(arrays: Sequence[Any]) -> int:
-    return sum(x.size * x.dtype.itemsize for x in arrays)
+    return sum(x.size * x.dtype.itemsize for x in arrays if hasattr(x, "dtype"))

@@ -51,14 +51,15 @@ class _Outer:
 class Stretching(ControlFlow):
     """Adds the forms of a step in which scans run in stretches."""
 
-    def _in_stretches(self, step: Body) -> Iterator[Form]:
+    def _in_stretches(self, form: Form) -> Iterator[Form]:
         """One form with long stretches for each scan, and one for the least memory."""
         seen: list[list[Any]] = [[]]
         for name, least in ("stretches", False), ("short stretches", True):
             made: list[Any] = []
-            body = self._stretch_body(step, least, made)
+            body = self._stretch_body(form.step, least, made)
             if made not in seen:
                 seen.append(made)
+                name = f"{form.name} and {name}" if form.name else name
                 yield Form(name, body, max(stacked for stacked, *_ in made))
 
     def _stretch_body(self, body: Body, least: bool, made: list[Any]) -> Body:

@@ -94,7 +94,7 @@ class Chunker:
         self, nodes: list[int], keep: set[int], center: int, tried: set[int]
     ) -> list[Part] | None:
         """`nodes` with the region around a value that needs the least memory, or with passes."""
-        graph, region = self._graph, None
+        graph, region, values = self._graph, None, {center}
         for share in tuning.REGION_SHARES:
             floor = share * graph.values[center].elements
             values, core = connected(graph, nodes, center, floor)

@@ -19,7 +19,7 @@ from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import decisions, ops
 from jaxckpt._planner.ir.check import keeps_ties
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Step, Steps, reads
+from jaxckpt._planner.ir.schedule import Step, Steps, reads, writes
 from jaxckpt._planner.solve.axes import Axes, made_outside
 from jaxckpt._planner.solve.regions import Region, between, prove
 
@@ -30,12 +30,14 @@ Part = list[int] | Region
 def worth_streaming(
     graph: Graph, nodes: Iterable[int], large: Iterable[int], center: int
 ) -> frozenset[int]:
-    """The `large` values that are about as long as `center`, as a graph's nodes are not.
+    """The `large` values about as long or as large as `center`, as a graph's nodes are not.
 
     With them go the values on the way from one of them to a comparison with itself.
     """
     least = max(graph.values[center].shape, default=1) / 2
-    found = {v for v in large if max(graph.values[v].shape, default=0) > least}
+    most = tuning.STREAMED_SHARES[0] * graph.values[center].elements
+    types = ((v, graph.values[v]) for v in large)
+    found = {v for v, x in types if max(x.shape, default=0) > least or x.elements >= most}
     for tie in decisions.ties(graph, nodes):
         if not found.isdisjoint(tie.forks):
             found.update(v for n in tie.between for v in graph.nodes[n].outs)
@@ -133,9 +135,11 @@ class _Streams:
             self.makers = {n for n in self.makers if self._streamed & set(graph.nodes[n].outs)}
             return None
 
-        def merit(region: Region) -> tuple[int, int]:
+        def merit(region: Region) -> tuple[bool, int, int]:
+            whole = writes(graph, region.inside).difference(dict(region.chunk.axes))
             units = min(region.chunk.units, tuning.SLICE_LEVELS[-1])
-            return units, len(self.pending.intersection(region.inside))
+            done = len(self.pending.intersection(region.inside))
+            return self._streamed.isdisjoint(whole), units, done
 
         region = max(found, key=merit)
         self.pending.difference_update(region.before, region.inside)

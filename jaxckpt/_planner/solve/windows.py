@@ -98,7 +98,7 @@ def _with_windows(
     places = {key: place + start * rates[key] for key, place in places.items()}
     windows = {v: Window(rates[key], places[key], places[key]) for v, key in owners.items()}
     ring = units * chunk.cyclic
-    for n, slide in reversed(slides.items()):
+    for n, slide in reversed(list(slides.items())):
         node = graph.nodes[n]
         positions = tiles.positions_of(slide, node, windows, ring)
         for v, tap in _ends(node, slide, axes):

@@ -1,5 +1,6 @@
 """Scans whose steps read and write more than what is around them."""
 
+import jax
 from jax import lax
 from jax import numpy as jnp
 
@@ -44,7 +45,10 @@ def stacked_recurrences(x, other, w, key):
 
 
 def selective_scans_in_a_scan(x, other, w, key):
-    return lax.scan(lambda x, a: (selective_scan(x, other, {"a": a}, key), None), x, w["stack"])[0]
+    def layer(x, a):
+        return selective_scan(x, other, {"a": a}, key), None
+
+    return lax.scan(jax.checkpoint(layer), x, w["stack"])[0]
 
 
 @rounds_to(jnp.bfloat16)
