@@ -36,6 +36,7 @@ plugins:
 nav:
   - Quick start: index.md
   - Guides:
+      - The whole step: step.md
       - Budgets and plans: budgets.md
       - Slicing: slicing.md
       - Attention and fused kernels: attention.md

@@ -137,3 +137,12 @@ def test_the_host_has_a_limit_too():
     assert refusal.value.minimum == sum(np.asarray(x).nbytes for x in jax.tree.leaves(args[0]))
     plan = limited(memory="1GiB", host_memory=refusal.value.minimum).plan(*args)
     assert plan.host_memory == refusal.value.minimum
+
+
+def test_a_refusal_names_what_blocks_slicing():
+    def step(w, x):
+        return w - jaxckpt.grad(lambda w: jnp.tanh(jnp.sort(x * w)).sum())(w)
+
+    blocked = r"In the way of slicing:[\s\S]*sort at test_memory.py:\d+ mixes"
+    with pytest.raises(jaxckpt.BudgetError, match=blocked):
+        jaxckpt.jit(step, memory="1KiB").plan(1.0, jax.ShapeDtypeStruct((1 << 16,), "float32"))
