@@ -97,7 +97,7 @@ class Step:
         for i in nodes:
             leaves[i] = state[i] if i in state else nnx.State({})
         args, kwargs = tree.unflatten(leaves)
-        return nodes, args, kwargs | {_GRAPH: _Graph(graphdef, tree, tuple(nodes))}
+        return nodes, args, {**kwargs, _GRAPH: _Graph(graphdef, tree, tuple(nodes))}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs the step, and updates the modules. Their state stays where the plan wants it."""

@@ -71,7 +71,8 @@ class Frontier(Printable, Sequence[Plan]):
         return plot_frontier(plans, others, timed=timed, ax=ax)
 
     def _others(self) -> list[tuple[Alternative, float]]:
-        return list(itertools.zip_longest(self.alternatives, self.alternative_seconds, fillvalue=0))
+        seconds = itertools.chain(self.alternative_seconds, itertools.repeat(0.0))
+        return list(zip(self.alternatives, seconds, strict=False))
 
     def _tables(self) -> list[Table]:
         def figures(point: Plan | Alternative, seconds: float | None) -> tuple[Any, ...]:

@@ -79,7 +79,8 @@ def _stepper(
 
     @functools.wraps(loss)
     def step(*args: Any, **kwargs: Any) -> Any:
-        plain = parsed is None and deferral.value is None
+        defer = deferral.value
+        plain = parsed is None and defer is None
         if plain and has_diff_state(argnums):
             stock = sys.modules["flax.nnx"].value_and_grad
             return stock(loss, argnums=argnums, has_aux=has_aux)(*args, **kwargs)
@@ -92,7 +93,8 @@ def _stepper(
             if parsed:
                 function = _within(parsed, call, device, options)
             else:
-                function = deferral.value(call.program, options)
+                assert defer
+                function = defer(call.program, options)
             outputs, gradients = function(*call.inputs)
         except BaseException:
             call.capture.discard()

@@ -162,9 +162,10 @@ def _target(instruction: Instruction) -> str:
 
 def _workspace(instruction: Instruction) -> int:
     """The scratch memory that a library call has as its last result."""
-    library = len(instruction.arrays) > 1 and _target(instruction).startswith("__cu")
-    last = instruction.arrays[-1] if library else None
-    return last.size if last and last.dtype.endswith("int8") and len(last.shape) == 1 else 0
+    if len(instruction.arrays) < 2 or not _target(instruction).startswith("__cu"):
+        return 0
+    *_, last = instruction.arrays
+    return last.size if last.dtype.endswith("int8") and len(last.shape) == 1 else 0
 
 
 def _products(instruction: Instruction, operands: list[Array]) -> list[Product]:

@@ -71,7 +71,7 @@ def tangents_of(
     shapes: list[Any] = []
 
     def changes(operands: Any, one: Any) -> list[Any]:
-        results, found = both(*operands, one)
+        results, found = both(operands[0], operands[1], one)
         shapes.append(jax.eval_shape(lambda: results))
         return [x for x in jax.tree.leaves(found) if x.dtype != jax.dtypes.float0]
 

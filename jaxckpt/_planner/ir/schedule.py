@@ -5,6 +5,7 @@ directive in one place, which keeps JAX out of this folder.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -218,8 +219,9 @@ def with_residuals(graph: Graph, nodes: Iterable[int]) -> Steps:
         loop = graph.nodes[n].loop
         if loop is None or not graph.nodes[n].paired:
             return n
-        halves = ((with_residuals(graph, half) for half in body[:2]) for body in loop.bodies)
-        return ScanPass(n, tuple(Segment(loop.length, *each) for each in halves))
+        steps = functools.partial(with_residuals, graph)
+        segments = (Segment(loop.length, steps(b.forward), steps(b.backward)) for b in loop.bodies)
+        return ScanPass(n, tuple(segments))
 
     return tuple(map(step, nodes))
 

@@ -133,5 +133,6 @@ def _left_out(keys: Sequence[Hashable]) -> Iterator[tuple[int, int, int]]:
         stay = [i * (count - 1) // (tuning.REPEATS - 1) for i in range(tuning.REPEATS)]
         for before, after in itertools.pairwise(stay):
             for i in range((before + 1) * period, after * period):
-                yield start + i, *(start + twin * period + i % period for twin in (before, after))
+                twin = start + i % period
+                yield start + i, twin + before * period, twin + after * period
         start += count * period

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import numpy as jnp
 from jax.extend.core import Literal
 from jaxlib.version import __version__ as jaxlib_version
 
@@ -87,7 +88,7 @@ def _contents(jaxpr: Any, known: dict[int, str], *, ordered: bool = True) -> str
 
 
 def _array(x: Any) -> str:
-    if jax.dtypes.issubdtype(getattr(x, "dtype", np.float32), jax.dtypes.prng_key):
+    if jnp.issubdtype(getattr(x, "dtype", np.float32), jax.dtypes.prng_key):
         with jax.ensure_compile_time_eval():
             x = jax.random.key_data(x)
     return digest_bytes(np.asarray(x).tobytes())

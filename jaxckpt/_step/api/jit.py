@@ -9,6 +9,7 @@ from typing import Any, overload
 
 import jax
 from cachetools import LRUCache
+from jax.core import Tracer
 
 from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.api.gradients import deferral
@@ -243,7 +244,7 @@ def _moved(boundary: Boundary, setting: Setting) -> Boundary:
 
 
 def _check_outermost(call: Call) -> None:
-    if any(isinstance(x, jax.core.Tracer) for x in call.leaves):
+    if any(isinstance(x, Tracer) for x in call.leaves):
         raise TypeError(
             "A jaxckpt.jit step was called under another JAX transformation, where its memory "
             "can't be kept. Put jaxckpt.jit around the outermost function, or use step.eval_shape "

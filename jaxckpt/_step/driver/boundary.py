@@ -167,7 +167,7 @@ class Boundary:
         return {o for o, i in self.feeds.items() if i in hosted} | self.pinned[1]
 
     def in_shardings(self, hosted: Collection[int]) -> list[Any]:
-        shardings = (getattr(like, "sharding", None) for like in self.types)
+        shardings: list[Any] = [getattr(like, "sharding", None) for like in self.types]
         return [s.with_memory_kind(HOST) if i in hosted else s for i, s in enumerate(shardings)]
 
     def jitted(

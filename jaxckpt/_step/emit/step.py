@@ -57,7 +57,7 @@ def _start_transfers(
     starting = [(host, v) for v in needed if v in host]
     # XLA overwrites an argument in place only if all that read it come first.
     overwritten = list(unit.reuses.values()) if isinstance(unit, Pass) else []
-    overwritten += (w.base for w in unit.writes) if isinstance(unit, Loop) else ()
+    overwritten += unit.bases if isinstance(unit, Loop) else ()
     starting += [
         (card, v) for v in overwritten if v in card and v not in uses.born and flow.is_large(v)
     ]

@@ -41,8 +41,8 @@ def find_rows(flow: Flow, loop: Loop, known: dict[int, Any]) -> None:
         if not isinstance(unit, Node) or unit.op != op:
             return None
         part, starts = (unit.outs[0], 1) if op == "dynamic_slice" else (unit.ins[1], 2)
-        shapes = (flow.values[v].shape for v in (unit.ins[0], part))
-        return _rows(*shapes, [indices.get(v) for v in unit.ins[starts:]], loop.length)
+        whole, shape = (flow.values[v].shape for v in (unit.ins[0], part))
+        return _rows(whole, shape, [indices.get(v) for v in unit.ins[starts:]], loop.length)
 
     for unit in loop.body:
         if (taken := rows(unit, "dynamic_slice")) and unit.ins[0] not in inner:
@@ -153,6 +153,6 @@ def mark_fresh(flow: Flow) -> None:
 
 
 def _reads(loop: Loop, v: int | None) -> bool:
-    inside = (u for unit in loop.body for u in operands(unit))
+    inside = {u for unit in loop.body for u in operands(unit)}
     ends = (*loop.results, *(c.initial for c in loop.carries), *(r.stack for r in loop.reads))
     return v in ends or v in inside

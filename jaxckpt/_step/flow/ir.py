@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
+from jax import numpy as jnp
 from jax.core import ShapedArray
 
 from jaxckpt._planner.ir.graph import Carry, Node, Value
@@ -79,6 +80,11 @@ class Loop:
         return [*(c.leave for c in self.carries), *(w.row for w in self.writes)]
 
     @property
+    def bases(self) -> list[int]:
+        """The buffers whose rows are replaced."""
+        return [write.base for write in self.writes if write.base is not None]
+
+    @property
     def ins(self) -> tuple[int, ...]:
         own = {self.counter, *(c.enter for c in self.carries), *(r.row for r in self.reads)}
         own.update(v for unit in self.body for v in unit.outs)
@@ -87,7 +93,7 @@ class Loop:
             *(v for v in inside if v not in own),
             *(c.initial for c in self.carries),
             *(r.stack for r in self.reads),
-            *(w.base for w in self.writes if w.base is not None),
+            *self.bases,
             *(self.source.ins if self.source else ()),
         )
         return tuple(dict.fromkeys(found))
@@ -208,6 +214,6 @@ class Flow:
             self.size(v) >= max(self.large, 1)
             and bool(self.values[v].shape)
             and v not in self.constants
-            and not jax.dtypes.issubdtype(self.avals[v].dtype, jax.dtypes.extended)
+            and not jnp.issubdtype(self.avals[v].dtype, jax.dtypes.extended)
             and self.avals[v].memory_space == jax.memory.Space.Device
         )

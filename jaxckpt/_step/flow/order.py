@@ -96,7 +96,8 @@ class _Scheduler:
             if [loop for loop, _ in links] != loops or not links[0][1].fresh:
                 return
             rows = [write.rows for _, write in links]
-            aligned = axis == rows[0].axis and self._flow.values[v].shape[axis] == work.units
+            along = rows[0].axis
+            aligned = axis == along and self._flow.values[v].shape[along] == work.units
             if not aligned or (spans and [r[1:] for r in rows] != [r[1:] for r in spans]):
                 return
             spans = rows
@@ -131,7 +132,7 @@ def _overwritten(unit: Unit) -> Iterable[int]:
 def _only_rows(loop: Loop, v: int, rows: Rows) -> bool:
     """Whether each iteration of a loop reads no more of a value than `rows`."""
     whole = {u for unit in loop.body for u in operands(unit)}
-    whole.update(loop.results, (c.initial for c in loop.carries), (w.base for w in loop.writes))
+    whole.update(loop.results, (c.initial for c in loop.carries), loop.bases)
     return v not in whole and all(read.rows == rows for read in loop.reads if read.stack == v)
 
 

@@ -69,8 +69,9 @@ class Transfers:
         for v, needs in self._needs.items():
             for use in needs:
                 self.streams[use.position].update([v] if use.row is not None else [])
-        for i, loop in enumerate(flow.units):
-            for write in loop.writes if isinstance(loop, Loop) else ():
+        loops = ((i, unit) for i, unit in enumerate(flow.units) if isinstance(unit, Loop))
+        for i, loop in loops:
+            for write in loop.writes:
                 new = write.base is None or write.fresh
                 whole = write.rows.axis in flow.values[write.out].sharded
                 if (

@@ -94,7 +94,7 @@ class Uses:
         """The first and last position of each stretch for which a parked value is on the card."""
         least = tuning.NEAR * self.clock[-1]
         near = max(least, 2 * min(self.transfer(v), least))
-        found = [(self.born[v],) * 2] if born_whole else []
+        found = [(self.born[v], self.born[v])] if born_whole else []
         for position in (use.position for use in uses if use.row is None):
             if found and self.clock[position] - self.clock[found[-1][1] + 1] <= near:
                 found[-1] = found[-1][0], position

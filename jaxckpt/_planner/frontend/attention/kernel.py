@@ -63,7 +63,7 @@ class Kernel(NamedTuple):
             self.window and f"a window of {self.window}",
             self.masked and "a mask",
         )
-        return ", ".join(filter(None, words)) or "no mask"
+        return ", ".join(word for word in words if word) or "no mask"
 
     def attend(self, implementation: Implementation, q: Any, k: Any, v: Any, mask: Any) -> Any:
         """As `jax.nn.dot_product_attention`. The heads of `v` may have another size."""

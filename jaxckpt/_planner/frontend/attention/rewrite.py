@@ -28,7 +28,8 @@ class Fusion:
     """The attention of a program that one implementation can take over."""
 
     def __init__(self, program: Program, implementation: Implementation) -> None:
-        self._program, self._implementation = program, implementation
+        self._program = program
+        self._implementation: Implementation = implementation
         self._block = None if program.forward is None else terms_of(program.forward)
         sites, refused = find(self._block, recalled(program.readings)) if self._block else ([], [])
         obstacles = [(site, site.kernel.obstacle(implementation)) for site in sites]

@@ -149,7 +149,7 @@ def _site(op: Op, side: int, inputs: Inputs) -> Site | None:
 def _plain(view: View, later: tuple[Any, ...] = ()) -> tuple[View, tuple[Any, ...]]:
     """The view behind changes of layout and of float dtype, with those dtypes before `later`."""
     while True:
-        dtype = getattr(view.term.aval, "dtype", None)
+        dtype: Any = getattr(view.term.aval, "dtype", None)
         later = later if later and later[0] is dtype else (dtype, *later)
         cast = view.name == "convert_element_type" and view.ins[0].aval.dtype.name in _FLOATS
         if (cast and dtype.name in _FLOATS) or view.name in ("pvary", "sharding_constraint"):

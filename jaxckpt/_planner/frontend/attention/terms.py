@@ -123,7 +123,7 @@ def _callees(op: Op) -> list[tuple[Any, Sequence[Term]]]:
 
 def _without_tiles(eqn: JaxprEqn) -> Any:
     """For a call of `layers.attention`, a program that says what its tiles compute."""
-    avals = [var.aval for var in eqn.invars]
+    avals: list[Any] = [var.aval for var in eqn.invars]
     if (function := written_out(eqn.params["name"], avals)) is None:
         return None
     if any(aval.sharding.mesh.explicit_axes for aval in avals):
