@@ -14,14 +14,14 @@ from jaxckpt.models import FCN, BartConfig, DenseNet
 from tests.cli.running import run
 from tests.planner.checks import compiled_step, memory
 
-# Centring over the batch rules out micro-batches, so the least memory grows with it.
+# A running sum over the batch rules out slices of it, so the least memory grows with it.
 SOURCE = """
 import jax
 
 def loss(weights, x):
     for w in weights:
         x = jax.numpy.sin(x @ w)
-        x -= x.mean(0)
+        x = x.cumsum(0)
     return (x**2).mean()
 
 def make(batch):

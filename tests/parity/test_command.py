@@ -22,7 +22,8 @@ def absent():
 
 def test_list(capsys):
     assert main("--list", "--only", "model/", "plan/", "--skip", "gpt2", "--skip", "net") == 0
-    assert capsys.readouterr().out.split() == ["model/bart-decoder-layer", "model/fcn", "plan/mlp"]
+    models = [f"model/{name}" for name in ("bart-decoder-layer", "llama", "qwen3", "fcn")]
+    assert capsys.readouterr().out.split() == [*models, "plan/mlp"]
 
 
 @pytest.mark.parametrize(
