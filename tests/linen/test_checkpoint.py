@@ -13,7 +13,8 @@ from jaxckpt.linen import checkpoint
 from jaxckpt.linen._checkpoint import _PARENTS
 from tests.checkpoint.compare import assert_same, identity
 
-X = jnp.linspace(-1, 1, 12).reshape(3, 4)
+# Rows on one line would cancel in the norm, and leave gradients of rounding noise.
+X = jnp.sin(jnp.arange(12.0) ** 2).reshape(3, 4)
 RNGS = {"dropout": jax.random.key(1, impl="unsafe_rbg")}
 # The default initializer is slow to compile.
 Dense = functools.partial(nn.Dense, kernel_init=nn.initializers.uniform(1))
@@ -25,7 +26,9 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x, *, train, cache=None, activation="tanh"):
         # The norm would cancel a bias, whose gradient would then be rounding noise.
-        x = nn.BatchNorm(use_running_average=not train)(Dense(4, use_bias=False)(x))
+        # So would that of the fast variance, which subtracts two near squares.
+        x = Dense(4, use_bias=False)(x)
+        x = nn.BatchNorm(use_running_average=not train, use_fast_variance=False)(x)
         x = nn.Dropout(0.5, deterministic=not train)(getattr(jnp, activation)(x))
         steps = self.variable("cache", "steps", jnp.zeros, ())
         steps.value += 1

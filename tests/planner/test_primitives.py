@@ -9,7 +9,13 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.ops.unsliced import REASONS
 
 # These define primitives, and `import jax` doesn't load them.
-MODULES = ("jax.scipy.linalg", "jax.scipy.special", "jax.experimental.checkify", "jax.export")
+MODULES = (
+    "jax.experimental.pallas.tpu",
+    "jax.scipy.linalg",
+    "jax.scipy.special",
+    "jax.experimental.checkify",
+    "jax.export",
+)
 # The primitives of these packages appear only inside a kernel, or inside their own transformation.
 INNER = ("pallas", "sparse", "mosaic", "jet", "roofline")
 

@@ -16,11 +16,11 @@ def test_a_larger_budget_never_costs_more(seed):
     actual = [int(estimate * rng.uniform(0.7, 1.4)) for estimate in estimates]
     graph = types.SimpleNamespace(sizes=[], step=types.SimpleNamespace(gradients=()))
     search = Search(types.SimpleNamespace(graph=graph), types.SimpleNamespace(devices=1), "time")
-    search._shallow = None
+    search._shallow_ratio = lambda _: None
     search._lessons = types.SimpleNamespace(ratio=lambda *_: None, learn=lambda *_: None)
     search.baseline = Outcome(None, 1_500_000, 0.0)
     search._all = [Candidate(estimate, i, lambda i=i: i) for i, estimate in enumerate(estimates)]
-    search.measure = lambda i: Outcome(i, actual[i], i + 1.0)
+    search.placed = lambda i: Outcome(i, actual[i], i + 1.0)
 
     least = search.least().memory
     budgets = sorted([least, *(rng.randint(least, 1_600_000) for _ in range(200))])

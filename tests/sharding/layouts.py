@@ -78,7 +78,9 @@ def moved_shapes(compiled):
 
 
 def assert_moves_only_weights(compiled):
-    weights = {(WIDTH, HIDDEN), (HIDDEN, WIDTH)}
+    """Whole weights, or slices of their hidden units."""
+    units = [HIDDEN >> halvings for halvings in range(7)]
+    weights = {shape for n in units for shape in ((WIDTH, n), (n, WIDTH))}
     for shape in moved_shapes(compiled):
         assert shape[-2:] in weights and math.prod(shape[:-2]) <= LAYERS, shape
 

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 import warnings
 
 import jax
@@ -26,7 +27,7 @@ def test_plan_keeps_gradients_shardings_and_budget(layout, scanned):
     step = compiled_step(plan.apply(function), *args)
     result = step(*args)
 
-    assert any("slices" in action or "micro-batches" in action for action in plan.actions), plan
+    assert re.search("slices|micro-batches|tiles", "".join(plan.actions)), plan
     assert memory(step) == plan.memory <= 0.35 * memory(compiled_step(function, *args))
     assert_close(result, on_one_device())
     layouts.assert_sharded_alike(result[1], args[0])

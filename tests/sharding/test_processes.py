@@ -49,9 +49,13 @@ def test_two_processes_agree_with_each_other_and_with_one_device(tmp_path):
     module = ["-m", "tests.sharding.test_processes"]
     outputs = in_two_processes(lambda *who: [*module, *who, str(tmp_path)])
 
-    first, second = ((tmp_path / f"{index}.json").read_text() for index in range(2))
-    assert first == second
-    plan = json.loads(first)
+    plan, other = (json.loads((tmp_path / f"{index}.json").read_text()) for index in range(2))
+    # Each host corrects the times by its own speeds.
+    assert {key for key in plan if plan[key] != other[key]} <= {
+        "seconds",
+        "baseline_seconds",
+        "checksum",
+    }
     assert plan["budget"] == pytest.approx(2 << 20, rel=0.1)
     assert plan["memory"] <= plan["budget"] < plan["baseline_memory"]
 

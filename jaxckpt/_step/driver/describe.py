@@ -100,7 +100,7 @@ class Description:
 
     def obstacles(self) -> list[str]:
         """What keeps the step's parts from being sliced any further, one to a line."""
-        parts = zip(self._variants.parts.found, self._choice.schedules, strict=False)
+        parts = itertools.zip_longest(self._variants.parts.found, self._choice.schedules)
         lines = (obstacles(part.program.graph, schedule, least=True) for part, schedule in parts)
         return list(dict.fromkeys(itertools.chain.from_iterable(lines)))
 

@@ -87,6 +87,9 @@ _GROUPS: dict[Why, str] = {
     ("has no array operand to slice", _SMALLER): """
         axis_index dim_as_value dimension_size empty empty2 iota platform_index
     """,
+    ("is a kernel that is already compiled", _DECLARE): """
+        tpu_custom_call
+    """,
     ("calls functions of its own on each window", "Use a maximum, a minimum or a sum."): """
         select_and_scatter
     """,
