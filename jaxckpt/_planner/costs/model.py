@@ -23,6 +23,11 @@ class CostModel(Protocol):
         """Whether residuals wait on the host, and so cost `exposed` time instead of memory."""
         ...
 
+    @property
+    def noise(self) -> float:
+        """The share of a cost that is not worth any memory."""
+        ...
+
     def kernel(self, graph: Graph, node: Node, traffic: int, costly: int) -> float:
         """A node with all that is fused into it: `traffic` bytes, `costly` calls of exp or log."""
         ...
@@ -54,6 +59,7 @@ class Flops:
 
     fuses_reductions: bool = False
     offloaded: bool = False
+    noise: float = 0.0
 
     def kernel(self, graph: Graph, node: Node, traffic: int, costly: int) -> float:
         return node.flops + tuning.TRAFFIC_WEIGHT * (tuning.LAUNCH_BYTES + traffic)
@@ -96,6 +102,7 @@ class Roofline:
     sharded: frozenset[int] = frozenset()
     fuses_reductions: bool = False
     offloaded: bool = False
+    noise: float = tuning.WORTH_MEMORY
 
     def kernel(self, graph: Graph, node: Node, traffic: int, costly: int) -> float:
         speeds, share = self.speeds, 1 / self.devices

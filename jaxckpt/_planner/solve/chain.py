@@ -185,3 +185,17 @@ def undominated(options: Sequence[Option], *, slack: float = 0.0) -> list[int]:
         if not (table[kept] <= table[i] * [1 + slack, 1 + slack, 1 + slack, 1, 1]).all(1).any():
             kept.append(int(i))
     return kept
+
+
+def worth_their_memory(options: Sequence[Option], noise: float) -> list[int]:
+    """As `undominated`, less those that save only a share `noise` of a smaller one's cost.
+
+    A chain fills each stage up to the peak. Doing so for nothing would let an error in any stage's
+    estimate break the budget.
+    """
+    table = np.array(options, float)
+    kept: list[int] = []
+    for i in reversed(undominated(options)):
+        if not (table[kept] <= table[i] * [1, 1, 1, 1 + noise, 1 + noise]).all(1).any():
+            kept.append(i)
+    return kept[::-1]

@@ -31,7 +31,7 @@ from jaxckpt._planner.ir.schedule import (
 from jaxckpt._planner.solve import mincut
 from jaxckpt._planner.solve.barriers import barrier, with_barriers
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
-from jaxckpt._planner.solve.chain import Option, undominated
+from jaxckpt._planner.solve.chain import Option, worth_their_memory
 from jaxckpt._planner.solve.chunking import Chunker
 from jaxckpt._planner.solve.segments import Strategy, in_step, segmentations, spaced, useful
 from jaxckpt._planner.solve.settings import Candidate, Settings
@@ -85,7 +85,7 @@ class BlockSolver:
             for variant in self._with_loops(strategy)
         ]
         options = [self._price(strategy) for strategy in strategies]
-        best = undominated(options)
+        best = worth_their_memory(options, self.settings.costs.noise)
         run = self.run()
         run_usage = usage(self.graph, run, self.settings.costs, keep=self._outputs)
         return Menu([options[i] for i in best], [strategies[i] for i in best], run, run_usage)

@@ -216,16 +216,25 @@ class Search:
         # Micro-batches read the weights again and again, which pays only if those are few.
         several = 2 * fronts.gradients < room and fronts.any_batch[-1].memory < room
         for front in [fronts.offloaded, fronts.any_batch][: 1 + several]:
-            allowed, shares = 0.0 if lean else room, list(tuning.SMALLER_SCHEDULES)
+            allowed = 0.0 if lean else self._allowance(front, mode, room)
+            shares = list(tuning.SMALLER_SCHEDULES)
             for _ in range(tuning.MOST_LAYOUTS):
                 point = next((each for each in front if each.memory <= allowed), front[-1])
                 yield (found := placed(point))
-                excess = (
-                    self.variants.layout(point.schedules, mode).placer(True).least().memory - room
-                )
+                excess = self._least_of(point, mode) - room
                 if point is front[-1] or (excess <= 0 and not (shares and found[1].hosted)):
                     break
                 allowed = point.memory - excess if excess > 0 else point.memory * shares.pop(0)
+
+    def _least_of(self, point: Point, mode: str) -> int:
+        return self.variants.layout(point.schedules, mode).placer(True).least().memory
+
+    def _allowance(self, front: Sequence[Point], mode: str, room: float) -> float:
+        """The memory of the largest point that may fit, as a layout needs less than its point."""
+        point = next((each for each in front if each.memory <= room), front[-1])
+        roomy = point.memory + room - self._least_of(point, mode)
+        cheaper = (each for each in front if each.cost * (1 + tuning.WORTH_COMPILING) < point.cost)
+        return roomy if any(each.memory <= roomy for each in cheaper) else room
 
     def _placed(self, limit: int, host: float, *, lean: bool = False) -> Trial | None:
         """The fastest program with values on the host, or with `lean`, the one with fewest."""
