@@ -21,6 +21,8 @@ WORTH_HIDING = 0.05
 MOST_TRIALS = 4
 # A plan must promise this share less time to be worth a compile. Less is the model's own error.
 WORTH_COMPILING = 0.015
+# Once one schedule has been compiled, another must promise this share less time, or memory.
+WORTH_ANOTHER_SEARCH = 0.08
 # The compiler's figure is seldom under this share of an estimate of temporaries.
 OPTIMISM = 0.6
 # After a miss, the next plan aims this share of the budget lower still.

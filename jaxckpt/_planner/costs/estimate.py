@@ -29,6 +29,7 @@ class Buffer:
     dies: int
     stored: bool = False
     readers: int = 0
+    reduced: bool = False
 
 
 class Usage(NamedTuple):
@@ -110,6 +111,10 @@ def usage(
     cost += _kernels(graph, rows, costs)
     buffers = [b for b in buffers if b.stored and b.size and b.value not in graph.external]
     for buffer in buffers:
+        # XLA may fuse a reduction with the operand's other readers, which then can't overwrite it.
+        if buffer.reduced and buffer.dies + 1 < len(rows):
+            _, node, _, _, made = rows[buffer.dies + 1]
+            buffer.dies += bool(node and node.op in ops.ELEMENTWISE and made[0].stored)
         change[buffer.born] += buffer.size
         change[buffer.dies + 1] -= buffer.size
     return Usage(list(itertools.accumulate(change[:-1])), buffers, cost)
@@ -121,6 +126,8 @@ def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: Cos
         on_the_fly = costs.fuses_reductions and op in ops.REDUCTIONS
         for buffer in made if on_the_fly else (*read, *made):
             buffer.stored = True
+        for buffer in read:
+            buffer.reduced |= on_the_fly
         return time
     if op in ops.ALIASES and read:
         read[0].stored |= made[0].stored
@@ -128,6 +135,9 @@ def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: Cos
         made[0].stored = False
     for buffer in made:
         buffer.stored |= op in ops.COSTLY and buffer.readers > 1 and not costs.fuses_reductions
+    if any(buffer.reduced and not buffer.stored for buffer in made):
+        for buffer in read:
+            buffer.reduced = True
     # A stored result can take over the buffer of an operand that dies here.
     in_place = op in ops.ELEMENTWISE or op == "transpose"
     return max(time - in_place if b.stored else b.dies for b in made)

@@ -11,6 +11,7 @@ that they are reported for. So a budget of exactly that much is kept.
 import bisect
 import contextlib
 import functools
+import itertools
 import logging
 import math
 import sys
@@ -152,7 +153,7 @@ class Search:
         if self._may_gain(fitting(found)) and self._fronts.updates_early(limit - self._held):
             found.append(self._descend(self._fronts.whole_batch, ORDERED, limit))
         if self._parks and self._may_gain(fitting(found)):
-            found.append(self._placed(limit, host))
+            found.append(self._fastest_placed(limit, host))
         return (
             fitting(found)
             or fitting([self.leanest(limit)] if host < math.inf else [])
@@ -205,13 +206,6 @@ class Search:
 
     def _options(self, room: float, mode: str, *, lean: bool) -> Iterator[tuple[Choice, Placement]]:
         """Placements in `room`, for the few schedules that are most likely to be the best."""
-
-        def placed(point: Point) -> tuple[Choice, Placement]:
-            layout = self.variants.layout(point.schedules, mode)
-            ahead = not lean and layout.placer(True).least().memory <= room
-            found = layout.placer(ahead).within(room, lean=lean)
-            return Choice(point.schedules, mode, found.hosted, ahead), found
-
         fronts = self._fronts
         # Micro-batches read the weights again and again, which pays only if those are few.
         several = 2 * fronts.gradients < room and fronts.any_batch[-1].memory < room
@@ -220,14 +214,21 @@ class Search:
             shares = list(tuning.SMALLER_SCHEDULES)
             for _ in range(tuning.MOST_LAYOUTS):
                 point = next((each for each in front if each.memory <= allowed), front[-1])
-                yield (found := placed(point))
+                yield (found := self._option(point, mode, room, lean=lean))
                 excess = self._least_of(point, mode) - room
                 if point is front[-1] or (excess <= 0 and not (shares and found[1].hosted)):
                     break
                 allowed = point.memory - excess if excess > 0 else point.memory * shares.pop(0)
 
-    def _least_of(self, point: Point, mode: str) -> int:
-        return self.variants.layout(point.schedules, mode).placer(True).least().memory
+    def _option(
+        self, point: Point, mode: str, room: float, *, lean: bool = False
+    ) -> tuple[Choice, Placement]:
+        ahead = not lean and self._least_of(point, mode) <= room
+        found = self.variants.layout(point.schedules, mode).placer(ahead).within(room, lean=lean)
+        return Choice(point.schedules, mode, found.hosted, ahead), found
+
+    def _least_of(self, point: Point, mode: str, *, ahead: bool = True) -> int:
+        return self.variants.layout(point.schedules, mode).placer(ahead).least().memory
 
     def _allowance(self, front: Sequence[Point], mode: str, room: float) -> float:
         """The memory of the largest point that may fit, as a layout needs less than its point."""
@@ -236,9 +237,33 @@ class Search:
         cheaper = (each for each in front if each.cost * (1 + tuning.WORTH_COMPILING) < point.cost)
         return roomy if any(each.memory <= roomy for each in cheaper) else room
 
-    def _placed(self, limit: int, host: float, *, lean: bool = False) -> Trial | None:
+    def _mode(self, limit: int) -> str:
+        return TABLES if self._fronts.table >= tuning.TABLE_SHARE * limit else STREAMED
+
+    def _fastest_placed(self, limit: int, host: float) -> Trial | None:
+        """As `_placed`, and then with the schedules that another one's error may have hidden."""
+        best, mode = self._placed(limit, host), self._mode(limit)
+        tried = {choice.schedules for choice in self._trials if choice.mode == mode}
+        bar = self._fronts.cost(best.choice.schedules) if best else math.inf
+        hopeful = [
+            point
+            for point in self._fronts.offloaded[-tuning.MOST_LAYOUTS :]
+            if point.cost * (1 + tuning.WORTH_ANOTHER_SEARCH) < bar
+            and point.schedules not in tried
+            and self._least_of(point, mode, ahead=False) <= limit
+        ]
+        hopeful.sort(key=lambda point: self._least_of(point, mode, ahead=False))
+        for point in hopeful[: planner_tuning.MOST_FALLBACKS]:
+            found = self._placed(limit, host, only=point)
+            if found and (best is None or found.seconds < best.seconds):
+                return found
+        return best
+
+    def _placed(
+        self, limit: int, host: float, *, lean: bool = False, only: Point | None = None
+    ) -> Trial | None:
         """The fastest program with values on the host, or with `lean`, the one with fewest."""
-        mode = TABLES if self._fronts.table >= tuning.TABLE_SHARE * limit else STREAMED
+        mode = self._mode(limit)
         best, room, too_much, promised = None, float(limit), math.inf, math.inf
         estimates, tried = dict[Choice, Placement](), set[Choice]()
 
@@ -246,7 +271,9 @@ class Search:
             return found.host if lean else found.seconds
 
         def choose() -> Choice | None:
-            options = dict(self._options(room, mode, lean=lean))
+            options = dict(
+                [self._option(only, mode, room)] if only else self._options(room, mode, lean=lean)
+            )
             estimates.update(options)
             allowed = [c for c, found in options.items() if found.host * self.per_host <= host]
             fits = [choice for choice in allowed if options[choice].memory <= room]
@@ -295,8 +322,7 @@ class Search:
         """The program that needs least of the card, in `host` bytes of each host if any can."""
         if self._always:
             return self._least_of_all_parked()
-        found = self._trial(functools.partial(self._least_parked, host)) if self._parks else None
-        found = found if found and found.host <= host else None
+        found = self._least_parked(host) if self._parks else None
         if found and found.memory <= self._held:
             return found
         return _smallest(self._least_resident(), found)
@@ -313,19 +339,31 @@ class Search:
             choices.append(Choice(point.schedules, STREAMED, placer.estimate(set(groups)).hosted))
         return _smallest(self.measure(choices[0]), self._trial(lambda: choices[1]))
 
-    def _least_parked(self, host: float) -> Choice | None:
-        options = []
-        for point in (self._fronts.offloaded[-1], self._fronts.any_batch[-1]):
-            placer = self.variants.layout(point.schedules, TABLES).placer(False)
-            least = placer.least()
-            rooms = np.geomspace(max(least.memory, 1), least.memory + least.host + 1, tuning.ROOMS)
-            others = (placer.within(room, lean=True) for room in rooms[1:])
-            found = (each for each in (least, *others) if each.host * self.per_host <= host)
-            options += [(each.memory, point, each) for each in [next(found, None)] if each]
-        if not options:
-            return None
-        _, point, placement = min(options, key=lambda option: option[0])
-        return Choice(point.schedules, TABLES, placement.hosted)
+    def _least_parked(self, host: float) -> Trial | None:
+        """The least of a few schedules: XLA may store more of one that recomputes more."""
+        points = (*self._fronts.offloaded[-tuning.MOST_LAYOUTS :], self._fronts.any_batch[-1])
+        options: list[tuple[int, Choice]] = []
+        # A point that can't be laid out is dropped like one that can't be compiled.
+        for point in points:
+            self._trial(lambda point=point: options.extend(self._lean_enough(point, host)))
+        best = None
+        for memory, choice in sorted(options, key=lambda option: option[0]):
+            if best is None or memory * (1 + tuning.WORTH_ANOTHER_SEARCH) < best.memory:
+                found = self._trial(lambda choice=choice: choice)
+                if found and found.host <= host:
+                    best = _smallest(found, best)
+        return best
+
+    def _lean_enough(self, point: Point, host: float) -> list[tuple[int, Choice]]:
+        """A point's least placement in `host` bytes, with its estimate, if it has one."""
+        placer = self.variants.layout(point.schedules, TABLES).placer(False)
+        least = placer.least()
+        rooms = np.geomspace(max(least.memory, 1), least.memory + least.host + 1, tuning.ROOMS)
+        others = (placer.within(room, lean=True) for room in rooms[1:])
+        for each in itertools.chain([least], others):
+            if each.host * self.per_host <= host:
+                return [(each.memory, Choice(point.schedules, TABLES, each.hosted))]
+        return []
 
 
 def _smallest(first: Trial, other: Trial | None) -> Trial:
