@@ -30,6 +30,7 @@ class Buffer:
     stored: bool = False
     readers: int = 0
     reduced: bool = False
+    added: bool = False
 
 
 class Usage(NamedTuple):
@@ -81,11 +82,11 @@ def usage(
             step, node = opened(graph, step), None
         ins, outs = (node.ins, node.outs) if node else ends(graph, step)
         read = [current[v] for v in ins if v in current]
-        made = [Buffer(v, sizes[v], time, time) for v in outs]
+        made = [Buffer(v, sizes[v], time, time, added=v in graph.partial_sums) for v in outs]
         if node is None or node.op == "scatter-add":
             # These add to a running total in place, and a scatter needs no zeros to start from.
             for buffer in made:
-                buffer.size *= buffer.value not in graph.partial_sums
+                buffer.size *= not buffer.added
             read = [b for b in read if not (node and graph.values[b.value].zero)]
         if isinstance(step, ScanPass) and graph.nodes[step.node].op == LOOP_FORWARD:
             made[-1].size = residual_size(graph, step.node, step.segments, costs)
@@ -100,7 +101,10 @@ def usage(
     change, cost = [0] * (len(steps) + 2), 0.0
     for time in reversed(range(len(steps))):
         step, node, _, read, made = rows[time]
-        until = _fuse(node.op if node else "", time, read, made, costs)
+        until = _fuse(_op_of(graph, node), time, read, made, costs)
+        if node and costs.fuses_reductions and ops.rule(node.op).unit == "matmul":
+            # A card's matmul adds to a running total in place.
+            made[0].size *= not made[0].added or made[0].readers > 0
         for buffer in read:
             buffer.dies = max(buffer.dies, until)
             buffer.readers += 1
@@ -112,12 +116,20 @@ def usage(
     buffers = [b for b in buffers if b.stored and b.size and b.value not in graph.external]
     for buffer in buffers:
         # XLA may fuse a reduction with the operand's other readers, which then can't overwrite it.
-        if buffer.reduced and buffer.dies + 1 < len(rows):
+        # That happens on sequences so long that their residuals are offloaded, and seldom else.
+        if costs.offloaded and buffer.reduced and buffer.dies + 1 < len(rows):
             _, node, _, _, made = rows[buffer.dies + 1]
             buffer.dies += bool(node and node.op in ops.ELEMENTWISE and made[0].stored)
         change[buffer.born] += buffer.size
         change[buffer.dies + 1] -= buffer.size
     return Usage(list(itertools.accumulate(change[:-1])), buffers, cost)
+
+
+def _op_of(graph: Graph, node: Node | None) -> str:
+    """A matrix's transpose is folded into the matmul beside it, and so is as free as a reshape."""
+    if node and node.op == "transpose" and len(graph.values[node.outs[0]].shape) == 2:
+        return "reshape"
+    return node.op if node else ""
 
 
 def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: CostModel) -> int:
@@ -132,6 +144,7 @@ def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: Cos
     if op in ops.ALIASES and read:
         read[0].stored |= made[0].stored
         read[0].readers += made[0].readers - 1
+        read[0].added |= made[0].added
         made[0].stored = False
     for buffer in made:
         buffer.stored |= op in ops.COSTLY and buffer.readers > 1 and not costs.fuses_reductions
@@ -199,13 +212,19 @@ def _row_size(graph: Graph, node: int, segment: Segment, costs: CostModel) -> in
     return graph.remember(find, *key)
 
 
+def scratch_of(graph: Graph, node: Node, costs: CostModel) -> int:
+    """The bytes that a node needs inside. Only a CPU copies the operands of a product."""
+    rule = ops.rule(node.op)
+    copies = costs.fuses_reductions and node.op in ("dot_general", "conv_general_dilated")
+    return rule.scratch(ops.Site.of(node, graph.values)) if rule.scratch and not copies else 0
+
+
 def _work(graph: Graph, step: Step, costs: CostModel) -> Work:
     """A directive's own work, or a node's scratch memory."""
     match step:
         case int():
             node = graph.nodes[step]
-            scratch = ops.rule(node.op).scratch
-            return Work(scratch(ops.Site.of(node, graph.values)) if scratch else 0)
+            return Work(scratch_of(graph, node, costs))
         case ScanPass():
             forward = graph.nodes[step.node].op == LOOP_FORWARD
             return pass_work(graph, step.node, step.segments, forward, costs)
