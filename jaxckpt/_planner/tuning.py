@@ -35,6 +35,9 @@ SLICE_LEVELS = (4, 16, 64)
 # Slices for a loss's head that is differentiated in the same pass. It has no choices to multiply
 # them by, and each slice more adds up the gradient of the largest weight again.
 FUSED_LEVELS = (2, 4, 8, 16, 32, 64)
+# A head's time counts as up to this many times less than a layer's, of which there are many. FLOPs
+# say too little of a head that is smaller still.
+MOST_DILUTION = 8
 # Regions in one list of nodes. Each is a loop to compile, and a block has few large values.
 MOST_REGIONS = 4
 # No value of fewer bytes is worth a loop, whose counters and copies take about as much.

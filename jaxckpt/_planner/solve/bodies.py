@@ -62,7 +62,9 @@ class SolvedBody:
             key, nodes, values = _pattern(graph, block, derived, unique=tail)
             if key not in menus:
                 solver = BlockSolver(graph, block, derived, settings, chained=_chained)
-                menu = solver.menu(tail=tail and not nested, cotangent_known=cotangent_known)
+                last = tail and not nested
+                noise = settings.costs.noise * (_dilution(graph, body, block) if last else 1)
+                menu = solver.menu(tail=last, cotangent_known=cotangent_known, noise=noise)
                 menus[key] = menu, nodes, values
                 self._menus.append((menu, lambda steps: steps))
             else:
@@ -122,6 +124,12 @@ class SolvedBody:
         return Schedule(
             *(tuple(step for part in half for step in part) for half in (forward, backward[::-1]))
         )
+
+
+def _dilution(graph: Graph, body: Body, block: Block) -> float:
+    """How many times less the cost of a block that has no repeats matters to the whole body."""
+    whole, own = (sum(graph.nodes[n].flops for n in each.forward) for each in (body, block))
+    return min(max(whole / max(2 * own, 1), 1), tuning.MOST_DILUTION)
 
 
 def _chained(graph: Graph, body: Body, settings: Settings) -> list[Candidate]:

@@ -69,12 +69,13 @@ class BlockSolver:
         default_factory=dict
     )
 
-    def menu(self, *, tail: bool, cotangent_known: bool) -> Menu:
+    def menu(self, *, tail: bool, cotangent_known: bool, noise: float) -> Menu:
         """All the options worth having.
 
         Args:
             tail: Whether the block's backward nodes come straight after its forward ones.
             cotangent_known: Whether the loss's cotangent is known during the forward pass.
+            noise: The share of the block's cost that is not worth any memory.
         """
         strategies = [strategy for level in self.levels() for strategy in level]
         if tail:
@@ -85,7 +86,7 @@ class BlockSolver:
             for variant in self._with_loops(strategy)
         ]
         options = [self._price(strategy) for strategy in strategies]
-        best = worth_their_memory(options, self.settings.costs.noise)
+        best = worth_their_memory(options, noise)
         run = self.run()
         run_usage = usage(self.graph, run, self.settings.costs, keep=self._outputs)
         return Menu([options[i] for i in best], [strategies[i] for i in best], run, run_usage)
