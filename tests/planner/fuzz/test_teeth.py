@@ -31,4 +31,4 @@ def test_anything_with_one_varying_operand_taken_as_linear(monkeypatch):
         return node.op in ("gather", "pad", "convert_element_type", "div", "reduce_sum")
 
     monkeypatch.setattr(regions, "is_linear", hopeful)
-    assert_found("sums", 0)
+    assert_found("sums", 12)

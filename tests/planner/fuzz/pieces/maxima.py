@@ -52,6 +52,23 @@ def largest_of_all(x, w, tokens):
     return jnp.tanh(x @ w["up"] / 8).max((0, 1)).mean()
 
 
+def _points(x, w):
+    """Enough rows for a maximum over them to be sought in blocks. Each comes twice, so all tie."""
+    scales = jnp.tile(jnp.linspace(-1, 1, 16), 2)[:, None, None]
+    return (x[:, None] * scales).reshape(len(x), -1, WIDTH) @ w["up"]
+
+
+def maximum_over_many_points(x, w, tokens):
+    return jnp.sin(_points(x, w).max(1)).mean() + jnp.cos(_points(2 * x, w).min(1)).mean()
+
+
+def maximum_over_segments(x, w, tokens):
+    rows = _points(x, w).reshape(-1, 4 * WIDTH)
+    ids = jnp.tile(tokens % 5, 32).ravel()
+    tops = jax.ops.segment_max(rows, ids, 5)
+    return jnp.sin(jnp.where(jnp.isfinite(tops), tops, 0)).mean()
+
+
 LAYERS = [
     convolution,
     grouped_convolution,
@@ -61,4 +78,4 @@ LAYERS = [
     above_the_mean,
     winner_takes_all,
 ]
-HEADS = [pooled_variance, largest_of_all]
+HEADS = [pooled_variance, largest_of_all, maximum_over_many_points, maximum_over_segments]
