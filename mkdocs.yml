@@ -1,5 +1,5 @@
 site_name: jaxckpt
-site_description: Train JAX and Flax models in less memory, with the same gradients.
+site_description: Fit a JAX or Flax training step in the memory that you name, with the same results.
 
 theme:
   name: material

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_docs import BLOCK
+
 ROOT = Path(__file__).resolve().parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
@@ -47,7 +49,7 @@ def wheel_of(repository, folder):
 
 @pytest.mark.packaging
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_installed_command_trains(repository, source, tmp_path):
+def test_the_quick_start_and_the_command_run_once_installed(repository, source, tmp_path):
     site = tmp_path / "site"
     origin = wheel_of(repository, tmp_path) if source == "wheel" else f"git+{repository.as_uri()}"
     run(*PIP, "install", *OFFLINE, "--target", site, origin)
@@ -55,6 +57,8 @@ def test_the_installed_command_trains(repository, source, tmp_path):
 
     where = run(sys.executable, "-c", "import jaxckpt.models as m; print(m.__file__)", **away)
     assert Path(where.strip()).is_relative_to(site)
+    quick_start = "".join(BLOCK.findall((ROOT / "docs" / "index.md").read_text("utf-8")))
+    assert "planned step" in run(sys.executable, "-c", quick_start, **away)
     sizes = ["--layers=1", "--width=32", "--seq-len=32", "--steps=2", "--budget=100%"]
     assert "loss" in run(site / "bin" / "jaxckpt", "train", *sizes, **away)
 
