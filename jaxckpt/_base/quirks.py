@@ -28,6 +28,8 @@ class Quirks:
             others to compile the same program.
         assigns_buffers_before_llvm: Unoptimized machine code gives the same memory, sooner.
         pool_grows: The allocator can take more than its first 75% of the card, by default.
+        shard_map_gathers: A `shard_map` over some mesh axes gathers its operands over the other
+            explicit ones.
     """
 
     barriers_hold: bool
@@ -42,6 +44,7 @@ class Quirks:
     shards_autotuning: bool
     assigns_buffers_before_llvm: bool
     pool_grows: bool
+    shard_map_gathers: bool
 
 
 def quirks_of(platform: str | None = None) -> Quirks:
@@ -67,4 +70,5 @@ def _quirks(platform: str, version: tuple[int, ...]) -> Quirks:
         shards_autotuning=gpu,
         assigns_buffers_before_llvm=cpu,
         pool_grows=gpu and version >= (0, 12, 1),
+        shard_map_gathers=version < (0, 12, 1),
     )

@@ -104,7 +104,8 @@ def test_smollm2_gives_the_logits_of_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = "Recomputing an activation costs time, and keeping it costs memory."
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # Its own float32 logits are up to 1e-4 from these, by an amount that depends on the processor.
+    peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
     found = logits(*Llama.from_pretrained(name, revision="main"), tokens.numpy())
     np.testing.assert_allclose(found, peer(tokens).logits.detach(), rtol=0, atol=1e-4)
 

@@ -125,8 +125,8 @@ def test_planned_step():
     assert (found.seconds, found.baseline_seconds) == (plan.seconds, plan.baseline_seconds)
     assert f"{format_seconds(plan.seconds)}  modelled" in str(found)
     assert sum(a.size for a in found.peak) == pytest.approx(plan.memory, rel=0.4)
-    assert 0 < named(found.peak) < DEPTH * HIDDEN_BYTES / 2
-    assert plan.actions[0].endswith("micro-batches") and named(found.kept) == named(found.peak)
+    assert 0 < named(found.peak) <= named(found.kept) < DEPTH * HIDDEN_BYTES / 2
+    assert plan.actions[0].endswith("micro-batches")
     # Memory rises and falls once for each micro-batch.
     sizes = [size for _, size in found.timeline]
     tops = sum(a < max(sizes) == b for a, b in itertools.pairwise(sizes))

@@ -9,6 +9,7 @@ from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._base.quirks import quirks_of
 from tests.step import steps
 from tests.step.steps import DONATE, OPTIMIZERS
 
@@ -58,7 +59,9 @@ def test_it_reaches_accumulation_with_a_checkpoint_for_each_block(scanned):
 def test_the_whole_gradient_never_exists_if_layers_update_alone():
     params, batch = steps.decoder(scanned=True, layers=24, width=64, hidden=128, batch=1)
     args, size = steps.arguments(SGD, params, batch), sum(x.nbytes for x in jax.tree.leaves(params))
-    plan = kept(steps.training(SGD), args, int(1.4 * size))
+    # Where barriers don't hold, XLA copies one of the two stacks that are updated in place.
+    copied = 0 if quirks_of().barriers_hold else params["layers"]["up"].nbytes
+    plan = kept(steps.training(SGD), args, int(1.4 * size) + copied)
     assert plan.baseline_memory > 1.9 * size
     assert "updates each layer's state inside the backward pass" in plan.actions
 

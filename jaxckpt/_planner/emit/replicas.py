@@ -23,9 +23,12 @@ def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Ru
     axes = dict(replicas.axes)
     operands = {v: env[v] for v in reads if v in axes or v not in graph.literals}
     mesh, names = _mesh_of(replicas, operands.values())
-    if not names:
-        return run_chunk(graph, chunk, env, start, machine)
     manual = {*names, *(name for name, size in mesh.shape.items() if size == 1)}
+    others = (_without(jax.typeof(x).sharding.spec, manual) for x in operands.values())
+    # That would give each device whole weights, which is worse than reducing for each slice.
+    gathers = (machine.quirks.shard_map_gathers or mesh.auto_axes) and any(map(any, others))
+    if not names or gathers:
+        return run_chunk(graph, chunk, env, start, machine)
     parts, (local, inner) = unreduced(graph, chunk), on_one_device(graph, chunk)
 
     def on_each(shards: Env) -> Env:
