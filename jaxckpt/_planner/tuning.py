@@ -86,6 +86,9 @@ FEW_PARTS, LARGE_SUM = 8, 1 << 20
 
 # A loop may change strategy at each eighth of its steps. Finer mixes gain under 2% of its cost.
 MIXES = 8
+# These shares of a loop may run in groups of so many steps, which frees three quarters of their
+# carries. Groups throughout would add a whole forward pass, however little is missing.
+GROUPED_SHARES, FEW_STEPS = (1 / 16, 1 / 4, 1 / 2), 4
 # Each level of nesting doubles the copies of the body that are compiled. This many nodes in all
 # compile in seconds.
 MOST_LOOP_NODES, MOST_LEVELS = 2400, 4

@@ -60,12 +60,12 @@ _CARD_PROBES = (
     _Probe(lambda x: x @ x, (64, 64), jnp.bfloat16, 256, delays=("launch", "trip")),
 )
 _CPU_PROBES = (
-    _Probe(lambda x: x @ x, (512, 512), jnp.float32, 2, _ARITHMETIC, seconds=2.4e-3),
-    _Probe(_centred, (8192, 500), jnp.float32, 1, ("bandwidth",), seconds=3e-3),
-    _Probe(jnp.tanh, (1 << 16,), jnp.float32, 64, ("costly", "cache_bandwidth"), _STARTS, 1.2e-3),
+    _Probe(lambda x: x @ x, (512, 512), jnp.float32, 2, _ARITHMETIC, seconds=3.05e-3),
+    _Probe(_centred, (8192, 500), jnp.float32, 1, ("bandwidth",), seconds=1.7e-3),
+    _Probe(jnp.tanh, (1 << 16,), jnp.float32, 64, ("costly", "cache_bandwidth"), _STARTS, 1.73e-3),
 )
 # What `_paging` gave on that machine. A step takes less, as its threads share the work.
-_PAGING = 0.45e-9
+_PAGING = 0.59e-9
 
 
 def _speedup(probe: _Probe, device: Any, reference: Speeds) -> float:

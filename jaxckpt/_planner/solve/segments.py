@@ -5,6 +5,7 @@ save only their first carry, up to a few levels deep. With l levels, n steps hol
 (l + 1) n^(1 / (l + 1)) carries, for l more forward passes. The segments of each cover the loop.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -58,6 +59,13 @@ def segmentations(
             yield Segment(count, *small[:2]), Segment(length - count, *large[:2])
     if plain is None:
         return
+
+    # Just under the memory of a carry for each step, only the first few steps run in groups.
+    for share in tuning.GROUPED_SHARES if not (nests or nested) else ():
+        if groups := int(length * share) // tuning.FEW_STEPS:
+            grouped = _nested(tuning.FEW_STEPS + 1, [tuning.FEW_STEPS], bodies[-1], plain)[0]
+            rest = Segment(length - groups * tuning.FEW_STEPS, *bodies[-1][:2])
+            yield dataclasses.replace(grouped, count=groups), rest
 
     depth = min(tuning.MOST_LEVELS, int(math.log2(max(2, tuning.MOST_LOOP_NODES / body_nodes))))
     strides: set[tuple[int, ...]] = set()
