@@ -105,7 +105,8 @@ def test_a_plan_with_aux_and_keywords_has_the_compilers_figure():
     assert memory(jax.jit(step).lower(WEIGHTS, batch, scale=X[0, 0]).compile()) == plan.memory
     # NumPy does the slicing here, and the scale is a literal: the same function, traced otherwise.
     expected = jax.value_and_grad(function, has_aux=True)(WEIGHTS, batch, scale=2.0)
-    assert_close(step(WEIGHTS, batch, scale=2.0), expected)
+    with pytest.warns(UserWarning, match="traces differently"):
+        assert_close(step(WEIGHTS, batch, scale=2.0), expected)
 
 
 def test_closures_and_rules_are_never_stale():

@@ -116,8 +116,12 @@ def useful(
         residuals, cost = residual_size(graph, node, segments, costs), there.cost + back.cost
         peaks = residuals + there.scratch, residuals + back.scratch
         options.append(Option(residuals, *peaks, cost, cost))
-    best = undominated(options, slack=tuning.FRONT_TOLERANCE)
-    return [found[i] for i in sorted(best, key=lambda i: (-options[i].backward, -options[i].held))]
+    best = set(undominated(options, slack=tuning.FRONT_TOLERANCE))
+    # One strategy throughout is what users write by hand, and budgets are often exactly its memory.
+    best |= {i for i in undominated(options) if len(found[i]) == 1 and not found[i][0].inner}
+    return [
+        found[i] for i in sorted(best, key=lambda i: (-options[i].backward, -options[i].held, i))
+    ]
 
 
 def in_step(lists: Sequence[Sequence[T]], most: float = math.inf) -> list[tuple[T, ...]]:
