@@ -16,6 +16,8 @@ class Quirks:
             all step long unless it is in a computation of its own.
         hoists_broadcasts: The broadcast of a small argument may be stored from the very start.
         slow_convolutions_in_loops: Inside a loop or a branch, only one layout has a fast kernel.
+        slow_fused_transposes: A matmul's left operand is transposed by a kernel of its own. Fused
+            with that operand's arithmetic, it reads every input out of order, several times slower.
         widens_matmuls: Every matmul of half-precision operands can give a float32 result.
         miscompiles_scatter_sums: A sharded scatter-add, such as an embedding's gradient, comes out
             wrong if a loop adds it up and XLA moves its all-reduce out of that loop.
@@ -36,6 +38,7 @@ class Quirks:
     hoists_pooling_indices: bool
     hoists_broadcasts: bool
     slow_convolutions_in_loops: bool
+    slow_fused_transposes: bool
     widens_matmuls: bool
     miscompiles_scatter_sums: bool
     temporaries_omit_buffers: bool
@@ -61,6 +64,7 @@ def _quirks(platform: str, version: tuple[int, ...]) -> Quirks:
         hoists_pooling_indices=not tpu,
         hoists_broadcasts=cpu,
         slow_convolutions_in_loops=cpu,
+        slow_fused_transposes=cpu,
         widens_matmuls=not cpu,
         # Seen with libtpu 0.0.48. No release is known to be free of it.
         miscompiles_scatter_sums=tpu,

@@ -1,6 +1,7 @@
 """`value_and_grad`, `grad` and `Plan.apply` as drop-in replacements."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jax import numpy as jnp
 from jax.experimental import io_callback
 
 import jaxckpt
+from jaxckpt._base.quirks import quirks_of
 from tests.planner.checks import assert_close, compiled_step, memory, normal
 
 WEIGHTS = [normal(i, 16, 16) for i in range(4)]
@@ -247,3 +249,18 @@ def test_a_loss_is_not_taken_for_its_checkpointed_twin():
     plan = jaxckpt.plan(deep, WEIGHTS, X, budget=budget)
     assert plan.baseline_memory == memory(compiled_step(deep, WEIGHTS, X)) > budget
     assert memory(compiled_step(plan.apply(deep), WEIGHTS, X)) <= budget
+
+
+def test_a_cotangent_is_transposed_apart_from_its_arithmetic_only_if_it_is_stored_anyway():
+    def barriers(function, *weights):
+        plan = jaxckpt.plan(function, weights, x, budget="50%")
+        gradient = jax.grad(plan.apply(function))
+        assert_close(gradient(weights, x), jax.grad(function)(weights, x))
+        text = jax.jit(gradient).lower(weights, x).as_text()
+        return len(re.findall(r"optimization_barrier %\w+ : tensor<\d+x96xf32>\n", text))
+
+    x, first, second = normal(0, 512, 8), normal(1, 8, 8), normal(2, 8, 96)
+    assert barriers(lambda w, x: jnp.tanh(x @ w[0]).mean(), second) == 0
+    quirks = quirks_of()
+    found = barriers(lambda w, x: jnp.tanh(jnp.sin(x @ w[0]) @ w[1]).mean(), first, second)
+    assert bool(found) == (quirks.slow_fused_transposes and quirks.barriers_hold)

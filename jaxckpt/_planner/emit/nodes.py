@@ -1,5 +1,6 @@
 """Applying one node's primitive."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -67,6 +68,8 @@ def _results(
         apply = functools.partial(buffers.isolated, apply)
     if node.op == "conv_general_dilated" and looped and quirks.slow_convolutions_in_loops:
         apply = functools.partial(convolve, params=node.params)
+    if quirks.slow_fused_transposes and quirks.barriers_hold and _transposes_shared(graph, node):
+        operands = [lax.optimization_barrier(operands[0]), operands[1]]
     if node.op.startswith("dot_product_attention"):
         apply = lowerable(graph, node, apply)
     if graph.wide.isdisjoint(node.ins + node.outs):
@@ -78,6 +81,23 @@ def _results(
         # XLA then can't scatter straight into a running total, the form that it gets wrong.
         outs = lax.optimization_barrier(outs)
     return outs if node.eqn.primitive.multiple_results else [outs]
+
+
+def _transposes_shared(graph: Graph, node: Node) -> bool:
+    """Whether a matmul transposes a left operand that is stored anyway, for another matmul.
+
+    A weight's gradient does so with the cotangent that also gives its input's.
+    """
+    if node.op != "dot_general":
+        return False
+    (summed, _), _ = node.params["dimension_numbers"]
+    if not summed or min(summed) == len(graph.values[node.ins[0]].shape) - len(summed):
+        return False
+
+    def readers() -> collections.Counter[int]:
+        return collections.Counter(v for n in graph.nodes if n.op == "dot_general" for v in n.ins)
+
+    return graph.remember(readers, "matmul operands")[node.ins[0]] > 1
 
 
 def _primitive(node: Node, **changes: Any) -> Callable[..., Any]:
