@@ -66,7 +66,15 @@ class Inliner:
         self._invariants: Scope | None = None
         self._cases: dict[tuple[int, int], tuple[int, ...]] = {}
         self._graph = Graph(
-            [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, locate=_locate
+            [],
+            [],
+            Body((), (), (), ()),
+            (),
+            0,
+            self.avals,
+            self._literals,
+            locate=_locate,
+            released=released,
         )
 
     def _value(self, aval: Any, *, zero: bool = False) -> int:
