@@ -216,3 +216,19 @@ def test_only_a_pick_among_elements_ties_a_comparison_to_them(layer, tied):
     product = next(node.outs[0] for node in graph.nodes if node.flops)
     found = ties(graph, graph.step.forward)
     assert any(product in tie.forks and len(tie.between) > 1 for tie in found) == tied
+
+
+def test_a_large_batch_of_long_runs_is_cut_into_single_examples():
+    def loss(w, x):
+        return jnp.mean(lax.scan(lambda x, _: (jnp.tanh(x @ w) @ w.T, None), x, length=4)[0] ** 2)
+
+    def by_hand(w, x):
+        def add(total, row):
+            return total + jax.grad(loss)(w, row), None
+
+        return lax.scan(add, jnp.zeros_like(w), x[:, None])[0] / len(x)
+
+    args = normal(0, 2, 32), normal(1, 512, 16, 2)
+    plan = jaxckpt.plan(loss, *args, budget="min")
+    assert plan.memory <= memory(jax.jit(by_hand).lower(*args).compile())
+    assert_close(compiled_step(plan.apply(loss), *args)(*args), compiled_step(loss, *args)(*args))

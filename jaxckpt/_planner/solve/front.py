@@ -17,7 +17,7 @@ from jaxckpt._planner.solve.bodies import solved
 from jaxckpt._planner.solve.chain import pareto
 from jaxckpt._planner.solve.coupled import in_passes, in_tiles
 from jaxckpt._planner.solve.microbatches import Microbatches, one_pass, separable
-from jaxckpt._planner.solve.regions import Region
+from jaxckpt._planner.solve.regions import Region, slice_size
 from jaxckpt._planner.solve.settings import Candidate, Settings
 from jaxckpt._planner.solve.twopass import two_passes
 
@@ -90,8 +90,14 @@ def _sized(
     poor = _overhead(graph, scheme) > tuning.WELL_DIVIDED * quick[scheme.sizes[0]][0].memory
     if whole and (poor or _leaves_large_values(graph, scheme.region)):
         chosen.append(0)
-    thorough = (solve(size, settings) for size in dict.fromkeys(chosen))
-    return [candidate for found in (*quick.values(), *thorough) for candidate in found]
+    thorough = {size: solve(size, settings) for size in dict.fromkeys(chosen)}
+    size, units = scheme.sizes[-1], scheme.region.chunk.units
+    while whole and units > tuning.LARGE_BATCH and size > 1:
+        if _overhead(graph, scheme) > tuning.WELL_DIVIDED * min(c.memory for c in thorough[size]):
+            break
+        size = slice_size(units, tuning.FINER * units / size)
+        thorough[size] = solve(size, settings)
+    return [candidate for found in (*quick.values(), *thorough.values()) for candidate in found]
 
 
 def _scheme(graph: Graph, settings: Settings) -> Microbatches | None:
