@@ -138,9 +138,9 @@ WORTH_SOLVING = 0.02
 MOST_SOLVED_SIZES = 4
 # If what stays whole is under this share of the largest micro-batches' memory, they divide it well.
 WELL_DIVIDED = 1 / 8
-# A batch larger than this is cut finer still, by this factor at a time, for as long as the slices
-# outweigh what stays whole. Such plans are slow, so few are solved.
-LARGE_BATCH, FINER = 64, 8
+# A batch larger than this is cut finer still, by this factor at a time, for as long as that halves
+# the memory. Such plans are slow, so few are solved.
+LARGE_BATCH, FINER, WORTH_FINER = 64, 8, 2
 # The shares of the forward FLOPs, at its end, that may belong to a loss that couples examples.
 LOSS_TAILS = (0, 0.02, 0.1)
 # Candidates this close in memory are one. It is below the error of the estimates.

@@ -218,9 +218,11 @@ def test_only_a_pick_among_elements_ties_a_comparison_to_them(layer, tied):
     assert any(product in tie.forks and len(tie.between) > 1 for tie in found) == tied
 
 
-def test_a_large_batch_of_long_runs_is_cut_into_single_examples():
+@pytest.mark.parametrize(("weight", "batch"), [((2, 32), (512, 16, 2)), ((96, 192), (256, 96))])
+def test_a_large_batch_of_long_runs_is_cut_into_single_examples(weight, batch):
     def loss(w, x):
-        return jnp.mean(lax.scan(lambda x, _: (jnp.tanh(x @ w) @ w.T, None), x, length=4)[0] ** 2)
+        step = jax.checkpoint(lambda x, _: (jnp.tanh(x @ w) @ w.T / 100, None))
+        return jnp.mean(lax.scan(step, x, length=4)[0] ** 2)
 
     def by_hand(w, x):
         def add(total, row):
@@ -228,7 +230,8 @@ def test_a_large_batch_of_long_runs_is_cut_into_single_examples():
 
         return lax.scan(add, jnp.zeros_like(w), x[:, None])[0] / len(x)
 
-    args = normal(0, 2, 32), normal(1, 512, 16, 2)
+    args = normal(0, *weight), normal(1, *batch)
     plan = jaxckpt.plan(loss, *args, budget="min")
-    assert plan.memory <= memory(jax.jit(by_hand).lower(*args).compile())
+    counters = 2048  # Loop counters and padding, which differ between any two programs.
+    assert plan.memory <= memory(jax.jit(by_hand).lower(*args).compile()) + counters
     assert_close(compiled_step(plan.apply(loss), *args)(*args), compiled_step(loss, *args)(*args))

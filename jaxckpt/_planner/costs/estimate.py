@@ -126,10 +126,16 @@ def usage(
 
 
 def _op_of(graph: Graph, node: Node | None) -> str:
-    """A matrix's transpose is folded into the matmul beside it, and so is as free as a reshape."""
-    if node and node.op == "transpose" and len(graph.values[node.outs[0]].shape) == 2:
+    """The operation that a node fuses as, once XLA has simplified it."""
+    if node is None:
+        return ""
+    # A matrix's transpose is folded into the matmul beside it.
+    if node.op == "transpose" and len(graph.values[node.outs[0]].shape) == 2:
         return "reshape"
-    return node.op if node else ""
+    # An outer product, such as one example's part of a weight's gradient, sums nothing.
+    if node.op == "dot_general" and node.flops <= 2 * graph.values[node.outs[0]].elements:
+        return "mul"
+    return node.op
 
 
 def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: CostModel) -> int:

@@ -93,10 +93,10 @@ def _sized(
     thorough = {size: solve(size, settings) for size in dict.fromkeys(chosen)}
     size, units = scheme.sizes[-1], scheme.region.chunk.units
     while whole and units > tuning.LARGE_BATCH and size > 1:
-        if _overhead(graph, scheme) > tuning.WELL_DIVIDED * min(c.memory for c in thorough[size]):
-            break
-        size = slice_size(units, tuning.FINER * units / size)
+        coarser, size = thorough[size], slice_size(units, tuning.FINER * units / size)
         thorough[size] = solve(size, settings)
+        if thorough[size][-1].memory * tuning.WORTH_FINER > coarser[-1].memory:
+            break
     return [candidate for found in (*quick.values(), *thorough.values()) for candidate in found]
 
 
