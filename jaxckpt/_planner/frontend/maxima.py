@@ -4,6 +4,10 @@ The derivative of a maximum looks for the elements that equal it, and so must se
 it came from. Over a long axis that would keep the array whole. The same elements are those that
 equal the maximum of their own block, in the blocks whose maximum is the greatest. The first test
 stays inside a slice, and the second is on a small array.
+
+The derivative also divides by how many elements it found, and a block that is computed again may
+have more or fewer equal ones. So what a block finds is scaled to the number that it first found.
+Segments are not scaled, so their search and its count are kept or recomputed together.
 """
 
 import functools
@@ -24,8 +28,14 @@ from jaxckpt._planner.ir.graph import Node, Value
 def blocked_form(
     eqn: JaxprEqn, ins: Sequence[int], producers: Mapping[int, Node], values: Sequence[Value]
 ) -> Form | None:
-    """The same comparison in blocks, with the operands that it needs."""
-    view = producers.get(ins[1]) if eqn.primitive.name == "eq" else None
+    """The same comparison in blocks, or its result as numbers, with the operands that it needs."""
+    dtype, search = eqn.params.get("new_dtype"), producers.get(ins[0]) if ins else None
+    numbers = eqn.primitive.name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating)
+    if numbers and search and search.op == "eq":
+        ins = search.ins
+    elif eqn.primitive.name != "eq":
+        return None
+    view = producers.get(ins[1])
     found = producers.get(view.ins[0]) if view and view.ins else None
     if view is None or found is None:
         return None
@@ -33,16 +43,16 @@ def blocked_form(
     if x.sharded or not x.is_float or x.size < tuning.SMALLEST_SLICED:
         return None
     if view.op == "reshape" and found.op in ("reduce_max", "reduce_min") and found.ins == (ins[0],):
-        return _over_axes(found, ins, values)
-    if view.op == "gather" and found.op in ("scatter-max", "scatter-min"):
+        return _over_axes(found, ins, values, dtype) if numbers else None
+    if not numbers and view.op == "gather" and found.op in ("scatter-max", "scatter-min"):
         return (
             _over_segments(found, view, values) if found.ins[1:] == (view.ins[1], ins[0]) else None
         )
     return None
 
 
-def _over_axes(found: Node, ins: Sequence[int], values: Sequence[Value]) -> Form | None:
-    """`x == x.max(axes, keepdims=True)`, if those axes have most of the elements."""
+def _over_axes(found: Node, ins: Sequence[int], values: Sequence[Value], dtype: Any) -> Form | None:
+    """`x == x.max(axes, keepdims=True)` as `dtype`, if those axes have most of the elements."""
     x, axes = values[ins[0]], tuple(found.params["axes"])
     kept = tuple(1 if d in axes else extent for d, extent in enumerate(x.shape))
     if values[ins[1]].shape != kept:
@@ -64,7 +74,12 @@ def _over_axes(found: Node, ins: Sequence[int], values: Sequence[Value]) -> Form
         # The two are written differently so as not to be merged: one is kept, and one recomputed.
         own, tops = blocks.max(within, keepdims=True), -(-blocks).min(within, keepdims=True)
         best = tops == tops.max(axis, keepdims=True)
-        return [jnp.logical_and(blocks == own, best).reshape(x.shape)]
+        equal = blocks == own
+        # The same goes for the two counts.
+        now = equal.sum(within, jnp.float32, keepdims=True)
+        first = x.size // own.size - (~equal).sum(within, jnp.int32, keepdims=True)
+        share = best * first.astype(jnp.float32) / jnp.maximum(now, 1)
+        return [(equal.astype(dtype) * share.astype(dtype)).reshape(x.shape)]
 
     return function, [ins[0]]
 

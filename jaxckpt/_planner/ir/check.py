@@ -42,7 +42,7 @@ def check(graph: Graph, schedule: Schedule) -> None:
     - A loop's segments cover its steps.
     - A slice cuts each node as its rule allows, and applies only linear nodes to its part of a sum.
     - A tile holds all that its nodes touch, and the tiles hold each term of a sum once.
-    - No comparison sees two copies of one value.
+    - No comparison sees two copies of one value, and none meets the count of another copy.
     """
     nodes = (n for each in graph.steps for n in (*each.forward, *each.backward))
     step, checker = graph.step, _Checker(graph, nodes)

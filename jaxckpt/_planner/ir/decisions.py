@@ -2,10 +2,12 @@
 
 A value that is computed again is not bit for bit the first, as other slices and fusions round
 differently. That is harmless in arithmetic, and not in a decision. The derivative of a maximum
-looks for the elements that equal it, and finds none if only one side was recomputed. A routing
-index that comes out differently no longer matches the rows that were saved under the first.
+looks for the elements that equal it, and finds none if only one side was recomputed. It divides by
+how many there are, and a saved count may not be that of a recomputed search. A routing index that
+comes out differently no longer matches the rows that were saved under the first.
 """
 
+import collections
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -13,12 +15,15 @@ from typing import NamedTuple
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
 
+_COUNTERS = frozenset({"reduce_sum", "scatter-add"})
+_MOVERS = ops.ELEMENTWISE | ops.VIEWS | {"gather"}
+
 
 class Tie(NamedTuple):
-    """A comparison whose two sides come from the same values, and must see one copy of each.
+    """A node whose two sides come from the same values, and must see one copy of each.
 
     Attributes:
-        decision: The comparing node.
+        decision: A comparison, or the node at which a comparison's result meets its count.
         forks: The values at which the two sides part.
         between: The nodes from there to the decision.
     """
@@ -30,12 +35,61 @@ class Tie(NamedTuple):
 
 def ties(graph: Graph, nodes: Iterable[int]) -> list[Tie]:
     """The ties whose decisions are among `nodes`."""
-    found = []
+    found, counted = [], graph.remember(lambda: _counted(graph), "counted")
     for n in nodes:
         node = graph.nodes[n]
+        found += counted.get(n, ())
         if ops.rule(node.op).compares and node.op in ops.ELEMENTWISE:
             found += graph.remember(lambda n=n: list(_ties_at(graph, n)), "ties", n)
     return found
+
+
+def _counted(graph: Graph) -> dict[int, list[Tie]]:
+    """The ties between the elements that an equality finds and their count, by decision."""
+    searches = [n for n, node in enumerate(graph.nodes) if node.op == "eq"]
+    searches = [n for n in searches if any(_ties_at(graph, n))]
+    readers, found = collections.defaultdict(list), collections.defaultdict(list)
+    for n, node in enumerate(graph.nodes if searches else ()):
+        for v in node.ins:
+            readers[v].append(n)
+    for search in searches:
+        for tie in _meetings(graph, graph.nodes[search].outs[0], readers):
+            found[tie.decision].append(tie)
+    return found
+
+
+def _meetings(graph: Graph, flags: int, readers: Mapping[int, list[int]]) -> Iterator[Tie]:
+    """Follows `flags` and the sums of them, each with its path, to where the two meet."""
+    masks, counts = {flags: frozenset[int]()}, dict[int, frozenset[int]]()
+    heap, seen = sorted(readers[flags]), set[int]()
+    while heap:
+        if (n := heapq.heappop(heap)) in seen:
+            continue
+        seen.add(n)
+        node = graph.nodes[n]
+        mask, count = ([side[v] for v in node.ins if v in side] for side in (masks, counts))
+        if mask and count:
+            yield Tie(n, frozenset([flags]), frozenset[int]().union(*mask, *count))
+            continue
+        if mask and _passes_flags(graph, node):
+            side = masks
+        elif node.op in (_COUNTERS if mask else _MOVERS):
+            side = counts
+        else:
+            continue
+        side[node.outs[0]] = frozenset([n]).union(*mask, *count)
+        for reader in readers[node.outs[0]]:
+            heapq.heappush(heap, reader)
+
+
+def _passes_flags(graph: Graph, node: Node) -> bool:
+    """Whether a node gives the flags that it reads again, perhaps fewer, or as numbers."""
+    if node.op != "select_n":
+        return node.op in ops.VIEWS or node.op in ("and", "convert_element_type")
+    made = (
+        graph.nodes[graph.producers[v]].ins if v in graph.producers else (v,) for v in node.ins[1:]
+    )
+    return all(v in graph.literals for sources in made for v in sources)
 
 
 def _ties_at(graph: Graph, decision: int) -> Iterator[Tie]:

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 from unittest import mock
 
 import jax
@@ -114,11 +115,13 @@ def budgeted(program, seed):
 
 
 def _verdict(program, actual, plain, params, case):
-    """`EQUAL`, or `ILL_CONDITIONED` if the plain step moves as far when its weights are rounded."""
+    """`EQUAL`, or `ILL_CONDITIONED` if rounding moves the plain step as far."""
     expected = plain(params)
     error = _distance(actual, expected)
     if error <= max(1e-4, 4 * program.epsilon):
         return EQUAL
+    if _within_an_underflow(program, actual, expected):
+        return ILL_CONDITIONED
     rng = np.random.default_rng(0)
 
     def nudged(x):
@@ -127,6 +130,23 @@ def _verdict(program, actual, plain, params, case):
     noise = max(_distance(plain(jax.tree.map(nudged, params)), expected) for _ in range(8))
     assert error <= 2 * noise, f"{program.name}, {case}: off by {error:.2g}, noise {noise:.2g}"
     return ILL_CONDITIONED
+
+
+def _within_an_underflow(program, actual, expected):
+    """Whether a program with fp16 is off by no more than one step of fp16's subnormals.
+
+    The plain step rounds the gradient of each of a weight's two uses by up to half a step, and a
+    sum over slices stays in float32.
+    """
+    step = float(jnp.finfo(jnp.float16).smallest_subnormal)
+
+    def rounded(a, e):
+        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        return e + np.sign(a - e) * np.maximum(abs(a - e) - step, 0)
+
+    beyond = jax.tree.map(lambda a, e: rounded(a, e).astype(e.dtype), actual, expected)
+    has_fp16 = re.search(r"\bf16\[", str(jax.make_jaxpr(program.loss)(*program.args)))
+    return has_fp16 and _distance(beyond, expected) <= 4 * program.epsilon
 
 
 def _distance(actual, expected):
