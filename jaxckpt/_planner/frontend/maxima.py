@@ -29,7 +29,7 @@ def blocked_form(
     eqn: JaxprEqn, ins: Sequence[int], producers: Mapping[int, Node], values: Sequence[Value]
 ) -> Form | None:
     """The same comparison in blocks, or its result as numbers, with the operands that it needs."""
-    dtype, search = eqn.params.get("new_dtype"), producers.get(ins[0]) if ins else None
+    dtype, search = eqn.params.get("new_dtype", bool), producers.get(ins[0]) if ins else None
     numbers = eqn.primitive.name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating)
     if numbers and search and search.op == "eq":
         ins = search.ins
