@@ -140,6 +140,7 @@ def _within_an_underflow(program, actual, expected):
     """
     step = float(jnp.finfo(jnp.float16).smallest_subnormal)
 
+    @np.errstate(invalid="ignore")
     def rounded(a, e):
         a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
         return e + np.sign(a - e) * np.maximum(abs(a - e) - step, 0)
