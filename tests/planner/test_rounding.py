@@ -6,13 +6,12 @@ import pytest
 from jax import lax
 from jax import numpy as jnp
 
-from jaxckpt._planner.emit.step import planned_step
-from jaxckpt._planner.frontend.program import trace
+from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.ir.check import ScheduleError, check
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.solve.front import pareto_front
 from jaxckpt._planner.solve.settings import Settings
-from tests.planner.checks import normal, quickly
+from tests.planner.checks import normal, run_schedule
 
 
 def over_rows(h):
@@ -35,14 +34,12 @@ def pooled(pool, rows):
         return jnp.sum(jnp.sin(pool(jnp.tanh(x @ w / 8))))
 
     args = normal(0, 4, 32), jnp.repeat(normal(1, rows // 2, 4), 2, 0)
-    call = trace(loss, args, {}, 0, False, arrays=(jax.Array,))
-    call.capture.discard()
-    return call, jax.grad(loss)(*args)
+    return prepare(loss, args, None, 0, False, None)[0].program.graph, loss, args
 
 
 @pytest.mark.parametrize("pool", [over_rows, over_segments, mean_of_the_best])
 def test_a_saved_count_may_not_meet_a_recomputed_search(pool):
-    graph = pooled(pool, 34)[0].program.graph
+    graph = pooled(pool, 34)[0]
     forward, backward = graph.step[:2]
     uncounted = [n for n in forward if graph.nodes[n].op not in ("reduce_sum", "scatter-add")]
     check(graph, Schedule(forward, (*forward, *backward)))
@@ -52,8 +49,9 @@ def test_a_saved_count_may_not_meet_a_recomputed_search(pool):
 
 @pytest.mark.parametrize("pool", [over_rows, over_segments])
 def test_equal_maxima_are_counted_as_they_are_found_in_blocks(pool, monkeypatch):
-    call, expected = pooled(pool, 2048)
-    graph, bind, rng = call.program.graph, lax.dot_general_p.bind, np.random.default_rng(0)
+    graph, loss, args = pooled(pool, 2048)
+    expected = jax.grad(loss)(*args)
+    bind, rng = lax.dot_general_p.bind, np.random.default_rng(0)
 
     def rounded(*operands, **params):
         product = bind(*operands, **params)
@@ -61,7 +59,5 @@ def test_equal_maxima_are_counted_as_they_are_found_in_blocks(pool, monkeypatch)
 
     monkeypatch.setattr(lax.dot_general_p, "bind", rounded)
     for candidate in pareto_front(graph, Settings(smallest=0), tolerance=0.3):
-        check(graph, schedule := candidate.build())
-        step = planned_step(graph, schedule).whole
-        actual = jax.tree.leaves(quickly(step, *call.inputs)(*call.inputs))[-1]
+        _, actual = run_schedule(graph, candidate.build(), *args)
         np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=candidate.scheme)

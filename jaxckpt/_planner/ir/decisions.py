@@ -40,14 +40,17 @@ def ties(graph: Graph, nodes: Iterable[int]) -> list[Tie]:
         node = graph.nodes[n]
         found += counted.get(n, ())
         if ops.rule(node.op).compares and node.op in ops.ELEMENTWISE:
-            found += graph.remember(lambda n=n: list(_ties_at(graph, n)), "ties", n)
+            found += _compared(graph, n)
     return found
+
+
+def _compared(graph: Graph, decision: int) -> list[Tie]:
+    return graph.remember(lambda: list(_ties_at(graph, decision)), "ties", decision)
 
 
 def _counted(graph: Graph) -> dict[int, list[Tie]]:
     """The ties between the elements that an equality finds and their count, by decision."""
-    searches = [n for n, node in enumerate(graph.nodes) if node.op == "eq"]
-    searches = [n for n in searches if any(_ties_at(graph, n))]
+    searches = [n for n, node in enumerate(graph.nodes) if node.op == "eq" and _compared(graph, n)]
     readers, found = collections.defaultdict(list), collections.defaultdict(list)
     for n, node in enumerate(graph.nodes if searches else ()):
         for v in node.ins:
