@@ -60,10 +60,8 @@ class Planning:
 
     def variant(self, name: str) -> "Planning":
         """The rewrite of this program that a record's schedule refers to, or else this one."""
-        if name not in self._variants and name == FORMAT_1:
-            self._variants[name] = Planning(dataclasses.replace(self.program, released=True))
-        elif name not in self._variants:
-            self._variants[name] = self._fused(name) or self
+        if name not in self._variants:
+            self._variants[name] = (name in fusing.IMPLEMENTATIONS and self._fused(name)) or self
         return self._variants[name]
 
     def _fused(self, name: str) -> "Planning | None":

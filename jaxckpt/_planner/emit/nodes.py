@@ -88,7 +88,7 @@ def _transposes_shared(graph: Graph, node: Node) -> bool:
 
     A weight's gradient does so with the cotangent that also gives its input's.
     """
-    if node.op != "dot_general" or graph.released:
+    if node.op != "dot_general":
         return False
     (summed, _), _ = node.params["dimension_numbers"]
     if not summed or min(summed) == len(graph.values[node.ins[0]].shape) - len(summed):

@@ -197,7 +197,7 @@ class ControlFlow(Inliner, abc.ABC):
                 outs=tuple(dict.fromkeys(outs)),
                 params={},
                 settings="",
-                effectful=nodes[n].effectful if self.released else effectful,
+                effectful=effectful,
                 loop=loop,
             )
 

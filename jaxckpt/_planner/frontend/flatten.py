@@ -35,7 +35,6 @@ class Flattener(Stretching):
     Args:
         step: The jaxpr.
         outputs: How many of its results are not gradients.
-        released: Whether to build the graph of plan format 1.
         opens: Whether to look inside all control flow, and add the step's other forms.
         replay: The same step with its loops laid open, and the bytes that this bears on.
     """
@@ -45,11 +44,10 @@ class Flattener(Stretching):
         step: Jaxpr,
         outputs: int,
         *,
-        released: bool = False,
         opens: bool = True,
         replay: tuple[Jaxpr, int] | None = None,
     ) -> None:
-        super().__init__(released=released, opens=opens)
+        super().__init__(opens=opens)
         env: dict[Any, int] = {}
         body = self._step(step, outputs, env)
         *inputs, cotangent = given = [self._read(env, var) for var in step.invars]
@@ -74,11 +72,10 @@ class Flattener(Stretching):
         forward = len(scope.nodes)
         self._run(scope, step.eqns[boundary:], env)
         results = [self._read(env, var) for var in step.outvars]
-        if not self.released:
-            halves = pairs.Halves(scope.nodes, forward, results)
-            for rewrite in (pairs.distributed, pairs.oriented):
-                halves = rewrite(self._graph, halves, self._copy)
-            scope.nodes, forward, results = halves
+        halves = pairs.Halves(scope.nodes, forward, results)
+        for rewrite in (pairs.distributed, pairs.oriented):
+            halves = rewrite(self._graph, halves, self._copy)
+        scope.nodes, forward, results = halves
         return self._body(scope, forward, results[:outputs], results[outputs:])
 
     def _as_results(self, other: Body, step: Body) -> Body:

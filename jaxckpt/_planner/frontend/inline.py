@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.sources import is_users_barrier, source_line
-from jaxckpt._planner.frontend import equinox, released
+from jaxckpt._planner.frontend import equinox
 from jaxckpt._planner.frontend.expansions import expansion
 from jaxckpt._planner.frontend.indexing import batched_form, selected_form
 from jaxckpt._planner.frontend.maxima import blocked_form
@@ -53,12 +53,10 @@ class Inliner:
 
     Attributes:
         avals: The JAX type of each value.
-        released: Whether to build the graph of plan format 1. Every later rewrite must ask.
     """
 
-    def __init__(self, *, released: bool = False, opens: bool = True) -> None:
-        self.released = released
-        self._opens_control_flow = opens and not released
+    def __init__(self, *, opens: bool = True) -> None:
+        self._opens_control_flow = opens
         self.avals: list[Any] = []
         self._producers: dict[int, Node] = {}
         self._scalars: dict[Hashable, int] = {}
@@ -66,15 +64,7 @@ class Inliner:
         self._invariants: Scope | None = None
         self._cases: dict[tuple[int, int], tuple[int, ...]] = {}
         self._graph = Graph(
-            [],
-            [],
-            Body((), (), (), ()),
-            (),
-            0,
-            self.avals,
-            self._literals,
-            locate=_locate,
-            released=released,
+            [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, locate=_locate
         )
 
     def _value(self, aval: Any, *, zero: bool = False) -> int:
@@ -122,21 +112,17 @@ class Inliner:
     def _equation(self, scope: Scope, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         name, params = eqn.primitive.name, eqn.params
         where = (eqn.source_info, origin)
-        if (
-            name == "optimization_barrier"
-            and not self.released
-            and is_users_barrier(eqn.source_info)
-        ):
+        if name == "optimization_barrier" and is_users_barrier(eqn.source_info):
             # It keeps XLA from simplifying across it. One for each operand does so too, and slices.
             barrier = Node(name, (), (), eqn=eqn, origin=where)
             each = (dataclasses.replace(barrier, ins=(v,)) for v in ins)
             return [self._add(scope, node, [self.avals[node.ins[0]]])[0] for node in each]
         if name in _IDENTITIES:
             return ins
-        if name == "attach_rule" and not self.released:
+        if name == "attach_rule":
             # It marks the outputs of a `jaxckpt.custom_vjp`, whose rule has been applied by now.
             return ins[: params["count"]]
-        if name == "linear_rule" and not self.released:
+        if name == "linear_rule":
             pushed = jax.make_jaxpr(lambda *xs: eqn.primitive.impl(*xs, **params))
             with eqn.ctx.manager:
                 return self._call(scope, pushed(*(self.avals[v] for v in ins)), ins, where)
@@ -145,7 +131,7 @@ class Inliner:
         if name == "cond" and ins[0] in self._literals and params.get("branches_platforms") is None:
             branch = np.clip(int(self._literals[ins[0]]), 0, len(params["branches"]) - 1)
             return self._call(scope, params["branches"][branch], ins[1:], where)
-        if params.get("branches_platforms") == (("mosaic",), None) and not self.released:
+        if params.get("branches_platforms") == (("mosaic",), None):
             # As in `jnp.diagonal`. The first branch is only ever taken inside a Pallas kernel.
             return self._call(scope, params["branches"][1], ins[1:], where)
         if name == "cond" and self._opens_control_flow and _is_cheap_cond(eqn):
@@ -167,7 +153,7 @@ class Inliner:
             aval: Any = eqn.outvars[0].aval
             return [self._constant(np.asarray(self._literals[ins[0]], aval.dtype), aval)]
         rewritten = batched_form(eqn, ins, self._producers, self._graph.values)
-        if not rewritten and not self.released:
+        if not rewritten:
             known = self._producers, self._graph.values
             rewritten = (
                 selected_form(eqn, ins, self._graph.values)
@@ -199,7 +185,7 @@ class Inliner:
             params,
             settings_of(params),
             equation_flops(eqn),
-            has_effects(eqn) or (self.released and contains(eqn, released.is_effect)),
+            has_effects(eqn),
             None,
             eqn,
             where,
@@ -249,7 +235,7 @@ class Inliner:
         if node.op == "iota" and self._invariants and avals[0].size in avals[0].shape:
             # Positions can be sliced only from outside a loop. Each dropout mask is made from them.
             scope = self._invariants
-        plain = node.op in released.MERGED if self.released else ops.rule(node.op).mergeable
+        plain = ops.rule(node.op).mergeable
         mergeable = not node.effectful and (plain or node.op.startswith("random_"))
         # Code reads alike whatever it does, so a kernel's parameters are compared as objects.
         code = tuple(node.params.values()) if ops.rule(node.op).opaque else ()
@@ -259,8 +245,7 @@ class Inliner:
             else object()
         )
         if key not in scope.known:
-            copies = node.op in ops.VIEWS or node.op == "convert_element_type"
-            copies |= node.op == "pvary" and not self.released
+            copies = node.op in ops.VIEWS or node.op in ("convert_element_type", "pvary")
             zero = copies and self._graph.values[node.ins[0]].zero
             scope.known[key] = outs = tuple(self._value(aval, zero=zero) for aval in avals)
             scope.nodes.append(len(self._graph.nodes))

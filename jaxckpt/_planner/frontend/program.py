@@ -37,7 +37,6 @@ class Program:
         loss: From the inputs to the outputs: the loss, then every other array that it gives out.
         step: From the inputs and the loss's cotangent to the outputs and the gradients.
         flops: The FLOPs of the plain step.
-        released: Whether its graph is that of plan format 1.
         forward: The jaxpr of `loss`, whose consts are inputs after its own.
         with_value: Whether the step computes the loss.
         hoisted: The `id` of each value that differentiation made an input of the step.
@@ -48,7 +47,6 @@ class Program:
     step: Jaxpr
     parameters: int
     flops: int
-    released: bool = False
     forward: Jaxpr | None = None
     with_value: bool = True
     hoisted: tuple[int, ...] = ()
@@ -90,8 +88,6 @@ class Program:
 
     def flattened(self, kind: type[F]) -> F:
         """The builder of its graph. Any subclass that adds no node gives the same numbers."""
-        if self.released:
-            return kind(self.step, self.outputs, released=True)
         try:
             return kind(self.step, self.outputs, replay=self._replay)
         except (TypeError, ValueError, NotImplementedError) as error:

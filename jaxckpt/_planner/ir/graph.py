@@ -253,7 +253,6 @@ class Graph:
         unreduced: Within a slice, the sums over devices that are left for the end of its chunk.
         spread: What a solver may know of the shardings. Sizes are those on all devices together.
         locate: Gives a node's place in the user's code, as "file.py:line".
-        released: Whether it is the graph of plan format 1, whose budgets allow for no later tuning.
     """
 
     values: list[Value]
@@ -270,7 +269,6 @@ class Graph:
     locate: Callable[[Node], str] = lambda node: "an unknown line"
     unreduced: frozenset[int] = frozenset()
     spread: Spread = NOT_SPREAD
-    released: bool = False
     _shared: dict[int, int] = dataclasses.field(default_factory=dict, repr=False)
 
     @functools.cached_property

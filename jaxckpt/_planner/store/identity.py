@@ -53,7 +53,7 @@ def identify(program: Program) -> Identity:
         format1.fingerprint(graph, program.step),
         format1.operations(graph, parameters),
         format1.signature(graph, parameters),
-        "" if program.released else _contents(program.step, {}, ordered=False),
+        _contents(program.step, {}, ordered=False),
     )
 
 
