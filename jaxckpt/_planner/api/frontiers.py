@@ -115,6 +115,7 @@ def frontier(
     compare: Mapping[str, Callable[..., Any]] | None = None,
     objective: str = "time",
     fuse_attention: bool | str = "auto",
+    skip_masked: bool = True,
 ) -> Frontier:
     """The best plans across the whole range of budgets. Each is compiled, which takes a while.
 
@@ -131,7 +132,8 @@ def frontier(
         isinstance(compare, Mapping) and all(map(callable, compare.values()))
     ):
         raise TypeError(f"compare={compare!r} must be a dict from labels to loss functions.")
-    chosen, options = select(args, kwargs, argnums, filter), Options(objective, fuse_attention)
+    chosen = select(args, kwargs, argnums, filter)
+    options = Options(objective, fuse_attention, skip_masked)
     planning, target = prepare(*chosen.call(loss), has_aux, device)
     search = planning.search(target, options)
     with search.progress():

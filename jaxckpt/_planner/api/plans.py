@@ -158,6 +158,7 @@ def plan(
     device: Any = None,
     objective: str = "time",
     fuse_attention: bool | str = "auto",
+    skip_masked: bool = True,
 ) -> Plan:
     """Finds the fastest way to keep a budget, and has the compiler verify it.
 
@@ -181,6 +182,8 @@ def plan(
         fuse_attention: Whether attention that is written out may become a fused kernel. `"auto"`
             uses cuDNN's on an NVIDIA card, if the objective is time. `True` also uses XLA's on any
             other device, which is no faster and serves to test the rewrite.
+        skip_masked: Whether rows that a mask discards, such as padding, may be skipped. The plan's
+            memory and time are for a batch with nothing to skip.
 
     Raises:
         BudgetError: No plan keeps the budget.
@@ -197,7 +200,7 @@ def plan(
         (True, 0.0)
         >>> step = jax.jit(jax.value_and_grad(plan.apply(loss)))
     """
-    parsed, options = parse_budget(budget), Options(objective, fuse_attention)
+    parsed, options = parse_budget(budget), Options(objective, fuse_attention, skip_masked)
     chosen = select(args, kwargs, argnums, filter)
     planning, target = prepare(*chosen.call(loss), has_aux, device)
     return as_plan(planning, planning.record(target, parsed, options), chosen, has_aux)

@@ -34,6 +34,7 @@ class Options:
 
     objective: str = "time"
     fuse_attention: bool | str = "auto"
+    skip_masked: bool = True
 
     def __post_init__(self) -> None:
         if self.objective not in ("time", "flops"):
@@ -42,6 +43,18 @@ class Options:
             raise ValueError(
                 f'fuse_attention={self.fuse_attention!r} must be "auto", True or False.'
             )
+        if not isinstance(self.skip_masked, bool):
+            raise TypeError(f"skip_masked={self.skip_masked!r} must be True or False.")
+
+    def over(self, outer: "Options") -> "Options":
+        """A gradient's options inside a step: its own where they are not the defaults.
+
+        Examples:
+            >>> Options(fuse_attention=False).over(Options(skip_masked=False))
+            Options(objective='time', fuse_attention=False, skip_masked=False)
+        """
+        own = dataclasses.asdict(self).items()
+        return dataclasses.replace(outer, **{k: v for k, v in own if v != getattr(DEFAULTS, k)})
 
 
 DEFAULTS = Options()

@@ -182,6 +182,7 @@ class Planning:
             objective=search.objective,
             _variant=outcome.variant,
             _fuse_attention=options.fuse_attention,
+            _skip_masked=options.skip_masked,
             _constants=constants_of(target.constants.values()),
         )
 
@@ -273,7 +274,7 @@ class Planning:
 
 
 def options_of(record: Record) -> Options:
-    return Options(record.objective, record._fuse_attention)
+    return Options(record.objective, record._fuse_attention, record._skip_masked)
 
 
 def platform_of(record: Record) -> str:

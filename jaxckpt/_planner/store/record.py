@@ -34,6 +34,7 @@ _KEYS = {
     "_constants": "constants",
     "_fuse_attention": "fuse_attention",
     "_trained": "trained",
+    "_skip_masked": "skip_masked",
 }
 
 
@@ -47,6 +48,7 @@ class Record:
         _variant: Which rewrite of the program the schedule refers to.
         _constants: A hash of the arrays that were compiled into the program.
         _fuse_attention: The option that it was made with, and is made again with.
+        _skip_masked: The same.
         _trained: The paths that are differentiated, if that is only part of the arguments.
     """
 
@@ -70,6 +72,7 @@ class Record:
     _variant: str = FORMAT_1
     _constants: str = ""
     _fuse_attention: bool | str = "auto"
+    _skip_masked: bool = True
     obstacles: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     _trained: tuple[tuple[str, ...] | None, ...] = dataclasses.field(default=(), repr=False)
 

@@ -85,7 +85,9 @@ class Planning:
 
     def _search(self, rewrites: bool) -> Search:
         if rewrites not in self._searches:
-            variants = Variants(self.boundary, parks=self._parks, rewrites=rewrites)
+            variants = Variants(
+                self.boundary, self._request.options, parks=self._parks, rewrites=rewrites
+            )
             first = next(iter(self._searches.values()), None)
             self._searches[rewrites] = Search(variants, self._request.offload is True, first)
         return self._searches[rewrites]
@@ -105,7 +107,7 @@ class Planning:
             budget = Budget(budget.given, size=self.boundary.target.free_memory(-self._present[0]))
 
         def find(host: float) -> StepRecord:
-            asked = budget.size, budget.share, budget.word, host, request.offload
+            asked = budget.size, budget.share, budget.word, host, request.offload, request.options
             key, solve = (self._identity, asked, _version()), lambda: self._solve(budget, host)
             return remembered(_records, key, lambda: on_disk(key, solve, StepRecord.load))
 
@@ -117,7 +119,10 @@ class Planning:
             found = find(host)
         given = "auto" if request.host is None else request.host
         asked = request.memory.word or found.budget, given, request.offload
-        return dataclasses.replace(found, _request=asked, _signature=self._signature)
+        options = dataclasses.astuple(request.options)
+        return dataclasses.replace(
+            found, _request=asked, _options=options, _signature=self._signature
+        )
 
     def _host_limit(self) -> float:
         hardware = self.boundary.target.hardware
@@ -204,7 +209,10 @@ class Planning:
                         return saved
                     found = self._described(search, trial, saved.budget)
                     return dataclasses.replace(
-                        found, _request=saved._request, _signature=self._signature
+                        found,
+                        _request=saved._request,
+                        _options=saved._options,
+                        _signature=self._signature,
                     )
                 obstacle = (
                     f"it needs {format_size(trial.memory)}, and {format_size(trial.host)} of the "

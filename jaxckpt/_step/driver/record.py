@@ -20,6 +20,7 @@ class StepRecord:
 
     Attributes:
         _request: The memory, the host memory and the offloading, as they were asked for.
+        _options: The fields of its `Options`.
         _signature: The options of `jax.jit` that make arguments static or donate them.
         _types: A hash of the arguments' and results' shapes and dtypes.
         _identity: A hash of all that bears on the compiler's figure.
@@ -53,6 +54,7 @@ class StepRecord:
     overlapped_seconds: float = dataclasses.field(compare=False)
     transfer_seconds: tuple[float, float] = dataclasses.field(compare=False)
     hidden: float = dataclasses.field(compare=False)
+    _options: tuple[Any, ...] = ()
 
     def fields(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(StepRecord)}
@@ -77,7 +79,8 @@ class StepRecord:
 
     @classmethod
     def of(cls, saved: dict[str, Any]) -> Self:
-        fields = {f.name: saved[f.name.lstrip("_")] for f in dataclasses.fields(StepRecord)}
+        keys = {f.name: f.name.lstrip("_") for f in dataclasses.fields(StepRecord)}
+        fields = {name: saved[key] for name, key in keys.items() if key in saved}
         schedules, *rest = fields["_choice"]
         fields["_choice"] = Choice(tuple(Schedule(*each) for each in schedules), *rest)
         return cls(**fields)

@@ -11,6 +11,7 @@ from jax.ref import AbstractRef
 
 from jaxckpt._planner.costs.model import Roofline
 from jaxckpt._planner.driver import fusing
+from jaxckpt._planner.driver.budget import DEFAULTS, Options
 from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.attention.rewrite import Fusion
@@ -123,13 +124,21 @@ class Variants:
 
     Args:
         boundary: The step.
+        options: The step's own options.
         parks: Whether values may wait on the host that the user has not put there.
         rewrites: Whether attention is fused, and gradients are reduced once over the devices.
     """
 
-    def __init__(self, boundary: Boundary, *, parks: bool = True, rewrites: bool = True) -> None:
+    def __init__(
+        self,
+        boundary: Boundary,
+        options: Options = DEFAULTS,
+        *,
+        parks: bool = True,
+        rewrites: bool = True,
+    ) -> None:
         self.boundary, self.parks, self.rewrites = boundary, parks, rewrites
-        target = boundary.target
+        self.options, target = options, boundary.target
         self.costs = Roofline(target.speeds, target.devices, frozenset(), target.platform != "cpu")
         # JAX can't lower a program that has both refs and values on the host.
         jaxpr = boundary.closed.jaxpr
@@ -147,11 +156,15 @@ class Variants:
     def parts(self) -> Parts:
         return Parts(self.boundary.closed, self.boundary.marks, self._rewritten)
 
+    def options_of(self, program: Gradient) -> Options:
+        """A gradient's options: the step's, unless it is `jaxckpt.grad` and was given others."""
+        return self.boundary.marks.options.get(program, DEFAULTS).over(self.options)
+
     def _rewritten(self, program: Gradient) -> Gradient:
         if not self.rewrites:
             return program
         planning, boundary = Planning(program), self.boundary
-        if name := planning.fused(boundary.target, boundary.marks.options[program]):
+        if name := planning.fused(boundary.target, self.options_of(program)):
             self.fused += Fusion(program, fusing.IMPLEMENTATIONS[name]).done()
         return planning.variant(name).program
 
