@@ -28,10 +28,15 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 @contextlib.contextmanager
 def naming_modules() -> Iterator[None]:
-    """Names the modules that are called in the block, unless a profiler is at work."""
+    """Names the modules that are called in the block, unless a profiler is at work.
+
+    Inside another such block, it starts afresh: a gradient's paths start from its own model.
+    """
     frameworks = filter(None, map(sys.modules.get, ("flax.nnx", "equinox")))
     bases = tuple(framework.Module for framework in frameworks)
-    if not bases or sys.getprofile() is not None:
+    outer = sys.getprofile()
+    is_profiled = outer is not None and not isinstance(getattr(outer, "__self__", None), _Watcher)
+    if not bases or is_profiled:
         yield
         return
     watcher = _Watcher(bases)
@@ -39,7 +44,7 @@ def naming_modules() -> Iterator[None]:
     try:
         yield
     finally:
-        sys.setprofile(None)
+        sys.setprofile(outer)
         while watcher.calls:
             watcher.leave()
 

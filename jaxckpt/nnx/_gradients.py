@@ -17,6 +17,7 @@ def value_and_grad(
     argnums: int | nnx.DiffState | Sequence[int | nnx.DiffState] = 0,
     has_aux: bool = False,
     device: Any = None,
+    **options: Any,
 ) -> Callable[..., Any]:
     """As `nnx.value_and_grad`, within a memory budget.
 
@@ -28,6 +29,7 @@ def value_and_grad(
             an `nnx.DiffState` gives another filter.
         has_aux: Whether `loss` returns a pair of the loss and anything else.
         device: As for `jaxckpt.plan`.
+        **options: Those of `jaxckpt.value_and_grad`, such as `skip_masked`.
 
     Raises:
         BudgetError: At the call, if no plan keeps the budget.
@@ -43,7 +45,7 @@ def value_and_grad(
     several = isinstance(argnums, Sequence)
     chosen = [_as_diff_state(x) for x in (argnums if several else [argnums])]
     planned = _planner.value_and_grad(
-        loss, chosen if several else chosen[0], has_aux, budget=budget, device=device
+        loss, chosen if several else chosen[0], has_aux, budget=budget, device=device, **options
     )
 
     @functools.wraps(loss)

@@ -10,6 +10,7 @@ from flax import nnx
 
 from jaxckpt import _step
 from jaxckpt._planner.api.gradients import deferral
+from jaxckpt._planner.driver.budget import Options
 from jaxckpt._step.driver.tracing import listed
 
 _GRAPH = "_jaxckpt_graph"
@@ -142,6 +143,9 @@ def jit(
     offload: bool | str = "auto",
     device: Any = None,
     plan: _step.StepPlan | None = None,
+    fuse_attention: bool | str = "auto",
+    skip_masked: bool = True,
+    tune: int = 0,
     **options: Any,
 ) -> Any:
     """As `nnx.jit`, with a limit on all that the step holds on each device.
@@ -162,6 +166,7 @@ def jit(
         >>> int(optimizer.step[...])
         1
     """
-    make = _step.maker(memory, host_memory, offload, device, plan)
+    choices = Options(fuse_attention=fuse_attention, skip_masked=skip_masked)
+    make = _step.maker(memory, host_memory, offload, device, plan, choices, tune)
     wrap = functools.partial(Step, make=make, options=options)
     return wrap if fun is None else wrap(fun)

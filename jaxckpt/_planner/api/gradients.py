@@ -32,6 +32,7 @@ def value_and_grad(
     device: Any = None,
     objective: str = "time",
     fuse_attention: bool | str = "auto",
+    skip_masked: bool = True,
 ) -> Callable[..., Any]:
     """As `jax.value_and_grad`, within a memory budget.
 
@@ -56,7 +57,7 @@ def value_and_grad(
         has_aux,
         budget,
         device,
-        Options(objective, fuse_attention),
+        Options(objective, fuse_attention, skip_masked),
         value=True,
     )
 
@@ -129,6 +130,7 @@ def grad(
     device: Any = None,
     objective: str = "time",
     fuse_attention: bool | str = "auto",
+    skip_masked: bool = True,
 ) -> Callable[..., Any]:
     """As `jax.grad`, within a memory budget. See `jaxckpt.value_and_grad`."""
     both = _stepper(
@@ -138,7 +140,7 @@ def grad(
         has_aux,
         budget,
         device,
-        Options(objective, fuse_attention),
+        Options(objective, fuse_attention, skip_masked),
         value=False,
     )
 

@@ -16,6 +16,7 @@ from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.api.plans import READERS
 from jaxckpt._planner.devices.placement import sharding_of
 from jaxckpt._planner.devices.target import check_device
+from jaxckpt._planner.driver.budget import DEFAULTS, Options
 from jaxckpt._planner.store.cache import remembered
 from jaxckpt._step.api.tables import tables_of
 from jaxckpt._step.driver.boundary import Boundary, is_on_host, settled
@@ -253,16 +254,27 @@ def _check_outermost(call: Call) -> None:
 
 
 def maker(
-    memory: Any, host_memory: Any, offload: Any, device: Any, plan: StepPlan | None
+    memory: Any,
+    host_memory: Any,
+    offload: Any,
+    device: Any,
+    plan: StepPlan | None,
+    choices: Options,
+    tune: int,
 ) -> Callable[..., Step]:
     """Checks the limits. The result takes a function, and its options of `jax.jit`."""
-    if plan is not None:
-        if not isinstance(plan, StepPlan):
-            raise TypeError(f"plan is a {type(plan).__name__}. Give one that step.plan has made.")
-        if (memory, host_memory, offload) != ("auto",) * 3:
-            raise ValueError("A plan has its own memory, host_memory and offload. Leave them out.")
-        memory, host_memory, offload = plan._request
-    request, device = Request.parse(memory, host_memory, offload), check_device(device)
+    if plan is None:
+        request = Request.parse(memory, host_memory, offload, options=choices, tune=tune)
+    elif not isinstance(plan, StepPlan):
+        raise TypeError(f"plan is a {type(plan).__name__}. Give one that step.plan has made.")
+    elif (memory, host_memory, offload, choices) != ("auto", "auto", "auto", DEFAULTS):
+        raise ValueError(
+            "A plan has its own memory, host_memory, offload, fuse_attention and skip_masked. "
+            "Leave them out."
+        )
+    else:
+        request = Request.of(plan, tune=tune)
+    device = check_device(device)
 
     def make(fun: Callable[..., Any], options: Mapping[str, Any], hidden: str = "") -> Step:
         signature = dict(plan._signature) if plan else {}
@@ -284,6 +296,9 @@ def jit(
     offload: bool | str = "auto",
     device: Any = None,
     plan: StepPlan | None = None,
+    fuse_attention: bool | str = "auto",
+    skip_masked: bool = True,
+    tune: int = 0,
     **options: Any,
 ) -> Any:
     """As `jax.jit`, with a limit on all that the step holds on each device.
@@ -304,6 +319,10 @@ def jit(
         device: A JAX device, or the name of a card that is not attached, such as `"h100"`.
         plan: A saved plan, which takes the place of the three limits and of the search. It is
             verified with one compile, and made again, with a warning, if it no longer holds.
+        fuse_attention: As for `jaxckpt.plan`, for every gradient in the step.
+        skip_masked: The same.
+        tune: How many of the best plans to try, one after another, on the first calls. The fastest
+            is kept. All give the same result.
         **options: Those of `jax.jit`, such as `donate_argnums` and `static_argnames`.
 
     Examples:
@@ -322,5 +341,6 @@ def jit(
         True
         >>> weights = step(weights, x)
     """
-    make = functools.partial(maker(memory, host_memory, offload, device, plan), options=options)
-    return make if fun is None else make(fun)
+    choices = Options(fuse_attention=fuse_attention, skip_masked=skip_masked)
+    make = maker(memory, host_memory, offload, device, plan, choices, tune)
+    return functools.partial(make, options=options) if fun is None else make(fun, options)

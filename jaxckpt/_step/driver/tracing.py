@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import devices_of, sharding_of
 from jaxckpt._planner.devices.target import Target, target_of
@@ -179,7 +180,7 @@ class Tracing:
         (args, kwargs), marks = call.arguments(setting.types), Marks()
         hidden = {self._hidden: kwargs.pop(self._hidden)} if self._hidden else {}
         function = functools.partial(self.function, **hidden)
-        with deferral(marks):
+        with deferral(marks), naming_modules():
             traced = self._jit(functools.update_wrapper(function, self.function)).trace(
                 *args, **kwargs
             )
