@@ -20,6 +20,10 @@ class BudgetError(ValueError):
         return type(self), (self.args[0], self.minimum)
 
 
+class DeviceError(RuntimeError):
+    """A device can't do what is asked of it, and no other plan would help."""
+
+
 def import_extra(module: str, *, extra: str, needed_by: str) -> ModuleType:
     """Imports an optional dependency, or says which extra installs it."""
     try:

@@ -11,6 +11,8 @@ _SIZE = re.compile(
     r"(?:(?P<prefix>[kmgt])(?P<binary>i)?)?(?:b|bytes?)?"
 )
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3}){2,}(?![\d,])|\d+(?:_\d+)+")
+# XLA counts bytes in signed integers of 64 bits.
+LARGEST_SIZE = 2**63 - 1
 
 
 def parse_size(size: object, *, argument: str) -> int:
@@ -30,7 +32,7 @@ def parse_size(size: object, *, argument: str) -> int:
         power = "kmgt".index(match["prefix"]) + 1 if match["prefix"] else 0
         value = Fraction(match["number"]) * (1024 if match["binary"] else 1000) ** power
     elif isinstance(size, numbers.Real) and not isinstance(size, bool):
-        if not math.isfinite(size):
+        if not isinstance(size, numbers.Integral) and not math.isfinite(size):
             raise ValueError(f"{argument}={size!r} is not a finite size. {fix}")
         value = Fraction(int(size)) if isinstance(size, numbers.Integral) else Fraction(float(size))
     else:
@@ -39,6 +41,8 @@ def parse_size(size: object, *, argument: str) -> int:
         raise ValueError(f"{argument}={size!r} is negative. {fix}")
     if 0 < value < 1:
         raise ValueError(f"{argument}={size!r} is less than one byte. {fix}")
+    if value > LARGEST_SIZE:
+        raise ValueError(f"{argument}={size!r} is 8 EiB or more, which no device has. {fix}")
     return int(value)
 
 

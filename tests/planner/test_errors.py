@@ -37,6 +37,7 @@ ARGS = normal(0, 8, 256), normal(1, 256, 8)
         ("25 %", 250),
         ("12.5%", 125),
         ("150%", 1500),
+        pytest.param("9" * 400 + "%", 2**63 - 1, id="a share of 400 digits"),
         (" MIN", None),
     ],
 )
@@ -51,6 +52,8 @@ def test_budgets_are_read_as_typed(budget, limit):
         ("-2GB", "negative"),
         (float("nan"), "not a finite size"),
         (float("inf"), "not a finite size"),
+        ("1e999", "8 EiB or more"),
+        pytest.param(10**400, "8 EiB or more", id="400 digits"),
         (0.25, "less than one byte"),
         ("-5%", "not a percentage"),
         ("nan%", "not a percentage"),
@@ -65,6 +68,14 @@ def test_budgets_are_read_as_typed(budget, limit):
 def test_a_bad_budget_is_refused_at_once(budget, cause):
     with pytest.raises((TypeError, ValueError), match=f'budget=.*{cause}.*"25%"'):
         jaxckpt.value_and_grad(loss, budget=budget)
+
+
+def test_a_slice_that_holds_only_a_loop_is_described():
+    def scanned(w, x):
+        return jax.lax.scan(lambda total, w: (total + jnp.tanh(x @ w).sum(), None), 0.0, w)[0]
+
+    plan = jaxckpt.plan(scanned, normal(0, 4, 8, 128), normal(1, 512, 8), budget="5%")
+    assert "from test_errors.py" in plan.actions[0] and "slices of axis 0" in plan.actions[0]
 
 
 def test_a_plan_needs_a_budget():

@@ -92,6 +92,20 @@ def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
     return tuple(lines)
 
 
+def _largest_sliced(graph: Graph, chunk: Chunk) -> tuple[str, Node]:
+    """A line about the largest value that a chunk makes in slices, and the node that makes it."""
+    axes = dict(chunk.axes)
+    # A chunk may hold only a loop that gives a sum. Its sliced values are then inside that loop.
+    for nodes in (chunk.nodes(), graph.descend(chunk.nodes())):
+        if made := [v for n in nodes for v in graph.nodes[n].outs if v in axes]:
+            v = max(sorted(made), key=graph.sizes.__getitem__)
+            node = graph.nodes[graph.producers[v]]
+            where = f"{graph.values[v]} from {graph.locate(node)}"
+            return f"computes {where} in {chunk.count} slices of axis {axes[v]}", node
+    node = graph.nodes[next(iter(chunk.nodes()))]
+    return f"computes the sum at {graph.locate(node)} in {chunk.count} slices", node
+
+
 def _survey(
     graph: Graph,
     steps: Sequence[Step],
@@ -102,10 +116,6 @@ def _survey(
         if isinstance(step, int):
             runs[step] += 1
         elif isinstance(step, Chunk):
-            made = {v for n in nodes_of(step.steps) for v in graph.nodes[n].outs}
-            v, axis = max(
-                (pair for pair in step.axes if pair[0] in made), key=lambda p: graph.sizes[p[0]]
-            )
             forward, backward = (
                 {n for n in graph.descend(half) if graph.nodes[n].flops} for half in graph.step[:2]
             )
@@ -117,9 +127,8 @@ def _survey(
                 what = "again, and back, " if backward & inside else "up to the loss "
                 found[f"runs the model {what}in {step.count} {pieces}"].append(_NOWHERE)
             else:
-                node = graph.nodes[graph.producers[v]]
-                where = f"{graph.values[v]} from {graph.locate(node)}"
-                found[f"computes {where} in {step.count} slices of axis {axis}"].append(node)
+                line, node = _largest_sliced(graph, step)
+                found[line].append(node)
             _survey(sliced(graph, step, step.size), step.steps, found, runs)
         elif isinstance(step, ScanPass):
             node = graph.nodes[step.node]

@@ -6,7 +6,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from jaxckpt._base.sizes import parse_size
+from jaxckpt._base.sizes import LARGEST_SIZE, parse_size
 
 _FORMS = 'Give bytes, a size such as "2GiB", a share such as "25%", "min" or "auto".'
 
@@ -25,7 +25,9 @@ class Budget:
 
     def limit(self, baseline: int) -> int | None:
         """The bytes allowed, given the plain step's; None for as few as possible."""
-        return self.size if self.share is None else math.floor(self.share * baseline)
+        if self.share is None:
+            return self.size
+        return min(math.floor(self.share * baseline), LARGEST_SIZE)
 
 
 @dataclasses.dataclass(frozen=True)
