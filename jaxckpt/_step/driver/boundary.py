@@ -229,6 +229,11 @@ class Boundary:
         args, kwargs = self.in_tree.unflatten(self.placed_types(hosted))
         return jitted.trace(*args, **kwargs)
 
+    def run(self, jitted: Any, leaves: Sequence[Any]) -> Any:
+        """The step's result, from what `jitted` made and from inputs that are in place."""
+        args, kwargs = self.in_tree.unflatten(leaves)
+        return jitted(*args, **kwargs)
+
     def _concrete(self, sharding: Any) -> Any:
         """A sharding on the devices themselves: with no mesh, which could clash, if it can."""
         if sharding is None or not any(sharding.spec):
