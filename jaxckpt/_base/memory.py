@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import jax
 import psutil
@@ -38,6 +39,21 @@ def working_memory(compiled: jax.stages.Compiled, platform: str | None = None) -
         return temporaries
     ends = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
     return max(temporaries, int(stats.peak_memory_in_bytes - ends))
+
+
+def total_memory(compiled: jax.stages.Compiled, platform: str | None = None) -> int:
+    """`working_memory` with the arguments and results, less what is donated."""
+    working = working_memory(compiled, platform)
+    stats: Any = compiled.memory_analysis()
+    ends = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+    return working + int(ends)
+
+
+def host_memory(compiled: jax.stages.Compiled) -> int:
+    """The same total for the host memory of one device. A CPU's compiler reports none."""
+    stats: Any = compiled.memory_analysis()
+    ends = stats.host_argument_size_in_bytes + stats.host_output_size_in_bytes
+    return int(stats.host_temp_size_in_bytes + ends - stats.host_alias_size_in_bytes)
 
 
 def refused_memory(message: str, ends: int = 0) -> int | None:

@@ -26,10 +26,13 @@ class Quirks:
             temporaries.
         separate_host_memory: Moving an array to the host frees the device's memory.
         rematerializes: The compiler recomputes values by itself when a program is too large.
-        shards_autotuning: The hosts of a job share the tuning of kernels, and each waits for the
-            others to compile the same program.
+        autotunes: The compiler times kernels on the device, with buffers of their real sizes. The
+            hosts of a job share that work, and each waits for the others to compile the program.
         assigns_buffers_before_llvm: Unoptimized machine code gives the same memory, sooner.
         pool_grows: The allocator can take more than its first 75% of the card, by default.
+        miscompiles_host_slices: In a loop, a slice of an array on the host is copied from the place
+            that the counter names, whatever function of the counter its offset is. So a backward
+            scan reads its rows in forward order. See https://github.com/openxla/xla/pull/46308.
         shard_map_gathers: A `shard_map` over some mesh axes gathers its operands over the other
             explicit ones.
     """
@@ -44,9 +47,10 @@ class Quirks:
     temporaries_omit_buffers: bool
     separate_host_memory: bool
     rematerializes: bool
-    shards_autotuning: bool
+    autotunes: bool
     assigns_buffers_before_llvm: bool
     pool_grows: bool
+    miscompiles_host_slices: bool
     shard_map_gathers: bool
 
 
@@ -71,8 +75,9 @@ def _quirks(platform: str, version: tuple[int, ...]) -> Quirks:
         temporaries_omit_buffers=tpu,
         separate_host_memory=not cpu,
         rematerializes=gpu or tpu,
-        shards_autotuning=gpu,
+        autotunes=gpu,
         assigns_buffers_before_llvm=cpu,
         pool_grows=gpu and version >= (0, 12, 1),
+        miscompiles_host_slices=gpu and version < (0, 11, 1),
         shard_map_gathers=version < (0, 12, 1),
     )

@@ -12,6 +12,7 @@ import jax
 from jax.ad_checkpoint import Offloadable, Recompute
 from jax.extend.core import Primitive, primitives
 
+from jaxckpt._base.quirks import quirks_of
 from jaxckpt._base.sizes import nbytes, parse_size
 from jaxckpt._checkpoint.ties import FIND_THEIR_RESULT
 
@@ -92,6 +93,16 @@ class Policy(abc.ABC):
         return _Not(self)
 
 
+def _check_offloading(policy: Policy) -> None:
+    """A policy can't see whether its checkpoint is in a scan, so this refuses it anywhere."""
+    if quirks_of().miscompiles_host_slices:
+        raise RuntimeError(
+            f"policy={policy!r} can't be used on a GPU with jax {jax.__version__}: in a scan, XLA "
+            "reads offloaded values back in the wrong order, which gives wrong gradients. Upgrade "
+            "to jax 0.11.1 or later (Python 3.12), or let jaxckpt.jit do the offloading."
+        )
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Stock(Policy):
     rule: Callable[..., Any]
@@ -103,7 +114,10 @@ class _Stock(Policy):
             raise TypeError(
                 f"policy={self!r} returned {fate!r}, not a bool. If it makes policies, call it."
             )
-        return fate if isinstance(fate, Offloadable) else fate is not Recompute and bool(fate)
+        if isinstance(fate, Offloadable):
+            _check_offloading(self)
+            return fate
+        return fate is not Recompute and bool(fate)
 
     def _patterns(self) -> Sequence[str]:
         if getattr(self.rule, "__module__", None) != _STOCK.dots_saveable.__module__:
@@ -155,6 +169,7 @@ class _Offload(Policy):
     policy: Policy
 
     def _fate(self, value: Value) -> Fate:
+        _check_offloading(self)
         return self.policy._fate(value) and Offloadable(src="device", dst="pinned_host")
 
     def __repr__(self) -> str:

@@ -273,6 +273,9 @@ REFERENCE: dict[str, Speeds] = {
     "a100-40gb": dataclasses.replace(_A100, bandwidth=1.37e12),
     "b200": _like(_H100, 1600e12, 6.5e12, double=35e12, costly=2.3e12, link=700e9),
     "h100": _H100,
+    # Their published peaks in bfloat16 are 835 and 756 TFLOP/s, and the SXM card's is 989.
+    "h100-nvl": _like(_H100, 677e12, 3.3e12, link=240e9),
+    "h100-pcie": _like(_H100, 613e12, 1.69e12, link=40e9),
     "h200": dataclasses.replace(_H100, bandwidth=4.2e12),
     "l4": _like(_L40S, 68e12, 0.25e12, cache=8.9e6, cache_bandwidth=0.6e12),
     "l40s": _L40S,

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import logging
 import math
 import mmap
 import os
@@ -30,6 +31,8 @@ from jaxckpt._planner.devices.placement import at_top_level
 from jaxckpt._planner.devices.pricing import price
 
 _SECONDS_A_PROBE = 0.1
+# Large enough that the start of a copy doesn't count.
+_LINK_PROBE = 64 << 20
 
 
 class _Probe(NamedTuple):
@@ -78,12 +81,25 @@ def _speedup(probe: _Probe, device: Any, reference: Speeds) -> float:
     # The other hosts of a job are not compiling this.
     options = {"xla_gpu_shard_autotuning": False} if device.platform == "gpu" else None
     compiled = loop.lower(x).compile(options)
-    x = jax.block_until_ready(compiled(x))
+    return (probe.seconds or price(compiled, reference).seconds) / _least_time(compiled, x)
+
+
+def _least_time(function: Callable[[Any], Any], x: Any) -> float:
+    """The shortest call of a function that is given its own last result."""
+    x = jax.block_until_ready(function(x))
     least, deadline = math.inf, time.perf_counter() + _SECONDS_A_PROBE
     while (start := time.perf_counter()) < deadline or least == math.inf:
-        x = jax.block_until_ready(compiled(x))
+        x = jax.block_until_ready(function(x))
         least = min(least, time.perf_counter() - start)
-    return (probe.seconds or price(compiled, reference).seconds) / least
+    return least
+
+
+def _host_link(device: Any) -> float:
+    """Bytes a second to pinned memory and back. A narrow slot or an old host gives half or less."""
+    card = jax.sharding.make_single_device_sharding(device)
+    host = card.with_memory_kind("pinned_host")
+    x = jax.device_put(np.zeros(_LINK_PROBE, np.uint8), card)
+    return 2 * _LINK_PROBE / _least_time(lambda x: jax.device_put(jax.device_put(x, host), card), x)
 
 
 def _measure(device: Any, reference: Speeds) -> dict[str, float]:
@@ -92,6 +108,8 @@ def _measure(device: Any, reference: Speeds) -> dict[str, float]:
         speedup = _speedup(probe, device, reference)
         figures |= {name: getattr(reference, name) * speedup for name in probe.rates}
         figures |= {name: getattr(reference, name) / speedup for name in probe.delays}
+    if device.platform != "cpu":
+        figures["host_link"] = _host_link(device)
     if reference.paging:
         figures["paging"] = reference.paging * min(_paging() for _ in range(3)) / _PAGING
     return figures
@@ -113,6 +131,13 @@ def _key(device: Any, reference: Speeds) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
+def _is_plausible(name: str, figure: Any, reference: Speeds) -> bool:
+    """Whether a stored figure is one that a probe corrects, by a plausible factor."""
+    probed = (*_ARITHMETIC, *_STARTS, "bandwidth", "costly", "cache_bandwidth")
+    usual = getattr(reference, name) if name in (*probed, "host_link", "paging") else math.nan
+    return isinstance(figure, float) and usual / 1e6 <= figure <= usual * 1e6
+
+
 @functools.cache
 def calibrated(device: Any, reference: Speeds) -> Speeds:
     """`reference`, corrected for a device of this process. It is measured once, then cached."""
@@ -120,11 +145,16 @@ def calibrated(device: Any, reference: Speeds) -> Speeds:
     path = folder and folder / f"speeds-{_key(device, reference)}.json"
     if path:
         # A cache that is damaged, or can't be written, only costs time.
-        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
             stored = json.loads(path.read_bytes())
-            if stored and all(0 < figure < math.inf for figure in stored.values()):
+            if stored and all(_is_plausible(*each, reference) for each in stored.items()):
                 return dataclasses.replace(reference, **stored)
-    figures = at_top_level(lambda: _measure(device, reference))
+    try:
+        figures = at_top_level(lambda: _measure(device, reference))
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        # The card may be full of the step's arguments, and a report is not worth losing its plan.
+        logging.getLogger("jaxckpt.planner").info("The device's speeds are not measured: %s", error)
+        return reference
     if path:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,19 @@ from typing import Any
 from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner.costs.speeds import REFERENCE, Speeds
 
+FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _GiB = 1 << 30
+
+
+def memory_fraction() -> float | None:
+    """The share of each card that the user has told JAX to take, if any."""
+    share = os.environ.get(FRACTION) or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
+    return float(share) if share else None
+
+
+def reserve_of(total: int) -> int:
+    """The bytes of a card that are left to CUDA: its context, kernels, graphs and NCCL."""
+    return max(_GiB, total // 32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +38,10 @@ class Gpu:
     @property
     def usable_memory(self) -> int:
         """What JAX can take of the card, unless XLA_CLIENT_MEM_FRACTION says otherwise."""
-        names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-        if share := next(filter(None, map(os.environ.get, names)), None):
-            return int(self.memory * float(share))
+        if share := memory_fraction():
+            return int(self.memory * share)
         if quirks_of("gpu").pool_grows:
-            # The CUDA context, the libraries' kernels and NCCL's buffers are outside the pool.
-            return self.memory - max(_GiB, self.memory // 32)
+            return self.memory - reserve_of(self.memory)
         return self.memory * 3 // 4
 
 
@@ -51,6 +61,8 @@ CHIPS: dict[str, Gpu | Tpu] = {
     "a100-40gb": Gpu("NVIDIA A100-SXM4-40GB", (8, 0), 108, 1.41, 40 << 20, 1.555e12, 39 * _GiB),
     "b200": Gpu("NVIDIA B200", (10, 0), 148, 1.965, 126 << 20, 7.672e12, 178 * _GiB),
     "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 1.98, 50 << 20, 3.35e12, 79 * _GiB),
+    "h100-nvl": Gpu("NVIDIA H100 NVL", (9, 0), 132, 1.785, 60 << 20, 3.9e12, 93 * _GiB),
+    "h100-pcie": Gpu("NVIDIA H100 PCIe", (9, 0), 114, 1.755, 50 << 20, 2.0e12, 79 * _GiB),
     "h200": Gpu("NVIDIA H200", (9, 0), 132, 1.98, 60 << 20, 4.8e12, 139 * _GiB),
     "l4": Gpu("NVIDIA L4", (8, 9), 58, 2.04, 48 << 20, 0.3e12, 22 * _GiB),
     "l40s": Gpu("NVIDIA L40S", (8, 9), 142, 2.52, 96 << 20, 0.864e12, 44 * _GiB),
@@ -66,7 +78,7 @@ CHIPS: dict[str, Gpu | Tpu] = {
 _SPELLINGS = {
     "a100": r"NVIDIA A100.*80GB( PCIe)?",
     "a100-40gb": r"NVIDIA A100.*40GB",
-    "h100": r"NVIDIA H100( PCIe| NVL)?",
+    "h100": r"NVIDIA H100",
     "h200": r"NVIDIA H200 NVL",
     "tpu-v4": r"TPU v4",
     "tpu-v5e": r"TPU v5 ?(e|lite)",

@@ -87,6 +87,16 @@ class Workload(NamedTuple):
     body: Body
     allocated: int
 
+    def kernels(self) -> Iterator[Kernel]:
+        """Each kernel once, however often it runs."""
+        bodies = [self.body]
+        for body in bodies:
+            for work, _ in body:
+                if isinstance(work, Call):
+                    bodies += work.bodies
+                elif isinstance(work, Kernel):
+                    yield work
+
     def timing(self, speeds: Speeds) -> Timing:
         """Its time at some speeds."""
         found = _time(self.body, speeds)

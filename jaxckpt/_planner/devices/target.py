@@ -1,25 +1,35 @@
 """The devices that a step is compiled for, and what they have free."""
 
+import collections
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.core import ShapedArray, Tracer
-from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding
 
+from jaxckpt._base.errors import BudgetError
 from jaxckpt._base.memory import available_host_memory
 from jaxckpt._base.quirks import Quirks, quirks_of
+from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.costs.speeds import Speeds
+from jaxckpt._planner.devices import capacity, pinned, processes, running, runtime
 from jaxckpt._planner.devices import placement as where
 from jaxckpt._planner.devices.calibration import calibrated
 from jaxckpt._planner.devices.cards import CHIPS, chip_name, kind_of, speeds_of
 from jaxckpt._planner.devices.cudnn import cudnn_obstacle, unattached_options
+from jaxckpt._planner.devices.options import run_options, trial_options
 from jaxckpt._planner.devices.topologies import chip_of, unattached
-from jaxckpt._planner.devices.trials import Compiled, trial, trial_options
+from jaxckpt._planner.devices.trials import Compiled, trial
+
+# A host has at most this many of the cards that can be named.
+_CARDS_PER_HOST = 8
+# Of what a card has free, "auto" leaves this share for the holes between arrays, and for the
+# workspaces of tuned kernels.
+_HOLES = 1 / 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,7 +56,7 @@ class Target:
 
     @property
     def name(self) -> str:
-        return self.chip or self.hardware[0].device_kind
+        return self.chip or runtime.title(self.hardware[0])
 
     @property
     def kind(self) -> str:
@@ -56,7 +66,7 @@ class Target:
     @property
     def platform(self) -> str:
         """One of "cpu", "gpu" and "tpu"."""
-        return self.hardware[0].platform
+        return runtime.platform(self.hardware[0])
 
     @property
     def quirks(self) -> Quirks:
@@ -80,7 +90,11 @@ class Target:
     @property
     def compiler_options(self) -> dict[str, Any]:
         """The options of a program that is only measured, and never run."""
-        return self.required_options | trial_options(self.platform, attached=not self.chip)
+        return self.run_options({}) | trial_options(self.platform)
+
+    def run_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options of a step's `jax.jit`, with those `given`. Its trials have the same."""
+        return self.required_options | run_options(self.platform, given)
 
     def cudnn_obstacle(self) -> str | None:
         """For a named card, why cuDNN's kernels can't be compiled here, with the fix; else None."""
@@ -131,12 +145,108 @@ class Target:
             )
         else:
             free = min(_free(device, len(self.hardware)) for device in local)
-            if len(local) < len(self.hardware):
-                free = _least_of_all_processes(free)
+            free = self._agreed(free)
         free = max(free - reserved - self.absent, 0)
+        if not self.chip and self.platform == "gpu":
+            free -= int(_HOLES * free)
         # Rounding down by up to 3% makes the next run ask for the same plan, which is cached.
         noise = max(free.bit_length() - 6, 0)
         return free >> noise << noise
+
+    def _agreed(self, size: int) -> int:
+        """The least of all processes. Each must arrive at the same plan, from the same limits."""
+        return processes.least(max(size, 0)) if self._spans_processes else size
+
+    @property
+    def _spans_processes(self) -> bool:
+        return 0 < len(self._local()) < len(self.hardware)
+
+    def capacity(self) -> float:
+        """The most bytes that a process can get of each device. A CPU sets no limit."""
+        if self.chip:
+            return CHIPS[self.chip].usable_memory
+        known = [size for size in map(capacity.capacity, self._local()) if size is not None]
+        return self._agreed(min(known)) if known else math.inf
+
+    def check_memory(self, size: int, asked: str) -> None:
+        """Refuses `size` bytes of each device if they can't be had. The user `asked` for them.
+
+        Raises:
+            ValueError: They can't. It says how many can, and how to get more.
+        """
+        if size > (most := self.capacity()):
+            advice = capacity.how_to_get(size, self.name, next(iter(self._local()), None))
+            raise ValueError(
+                f"{asked} is more than {self.name} can give: a process can get "
+                f'{format_size(int(most))} of it. Name no more than that, or "auto". {advice}'
+            )
+
+    @property
+    def per_host(self) -> int:
+        """The most devices that one host has, whichever processes they belong to."""
+        if self.chip:
+            return min(len(self.hardware), _CARDS_PER_HOST)
+        owners = [device.process_index for device in self.hardware]
+        hosts = [processes.hosts()[i] for i in owners] if self._spans_processes else owners
+        return max(collections.Counter(hosts).values())
+
+    def host_limit(self, asked: int | None, present: int) -> pinned.HostLimit:
+        """The most that a step may park on each host.
+
+        Args:
+            asked: The user's limit, if any.
+            present: The bytes per device of its arguments that are on the host already.
+        """
+        local, sharers = self._local(), self.per_host
+        if not local or (asked is not None and not self.quirks.separate_host_memory):
+            return pinned.HostLimit(math.inf if asked is None else asked)
+        share, advice = available_host_memory() // sharers, ""
+        if self.platform == "gpu":
+            most = min(pinned.room(device, share, present) for device in local)
+            advice = pinned.how_to_get_more(local[0], share)
+        else:
+            most = share + present
+        most = self._agreed(most * sharers)
+        if asked is not None and asked <= most:
+            return pinned.HostLimit(asked)
+        if asked is not None:
+            advice = f"This host can pin only {format_size(most)}. {advice}".strip()
+        return pinned.HostLimit(most, advice)
+
+    def reserve_host(self, size: int, present: int) -> None:
+        """Pins the `size` bytes of each host that a step needs, in one piece for each card.
+
+        Args:
+            size: The plan's host memory.
+            present: The bytes per device of its arguments that are on the host already.
+
+        Raises:
+            OutOfMemoryError: They can't be had.
+        """
+        if size and self.platform == "gpu":
+            with self.explaining():
+                for device in self._local():
+                    pinned.reserve(device, size // self.per_host, present)
+
+    def executable(self, lowered: jax.stages.Lowered, limit: int | None) -> running.Executable:
+        """A step that was lowered with `run_options`, compiled to run in `limit` bytes.
+
+        Raises:
+            BudgetError: It needs more, even as its trial was compiled.
+        """
+        found = running.executable(lowered, limit, self._local(), alone=not self._spans_processes)
+        if limit is not None and found.memory > limit:
+            raise BudgetError(
+                f"The plan needs {format_size(found.memory)} ({found.memory} bytes) as it is "
+                f"compiled to run, which is over its {format_size(limit)}. Plan again with the "
+                "XLA_FLAGS and compiler_options of this run, or raise the memory.",
+                found.memory,
+            )
+        return found
+
+    def explaining(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it, running out of memory gives an error with the cause and what to try."""
+        return running.explaining(self._local)
 
     def compile(self, step: Callable[..., Any], *, donate: Collection[int] = ()) -> Compiled:
         """Compiles a function of the inputs, and measures it.
@@ -163,21 +273,48 @@ class Target:
         def build() -> Compiled:
             with jax.sharding.use_abstract_mesh(mesh):
                 traced, lowered = self._lower(function, arguments, donated)
-            return self.measure(lowered, traced.jaxpr.jaxpr, arguments)
+            options = self.compiler_options
+            return self.measure(lowered, traced.jaxpr.jaxpr, arguments, options=options)
 
         return build() if mesh.empty else where.at_top_level(build)
 
     def compile_to_run(self, jitted: Any) -> Compiled:
         """As `compile`. If the step `runs` on one device, its first call reuses the result."""
-        if not self.runs or self.chip or self.constants or self.manual or len(self.hardware) > 1:
+        alone = not (self.chip or self.constants or self.manual) and len(self.hardware) == 1
+        # A candidate that is too large can't be tuned, nor measured after XLA has shrunk it.
+        if not (self.runs and alone) or self.quirks.autotunes or self.quirks.rematerializes:
             return self.compile(jitted)
         traced = jitted.trace(*self.types)
         return self.measure(traced.lower(), traced.jaxpr.jaxpr, self.types, options={})
 
     def measure(
-        self, lowered: jax.stages.Lowered, jaxpr: Any, types: Sequence[Any], *, options: Any = None
+        self,
+        lowered: jax.stages.Lowered,
+        jaxpr: Any,
+        types: Sequence[Any],
+        *,
+        options: Mapping[str, Any] | None = None,
+        to_run: bool = False,
+        limit: int | None = None,
     ) -> Compiled:
-        """Compiles and measures what was lowered for this target from arguments of `types`."""
+        """Compiles and measures what was lowered for this target, with its `run_options`.
+
+        Args:
+            lowered: The program.
+            jaxpr: What it was lowered from.
+            types: Those of its arguments.
+            options: Further options, if not those of a trial.
+            to_run: Whether to compile it as `executable` does, if the devices are attached.
+            limit: For that, the most bytes of each device.
+        """
+        if options is None:
+            options = self.required_options | trial_options(self.platform)
+
+        def build() -> jax.stages.Compiled | running.Executable:
+            if to_run and (local := self._local()):
+                return running.executable(lowered, limit, local, alone=not self._spans_processes)
+            return runtime.build(lowered, options)
+
         # The result outlives this target, and must not keep its constants alive.
         bare = dataclasses.replace(self, types=(), constants={})
         try:
@@ -186,7 +323,7 @@ class Target:
                 jaxpr,
                 types,
                 platform=self.platform,
-                options=self.compiler_options if options is None else options,
+                build=build,
                 speeds=self.speeds,
                 calibrate=bare.calibrated_speeds,
                 devices=self.devices,
@@ -227,30 +364,15 @@ class Target:
 
 def _free(device: Any, sharers: int) -> int:
     """The bytes that an attached device has free. CPU devices share the host's."""
-    stats = device.memory_stats() or {}
-    if stats.get("bytes_limit"):
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    if device.platform == "cpu":
+    most = capacity.capacity(device)
+    if most is not None:
+        return most - capacity.in_use(device)
+    if runtime.platform(device) == "cpu":
         return available_host_memory() // sharers
-    # The "platform" and "vmm" allocators keep no statistics, and "cuda_async" may have no limit.
-    card = CHIPS.get(kind_of(device.device_kind))
-    if card is None:
-        raise ValueError(
-            f'"auto" needs the free memory of {device.device_kind}, which its allocator does not '
-            'report. Give a size, such as "20GiB", or unset XLA_PYTHON_CLIENT_ALLOCATOR.'
-        )
-    held = (
-        where.bytes_per_device(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding))
-        for x in jax.live_arrays(device.platform)
-        if device in x.sharding.device_set and x.sharding.memory_kind in (None, "device")
+    raise ValueError(
+        f'"auto" needs the free memory of {runtime.title(device)}, which its allocator does not '
+        'report. Give a size, such as "20GiB", or unset XLA_PYTHON_CLIENT_ALLOCATOR.'
     )
-    return card.usable_memory - (stats.get("bytes_in_use") or sum(held))
-
-
-def _least_of_all_processes(size: int) -> int:
-    """Every process must arrive at the same plan, and so needs the same budget."""
-    sizes = where.at_top_level(lambda: multihost_utils.process_allgather(np.int32(size >> 20)))
-    return int(sizes.min()) << 20
 
 
 def check_device(device: Any) -> Any:

@@ -1,19 +1,18 @@
 """Compiling a program only to learn its memory and its time."""
 
-import os
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxckpt._base.costs import flops
-from jaxckpt._base.memory import refused_memory, working_memory
-from jaxckpt._base.quirks import quirks_of
+from jaxckpt._base.memory import host_memory, refused_memory, total_memory, working_memory
 from jaxckpt._planner.costs.speeds import Speeds
+from jaxckpt._planner.devices import options
 from jaxckpt._planner.devices.kernels import Kernel, Product
 from jaxckpt._planner.devices.placement import bytes_per_device
 from jaxckpt._planner.devices.pricing import Event, Timing, Workload, workload_of
+from jaxckpt._planner.devices.running import Executable
 
 
 class Compiled(NamedTuple):
@@ -31,6 +30,7 @@ class Compiled(NamedTuple):
             bound, and its time is that of its FLOPs.
         workload: Its kernels, to time them at other speeds.
         calibrate: Gives the speeds for `predicted`.
+        executable: The program itself, if it was compiled to run.
     """
 
     memory: int
@@ -43,6 +43,7 @@ class Compiled(NamedTuple):
     refused: bool
     workload: Workload
     calibrate: Callable[[], Speeds]
+    executable: Executable | None = None
 
     @property
     def predicted(self) -> float:
@@ -54,43 +55,21 @@ class Compiled(NamedTuple):
         return self.workload.timing(self.calibrate()).seconds
 
 
-def trial_options(platform: str, *, attached: bool) -> dict[str, Any]:
-    """The compiler's options for a program that never runs."""
-    quirks = quirks_of(platform)
-    options: dict[str, Any] = {}
-    if quirks.assigns_buffers_before_llvm:
-        options["xla_backend_optimization_level"] = 0
-    if platform == "gpu" and not attached:
-        # This saves a third of the time. On a card it would mislead the autotuner.
-        options |= {
-            "xla_backend_optimization_level": 0,
-            "xla_gpu_disable_gpuasm_optimizations": True,
-        }
-    if quirks.rematerializes:
-        # The pass would shrink a step that is too large, by recomputation that no plan counts.
-        flags = os.environ.get("XLA_FLAGS", "")
-        theirs = re.findall(r"--xla_disable_hlo_passes=[\"']?([^\s\"']+)", flags)
-        options["xla_disable_hlo_passes"] = ",".join([*theirs, "rematerialization"])
-    if quirks.shards_autotuning:
-        # A host that has the plan in its cache compiles no trials, and would be waited for.
-        options["xla_gpu_shard_autotuning"] = False
-    return options
-
-
 def trial(
     lowered: jax.stages.Lowered,
     jaxpr: Any,
     arguments: Sequence[Any],
     *,
     platform: str,
-    options: dict[str, Any],
+    build: Callable[[], jax.stages.Compiled | Executable],
     speeds: Speeds,
     calibrate: Callable[[], Speeds],
     devices: int,
 ) -> Compiled:
     """Compiles and measures a program, even if it needs more memory than the device has."""
+    executable = None
     try:
-        compiled = lowered.compile(options or None)
+        compiled = build()
     except jax.errors.JaxRuntimeError as error:
         ends = _ends(lowered, arguments)
         total = refused_memory(str(error), ends)
@@ -100,26 +79,20 @@ def trial(
         arithmetic = Product("convolution", (flops(jaxpr) // devices,), "bfloat16")
         workload = Workload((Event(Kernel(2 * total, products=(arithmetic,))),), 0)
     else:
+        if isinstance(compiled, Executable):
+            executable, compiled = compiled, compiled.compiled
         memory, refused = working_memory(compiled, platform), False
-        total, host = memory + _held(compiled, ""), _held(compiled, "host_", "temp")
+        total, host = total_memory(compiled, platform), host_memory(compiled)
         workload = workload_of(compiled)
     timing = workload.timing(speeds)
     seconds, sent = timing.seconds, round(timing.sent)
-    return Compiled(memory, jaxpr, seconds, sent, total, host, timing, refused, workload, calibrate)
-
-
-def _held(compiled: jax.stages.Compiled, space: str, *others: str) -> int:
-    """The bytes of a program's arguments and results in a memory space, and of `others`."""
-    stats = compiled.memory_analysis()
-
-    def size(part: str) -> int:
-        return int(getattr(stats, f"{space}{part}_size_in_bytes"))
-
-    return sum(map(size, ("argument", "output", *others))) - size("alias")
+    return Compiled(
+        memory, jaxpr, seconds, sent, total, host, timing, refused, workload, calibrate, executable
+    )
 
 
 def _ends(lowered: jax.stages.Lowered, arguments: Sequence[Any]) -> int:
-    """What `_held` would give, for a program that was not compiled."""
+    """The bytes of the arguments and results of a program that was not compiled."""
     # A gradient is sharded like its parameter.
     alike = {like.shape: like.sharding for like in reversed(arguments)}
 
@@ -129,3 +102,8 @@ def _ends(lowered: jax.stages.Lowered, arguments: Sequence[Any]) -> int:
     donated = (x for x in jax.tree.leaves(lowered.args_info) if x.donated)
     results = sum(map(size, jax.tree.leaves(lowered.out_info))) - sum(map(size, donated))
     return sum(map(bytes_per_device, arguments)) + max(results, 0)
+
+
+def trial_options(platform: str, *, attached: bool) -> dict[str, Any]:
+    """The compiler's options for a program that never runs."""
+    return options.trial_options(platform)

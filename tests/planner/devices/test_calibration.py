@@ -42,7 +42,13 @@ def test_a_machine_is_measured_once(probes, monkeypatch):
     assert (in_a_new_process(), len(probes)) == (first, 2 * once)
 
 
-@pytest.mark.parametrize("text", ["", "{", "[1]", "{}", '{"half": 0}', '{"half": NaN}', '{"x": 1}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "{", "[1]", "{}", pytest.param("[" * 200_000, id="deep")),
+        *('{"half": 0}', '{"half": NaN}', '{"half": 1e-320}', '{"x": 1}', '{"overlap": 1e-3}'),
+    ],
+)
 def test_a_damaged_file_is_measured_again(text, probes, tmp_path):
     first = in_a_new_process()
     (path,) = (tmp_path / "cache").iterdir()
@@ -60,6 +66,22 @@ def test_every_probe_runs_and_gives_a_speed(monkeypatch):
     small = [probe._replace(shape=(64, 64)) for probe in calibration._CARD_PROBES]
     for probe in (*calibration._CPU_PROBES, *small):
         assert 0 < calibration._speedup(probe, jax.devices("cpu")[0], CPU) < math.inf
+
+
+def test_the_link_to_the_host_is_timed(monkeypatch):
+    monkeypatch.setattr(calibration, "_SECONDS_A_PROBE", 0)
+    monkeypatch.setattr(calibration, "_LINK_PROBE", 1 << 16)
+    assert 0 < calibration._host_link(jax.devices("cpu")[0]) < math.inf
+
+
+def test_a_device_with_no_room_for_the_probes_keeps_the_reference_speeds(probes, monkeypatch):
+    def full(*args):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(calibration, "_speedup", full)
+        assert in_a_new_process() == CPU
+    assert in_a_new_process().half == 2 * CPU.half
 
 
 def test_hosts_that_measure_other_speeds_reach_the_same_plan(monkeypatch):

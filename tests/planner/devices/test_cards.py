@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from jaxckpt._planner.costs.speeds import REFERENCE
-from jaxckpt._planner.devices import cards, target, topologies, trials
+from jaxckpt._planner.devices import cards, options, runtime, target, topologies
 
 GiB = 1 << 30
 
@@ -14,6 +14,7 @@ GiB = 1 << 30
 def default_allocator(monkeypatch):
     for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(runtime, "occupancy", lambda device: None)
 
 
 def test_every_device_has_speeds_below_its_published_bandwidth():
@@ -32,7 +33,8 @@ def test_every_device_has_speeds_below_its_published_bandwidth():
         ("NVIDIA L40S", "L40S", "l40s"),
         ("NVIDIA A10G", "a10g", "a10g"),
         ("NVIDIA B200", "B200", "b200"),
-        ("NVIDIA H100 PCIe", "H100", "h100"),
+        ("NVIDIA H100 80GB HBM3", "H100", "h100"),
+        ("NVIDIA H100 PCIe", "h100 pcie", "h100-pcie"),
         ("NVIDIA A100-PCIE-40GB", "a100_40gb", "a100-40gb"),
         ("TPU v5 lite", "TPU v5e", "tpu-v5e"),
     ],
@@ -65,14 +67,10 @@ def card(stats, kind="NVIDIA H100 80GB HBM3"):
 
 @pytest.mark.parametrize("stats", [None, {"bytes_limit": 0, "bytes_in_use": 8 * GiB}])
 def test_an_allocator_with_no_limit_leaves_the_cards_own_memory(stats, monkeypatch):
-    held = types.SimpleNamespace(shape=(2 * GiB,), dtype="float32", sharding=None)
     found = card(stats)
-    held.sharding = types.SimpleNamespace(device_set=found.hardware, memory_kind="device")
-    monkeypatch.setattr(jax, "live_arrays", lambda platform: [held])
-    monkeypatch.setattr(jax, "ShapeDtypeStruct", lambda shape, dtype, sharding: 4 * shape[0])
-    monkeypatch.setattr(target.where, "bytes_per_device", lambda size: size)
+    monkeypatch.setattr(runtime, "live_arrays", lambda device, memory_kind: [8 * GiB])
     left = cards.CHIPS["h100"].usable_memory - 8 * GiB
-    assert 0.96 * left < found.free_memory(0) <= left
+    assert 0.95 * left < found.free_memory(0) <= left
 
 
 def test_an_unknown_card_with_no_limit_asks_for_a_size():
@@ -82,9 +80,11 @@ def test_an_unknown_card_with_no_limit_asks_for_a_size():
 
 def test_a_trial_waits_for_no_other_host_and_hides_no_recomputation(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_disable_hlo_passes=algsimp,cse --xla_dump_to=x")
-    options = trials.trial_options("gpu", attached=True)
-    assert options["xla_gpu_shard_autotuning"] is False
-    assert options["xla_disable_hlo_passes"] == "algsimp,cse,rematerialization"
+    found = card(None).compiler_options
+    assert found["xla_gpu_shard_autotuning"] is False
+    assert found["xla_disable_hlo_passes"] == "algsimp,cse,rematerialization"
+    theirs = options.run_options("gpu", {"xla_disable_hlo_passes": "cse,dce"})
+    assert theirs == {"xla_disable_hlo_passes": "algsimp,cse,dce,rematerialization"}
 
 
 @pytest.mark.parametrize("cuda", [12, 13])
