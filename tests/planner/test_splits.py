@@ -18,6 +18,7 @@ from jaxckpt._planner.ir.ops import (
     RULES,
     SUM,
     VIEWS,
+    calls,
     control,
     kernels,
     resized_params,
@@ -138,7 +139,7 @@ def test_every_rule_is_tried():
     graphs = (traced(name)[1] for name in CASES)
     nodes = ((node, graph) for graph in graphs for node in graph.nodes)
     tried = {rule(node.op).splits for node, graph in nodes if splits(node, graph.values)}
-    elsewhere = {*kernels.RULES, *control.RULES, *REASONS}
+    elsewhere = {*kernels.RULES, *control.RULES, *calls.RULES, *REASONS, "transposed_reshape"}
     assert [op for op in RULES if rule(op).splits not in tried and op not in elsewhere] == []
 
 

@@ -30,7 +30,9 @@ def obstacles(graph: Graph, schedule: Schedule | None, *, least: bool) -> tuple[
     lines: dict[str, str] = {}
     for (node, reason, fix), effect in found:
         # One line of the user's is several operations, and has a derivative too.
-        name, line = node.loop.kind if node.loop else node.op, graph.locate(node)
+        name = node.loop.kind if node.loop else ops.rule(node.op).primitive or node.op
+        name, line = name.removeprefix(ops.UNPROVED), graph.locate(node)
+        reason, fix = ops.why_unproved(node) or (reason, fix)
         lines.setdefault(line, f"{name} at {line} {reason}, so {effect}. {fix}")
     return tuple(lines.values())[:_MOST]
 

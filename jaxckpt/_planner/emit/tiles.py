@@ -131,8 +131,11 @@ def _grouped(node: Node, operands: list[Any], tile: Tile, apply: Apply) -> Seque
 def _column(node: Node, indices: Any, span: Span) -> tuple[Any, Callable[[Any], Any]]:
     """The indices into a sliced axis, and a function that puts others in their place."""
     column = tuple(node.params["dimension_numbers"])[2].index(span.axis)
-    if indices.dtype.itemsize < 4 or jnp.issubdtype(indices.dtype, jnp.unsignedinteger):
+    if indices.dtype.itemsize < 4:
         indices = indices.astype(jnp.int32)
+    elif jnp.issubdtype(indices.dtype, jnp.unsignedinteger):
+        # A huge index must stay past the end, and not wrap round to before the start.
+        indices = jnp.minimum(indices, jnp.iinfo(jnp.int32).max).astype(jnp.int32)
     chosen = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
     return indices[..., column], lambda new: jnp.where(chosen, new[..., None], indices)
 
@@ -168,6 +171,6 @@ _PLACED = {
     "split": _split,
     "gather": _gathered,
     "ragged_dot_general": _grouped,
-    **dict.fromkeys(("scatter", "scatter-add", "scatter-sub"), _scattered),
+    **dict.fromkeys(("scatter", "scatter-add", "scatter-apply", "scatter-sub"), _scattered),
     **dict.fromkeys(("scatter-max", "scatter-min", "scatter-mul"), _scattered),
 }

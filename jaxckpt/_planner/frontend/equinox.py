@@ -13,7 +13,10 @@ from jax import lax
 from jax import numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-_DEFINED = (
+from jaxckpt._planner.frontend.equation import Equation
+from jaxckpt._planner.ir.graph import Node
+
+DEFINED = (
     "linear_solve",
     "maybe_set",
     "nonbatchable",
@@ -24,20 +27,34 @@ _DEFINED = (
 )
 
 
-def definition(eqn: JaxprEqn) -> Callable[..., list[Any]] | None:
-    """What one of these primitives computes, as a function of its operands."""
-    if eqn.primitive.name not in _DEFINED:
+def defined(at: Equation) -> list[int] | None:
+    """What one of these primitives computes, by its own implementation."""
+    if not at.opens:
         return None
-    return lambda *operands: jax.tree.leaves(eqn.primitive.impl(*operands, **eqn.params))
+    return at.apply(lambda *operands: at.eqn.primitive.impl(*operands, **at.params), at.ins)
 
 
-def assertion(eqn: JaxprEqn) -> Callable[..., Any] | None:
+def asserted(at: Equation) -> list[int] | None:
+    """A `cond` that raises an error, as a node with no effect that its results wait for."""
+    if not at.opens or (assertion := _assertion(at.eqn)) is None:
+        return None
+    closed = at.trace(assertion, at.ins)
+    *leading, test = closed.jaxpr.eqns
+    # The test is a `cond` with a callback too, so it is added as it is, after what it reads.
+    operands = at.call(closed.jaxpr.replace(eqns=leading, outvars=test.invars), at.ins)
+    node = Node("assertion", tuple(operands), (), test.params, eqn=test, origin=at.origin)
+    (failed,) = at.add(node, closed.out_avals)
+    passed = at.call(at.params["branches"][0], at.ins[1:])
+    return [at.apply(_unless, (failed, v))[0] for v in passed]
+
+
+def _assertion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     """For the `cond` of `error_if`: from its operands to False, or to the error that it raises.
 
     The `cond` passes whole arrays through a host callback, which could be neither sliced nor run
     again. This takes only the error's number there, and raises alike however often it runs.
     """
-    branches: Any = eqn.params["branches"] if eqn.primitive.name == "cond" else ()
+    branches: Any = eqn.params["branches"]
     first = branches[-1].jaxpr.eqns[0] if len(branches) == 2 and branches[-1].jaxpr.eqns else None
     function: Any = getattr(first and first.params.get("callback"), "callback_func", None)
     name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
@@ -57,7 +74,7 @@ def assertion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     )
 
 
-def unless(failed: Any, x: Any) -> Any:
+def _unless(failed: Any, x: Any) -> Any:
     """`x`, which now waits for an assertion. It is not a number if that failed without raising."""
     if not jnp.issubdtype(x.dtype, jnp.number):
         return lax.select(failed, jnp.zeros_like(x), x)

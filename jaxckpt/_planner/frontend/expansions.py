@@ -12,27 +12,64 @@ from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry_prng_impl
 
 from jaxckpt._base.compat import definition
+from jaxckpt._planner.frontend.equation import Equation
+from jaxckpt._planner.frontend.proved import op_of
+
+Function = Callable[..., Sequence[Any]]
 
 
-def expansion(eqn: JaxprEqn) -> Callable[..., Sequence[Any]] | None:
+def expansion(eqn: JaxprEqn) -> Function | None:
     """A function of the equation's operands that gives exactly its results, or None."""
-    name, params = eqn.primitive.name, eqn.params
-    result: Any = eqn.outvars[0].aval if eqn.outvars else None
-    if any(getattr(getattr(result, "sharding", None), "spec", ())):
-        return definition(eqn)
-    if name == "iota" and math.prod(params["shape"]) > params["shape"][params["dimension"]]:
-        return lambda: [_iota(params["dtype"], params["shape"], params["dimension"])]
-    if name == "iota_2x32_shape" and 0 < result.size < 2**32:
-        return lambda: _counters(result.shape)
-    if name == "random_bits" and len(eqn.outvars) == 1 and _is_one_threefry_key(eqn.invars[0].aval):
-        # Each draw is a hash of its own index, so a slice of the draws needs only its indices.
-        draw = threefry_prng_impl.random_bits
-        return lambda key: [draw(jax.random.key_data(key), params["bit_width"], params["shape"])]
-    return definition(eqn)
+    expand = EXPANSIONS.get(op_of(eqn))
+    return expand(eqn) if expand else None
 
 
-def _is_one_threefry_key(aval: Any) -> bool:
-    return not aval.shape and str(aval.dtype) == "key<fry>"
+def expanded(at: Equation) -> list[int] | None:
+    function = EXPANSIONS[at.op](at.eqn)
+    return at.apply(function, at.ins) if function else None
+
+
+def _is_sharded(eqn: JaxprEqn) -> bool:
+    """Whether the type of its result names devices, which these forms would not."""
+    result: Any = eqn.outvars[0].aval
+    return any(result.sharding.spec)
+
+
+def _thin_iota(eqn: JaxprEqn) -> Function | None:
+    dtype, shape, axis = (eqn.params[key] for key in ("dtype", "shape", "dimension"))
+    if _is_sharded(eqn) or math.prod(shape) <= shape[axis]:
+        return None
+    return lambda: [_iota(dtype, shape, axis)]
+
+
+def _flat_indices(eqn: JaxprEqn) -> Function | None:
+    shape = eqn.params["shape"]
+    if _is_sharded(eqn) or not 0 < math.prod(shape) < 2**32:
+        return None
+    return lambda: _counters(shape)
+
+
+def _hashed_indices(eqn: JaxprEqn) -> Function | None:
+    """Each draw is a hash of its own index, so a slice of the draws needs only its indices."""
+    key: Any = eqn.invars[0].aval
+    if _is_sharded(eqn) or len(eqn.outvars) != 1 or key.shape or str(key.dtype) != "key<fry>":
+        return None
+    draw, params = threefry_prng_impl.random_bits, eqn.params
+    return lambda key: [draw(jax.random.key_data(key), params["bit_width"], params["shape"])]
+
+
+def _transposed_first(eqn: JaxprEqn) -> Function:
+    order, shape, sharding = (eqn.params[key] for key in ("dimensions", "new_sizes", "sharding"))
+    return lambda x: [lax.reshape(lax.transpose(x, order), shape, out_sharding=sharding)]
+
+
+EXPANSIONS: dict[str, Callable[[JaxprEqn], Function | None]] = {
+    "call_hi_primitive": definition,
+    "iota": _thin_iota,
+    "iota_2x32_shape": _flat_indices,
+    "random_bits": _hashed_indices,
+    "transposed_reshape": _transposed_first,
+}
 
 
 def _iota(dtype: Any, shape: Sequence[int], axis: int) -> jax.Array:

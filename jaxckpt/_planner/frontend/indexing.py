@@ -1,39 +1,35 @@
 """Better forms of what picks one element from each row, as a cross-entropy does."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax import lax
 from jax import numpy as jnp
-from jax.extend.core import JaxprEqn
 
+from jaxckpt._planner.frontend.equation import Equation
 from jaxckpt._planner.ir.graph import Node, Value
 from jaxckpt._planner.ir.ops import splits
 
 
-def batched_form(
-    eqn: JaxprEqn, ins: Sequence[int], producers: Mapping[int, Node], values: Sequence[Value]
-) -> tuple[Callable[..., list[Any]], list[int]] | None:
-    """The same gather or scatter with each `arange` index as a batch axis, and its operands.
+def batched(at: Equation) -> list[int] | None:
+    """The same gather or scatter with each `arange` index as a batch axis.
 
     The rows of `x[arange(n), labels]` are independent, though its gather hides that.
     """
-    name, params = eqn.primitive.name, eqn.params
-    joined = producers.get(ins[1]) if name in ("gather", "scatter-add") else None
-    if joined is None or joined.op != "concatenate":
+    ins, params, values = at.ins, at.params, at.values
+    if (joined := at.made_by(ins[1], "concatenate")) is None:
         return None
     numbers = params["dimension_numbers"]
     window, collapsed, addressed, table_batch, _ = numbers
     table, indices = values[ins[0]], values[ins[1]]
-    by_column = (
-        len(joined.ins) == len(addressed) and joined.params["dimension"] == len(indices.shape) - 1
-    )
+    column_shape = (*indices.shape[:-1], 1)
+    by_column = [values[v].shape for v in joined.ins] == [column_shape] * len(addressed)
     if table_batch or table.sharded or indices.sharded or not by_column:
         return None
     batch: dict[int, int] = {}
     for t, column in list(zip(addressed, joined.ins, strict=True))[:-1]:
-        axis = _counting_axis(column, producers, values)
+        axis = _counting_axis(column, at.producers, values)
         fresh = axis is not None and axis < len(indices.shape) - 1 and axis not in batch.values()
         if axis is not None and fresh and t in collapsed and table.shape[t] == indices.shape[axis]:
             batch[t] = axis
@@ -46,23 +42,21 @@ def batched_form(
 
     def function(table: Any, *rest: Any) -> list[Any]:
         index = lax.concatenate(rest[: len(columns)], len(indices.shape) - 1)
-        return [eqn.primitive.bind(table, index, *rest[len(columns) :], **{**params, **changed})]
+        return [at.eqn.primitive.bind(table, index, *rest[len(columns) :], **{**params, **changed})]
 
-    return function, [ins[0], *columns, *ins[2:]]
+    return at.apply(function, [ins[0], *columns, *ins[2:]])
 
 
-def selected_form(
-    eqn: JaxprEqn, ins: Sequence[int], values: Sequence[Value]
-) -> tuple[Callable[..., list[Any]], list[int]] | None:
-    """A scatter of one element into each row of zeros as a comparison, and its operands.
+def selected(at: Equation) -> list[int] | None:
+    """A scatter of one element into each row of zeros as a comparison.
 
     XLA fuses that into what reads it. A scatter's result is stored, and for the gradient of a
     cross-entropy it is the logits' size in float32.
     """
-    if eqn.primitive.name != "scatter-add" or not values[ins[0]].zero:
+    table, indices, updates = (at.values[v] for v in at.ins)
+    if not table.zero:
         return None
-    table, indices, updates = (values[v] for v in ins)
-    _, inserted, addressed, table_batch, index_batch = eqn.params["dimension_numbers"]
+    _, inserted, addressed, table_batch, index_batch = at.params["dimension_numbers"]
     if len(addressed) != 1 or addressed[0] not in inserted or not table.elements:
         return None
     (axis,) = addressed
@@ -79,12 +73,12 @@ def selected_form(
 
     def function(zeros: Any, index: Any, update: Any) -> list[Any]:
         index = index.reshape(rows)
-        if eqn.params["mode"] == lax.GatherScatterMode.CLIP:
+        if at.params["mode"] == lax.GatherScatterMode.CLIP:
             index = index.clip(0, table.shape[axis] - 1)
         hit = index == lax.broadcasted_iota(index.dtype, table.shape, axis)
         return [lax.select(hit, jnp.broadcast_to(update.reshape(rows), table.shape), zeros)]
 
-    return function, list(ins)
+    return at.apply(function, at.ins)
 
 
 def _counting_axis(v: int, producers: Mapping[int, Node], values: Sequence[Value]) -> int | None:

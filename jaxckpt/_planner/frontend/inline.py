@@ -1,7 +1,7 @@
 """From jaxpr equations to nodes.
 
-Calls are inlined and repeated work is merged, as XLA would do. That also undoes the user's own
-checkpoints, which leaves the planner free to place better ones.
+Calls are inlined (see `rewrites.py`) and repeated work is merged, as XLA would do. That also undoes
+the user's own checkpoints, which leaves the planner free to place better ones.
 """
 
 import dataclasses
@@ -15,27 +15,13 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxckpt._base.costs import equation_flops
-from jaxckpt._base.jaxprs import contains, has_effects
-from jaxckpt._base.sources import is_users_barrier, source_line
-from jaxckpt._planner.frontend import equinox
-from jaxckpt._planner.frontend.expansions import expansion
-from jaxckpt._planner.frontend.indexing import batched_form, selected_form
-from jaxckpt._planner.frontend.maxima import blocked_form
-from jaxckpt._planner.frontend.offsets import shifted_form
+from jaxckpt._base.jaxprs import has_effects
+from jaxckpt._base.sources import source_line
+from jaxckpt._planner.frontend.equation import Equation
+from jaxckpt._planner.frontend.proved import op_of
+from jaxckpt._planner.frontend.rewrites import REWRITES
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import (
-    Body,
-    Graph,
-    Node,
-    Value,
-)
-
-_CALLS = {
-    **dict.fromkeys(("jit", "remat2"), "jaxpr"),
-    **dict.fromkeys(("closed_call", "core_call", "eval_jaxpr"), "call_jaxpr"),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
-}
-_IDENTITIES = ("copy", "name", "optimization_barrier", "stop_gradient")
+from jaxckpt._planner.ir.graph import Body, Graph, Node, Value
 
 
 @dataclasses.dataclass
@@ -110,140 +96,60 @@ class Inliner:
         return [self._read(env, atom) for atom in jaxpr.outvars]
 
     def _equation(self, scope: Scope, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
-        name, params = eqn.primitive.name, eqn.params
-        where = (eqn.source_info, origin)
-        if name == "optimization_barrier" and is_users_barrier(eqn.source_info):
-            # It keeps XLA from simplifying across it. One for each operand does so too, and slices.
-            barrier = Node(name, (), (), eqn=eqn, origin=where)
-            each = (dataclasses.replace(barrier, ins=(v,)) for v in ins)
-            return [self._add(scope, node, [self.avals[node.ins[0]]])[0] for node in each]
-        if name in _IDENTITIES:
-            return ins
-        if name == "attach_rule":
-            # It marks the outputs of a `jaxckpt.custom_vjp`, whose rule has been applied by now.
-            return ins[: params["count"]]
-        if name == "linear_rule":
-            pushed = jax.make_jaxpr(lambda *xs: eqn.primitive.impl(*xs, **params))
-            with eqn.ctx.manager:
-                return self._call(scope, pushed(*(self.avals[v] for v in ins)), ins, where)
-        if name in _CALLS and not _constrains(eqn):
-            return self._call(scope, params[_CALLS[name]], ins, where)
-        if name == "cond" and ins[0] in self._literals and params.get("branches_platforms") is None:
-            branch = np.clip(int(self._literals[ins[0]]), 0, len(params["branches"]) - 1)
-            return self._call(scope, params["branches"][branch], ins[1:], where)
-        if params.get("branches_platforms") == (("mosaic",), None):
-            # As in `jnp.diagonal`. The first branch is only ever taken inside a Pallas kernel.
-            return self._call(scope, params["branches"][1], ins[1:], where)
-        if name == "cond" and self._opens_control_flow and _is_cheap_cond(eqn):
-            return self._selected(scope, eqn, ins, where)
-        if self._opens_control_flow and (assertion := equinox.assertion(eqn)):
-            return self._asserted(scope, eqn, assertion, ins, where)
-        if name == "custom_linear_solve" and self._opens_control_flow:
-            # Its other programs serve only to differentiate it.
-            counts = params["const_lengths"]
-            start = counts.matvec + counts.vecmat
-            operands = [*ins[start : start + counts.solve], *ins[sum(counts) :]]
-            return self._call(scope, params["jaxprs"].solve, operands, where)
-        if (
-            name == "convert_element_type"
-            and ins[0] in self._literals
-            and self.avals[ins[0]].dtype == bool
-            and not self.avals[ins[0]].shape
-        ):
-            aval: Any = eqn.outvars[0].aval
-            return [self._constant(np.asarray(self._literals[ins[0]], aval.dtype), aval)]
-        rewritten = batched_form(eqn, ins, self._producers, self._graph.values)
-        if not rewritten:
-            known = self._producers, self._graph.values
-            rewritten = (
-                selected_form(eqn, ins, self._graph.values)
-                or shifted_form(eqn, ins, *known, self._literals)
-                or blocked_form(eqn, ins, *known)
+        """Adds the first of an equation's rewrites that applies, or else the equation itself."""
+        op, where = op_of(eqn), (eqn.source_info, origin)
+
+        def keep(operands: Sequence[int]) -> tuple[int, ...]:
+            node = Node(
+                op,
+                tuple(operands),
+                (),
+                eqn.params,
+                settings_of(eqn.params),
+                equation_flops(eqn),
+                has_effects(eqn),
+                eqn=eqn,
+                origin=where,
             )
-        if self._opens_control_flow and (defined := equinox.definition(eqn)):
-            rewritten = defined, ins
-        function, operands = rewritten or (expansion(eqn), ins)
-        if function:
-            with eqn.ctx.manager:
-                expanded = jax.make_jaxpr(function)(*(self.avals[v] for v in operands))
-            return self._call(scope, expanded, operands, where)
-        if (
-            name == "transpose"
-            and (producer := self._producers.get(ins[0]))
-            and producer.op == name
-        ):
-            combined = [producer.params["permutation"][d] for d in params["permutation"]]
-            if combined == sorted(combined):
-                return producer.ins
-        if name == "concatenate":
-            # A growing stack of features is then a view of its pieces, not of a chain of copies.
-            ins = [piece for v in ins for piece in self._pieces(v, params["dimension"])]
-        node = Node(
-            name,
-            tuple(ins),
-            (),
-            params,
-            settings_of(params),
-            equation_flops(eqn),
-            has_effects(eqn),
-            None,
+            return self._add(scope, node, [var.aval for var in eqn.outvars])
+
+        if op not in REWRITES:
+            return keep(ins)
+        at = Equation(
             eqn,
+            op,
+            ins,
             where,
+            opens=self._opens_control_flow,
+            values=self._graph.values,
+            avals=self.avals,
+            producers=self._producers,
+            literals=self._literals,
+            cases=self._cases,
+            call=lambda called, operands: self._call(scope, called, operands, where),
+            add=lambda node, avals: self._add(scope, node, avals),
+            constant=self._constant,
+            keep=keep,
         )
-        return self._add(scope, node, [var.aval for var in eqn.outvars])
+        for rewrite in REWRITES[op]:
+            if (outs := rewrite(at)) is not None:
+                return outs
+        return keep(ins)
 
-    def _selected(self, scope: Scope, eqn: JaxprEqn, ins: list[int], origin: Any) -> list[int]:
-        """A `cond` as all its branches and a choice among their results, which XLA can fuse."""
-        index, results = ins[0], []
-        for i, branch in enumerate(eqn.params["branches"]):
-            # A residual of this branch needs no choice first.
-            operands = [cases[i] if (cases := self._cases.get((index, v))) else v for v in ins[1:]]
-            results.append(self._call(scope, branch, operands, origin))
-        outs = []
-        for cases in zip(*results, strict=True):
-            with eqn.ctx.manager:
-                choice = jax.make_jaxpr(jax.lax.select_n)(*(self.avals[v] for v in (index, *cases)))
-            alike = len(set(cases)) == 1
-            outs += cases[:1] if alike else self._call(scope, choice, (index, *cases), origin)
-            self._cases[index, outs[-1]] = cases
-        return outs
-
-    def _asserted(
-        self, scope: Scope, eqn: JaxprEqn, assertion: Any, ins: list[int], origin: Any
-    ) -> list[int]:
-        """A `cond` that raises an error, as a node with no effect that its results wait for."""
-        with eqn.ctx.manager:
-            closed = jax.make_jaxpr(assertion)(*(self.avals[v] for v in ins))
-            env = dict(zip(closed.jaxpr.invars, ins, strict=True))
-            *leading, test = closed.jaxpr.eqns
-            self._run(scope, leading, env, origin)
-            operands = tuple(self._read(env, atom) for atom in test.invars)
-            node = Node("assertion", operands, (), test.params, eqn=test, origin=origin)
-            failed = self._add(scope, node, closed.out_avals)
-            outs = []
-            for v in self._call(scope, eqn.params["branches"][0], ins[1:], origin):
-                waiting = jax.make_jaxpr(equinox.unless)(*closed.out_avals, self.avals[v])
-                outs += self._call(scope, waiting, (*failed, v), origin)
-        return outs
-
-    def _pieces(self, v: int, axis: int) -> Sequence[int]:
-        producer = self._producers.get(v)
-        joined = producer and producer.op == "concatenate" and producer.params["dimension"] == axis
-        return producer.ins if producer and joined else (v,)
+    def _key(self, node: Node, avals: Sequence[Any]) -> Hashable | None:
+        """What is equal for nodes that give the same results, or None if that can't be told."""
+        rule = ops.rule(node.op)
+        if node.effectful or not (rule.mergeable or node.op.startswith("random_")):
+            return None
+        # Code reads alike whatever it does, so a kernel's parameters are compared as objects.
+        code = tuple(node.params.values()) if rule.opaque else ()
+        return node.op, node.ins, node.settings, tuple(avals), node.eqn.ctx, code
 
     def _add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
         if node.op == "iota" and self._invariants and avals[0].size in avals[0].shape:
             # Positions can be sliced only from outside a loop. Each dropout mask is made from them.
             scope = self._invariants
-        plain = ops.rule(node.op).mergeable
-        mergeable = not node.effectful and (plain or node.op.startswith("random_"))
-        # Code reads alike whatever it does, so a kernel's parameters are compared as objects.
-        code = tuple(node.params.values()) if ops.rule(node.op).opaque else ()
-        key = (
-            (node.op, node.ins, node.settings, tuple(avals), node.eqn.ctx, code)
-            if mergeable
-            else object()
-        )
+        key = self._key(node, avals) or object()
         if key not in scope.known:
             copies = node.op in ops.VIEWS or node.op in ("convert_element_type", "pvary")
             zero = copies and self._graph.values[node.ins[0]].zero
@@ -260,30 +166,8 @@ def _locate(node: Node) -> str:
 
 def callee(eqn: JaxprEqn) -> Any:
     """The program that an equation calls, if it can be inlined; else None."""
-    key = _CALLS.get(eqn.primitive.name)
-    return eqn.params[key] if key and not _constrains(eqn) else None
-
-
-def _is_cheap_cond(eqn: JaxprEqn) -> bool:
-    """Whether a `cond` only picks among formulas that cost about as much as copying its results."""
-    cheap = {*ops.FUSIBLE, *ops.REDUCTIONS, *_CALLS, *_IDENTITIES, "cond"}
-
-    def is_dear(inner: JaxprEqn) -> bool:
-        avals: list[Any] = [var.aval for var in inner.outvars]
-        return (
-            inner.primitive.name not in cheap
-            or inner.params.get("branches_platforms") is not None
-            or not all(isinstance(a, ShapedArray) and a.dtype != jax.dtypes.float0 for a in avals)
-        )
-
-    return not contains(eqn, is_dear)
-
-
-def _constrains(eqn: JaxprEqn) -> bool:
-    """Whether a jit sets shardings or layouts, which inlining would lose."""
-    keys = ("in_shardings", "out_shardings", "in_layouts", "out_layouts")
-    given = (x for key in keys for x in eqn.params.get(key, ()))
-    return any(x is not None and type(x).__name__ != "UnspecifiedValue" for x in given)
+    key = ops.rule(op_of(eqn)).calls
+    return eqn.params[key] if key else None
 
 
 def settings_of(params: Any) -> str:

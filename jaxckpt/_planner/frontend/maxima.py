@@ -12,50 +12,36 @@ Segments are not scaled, so their search and its count are kept or recomputed to
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax import numpy as jnp
-from jax.extend.core import JaxprEqn
 
 from jaxckpt._planner import tuning
-from jaxckpt._planner.frontend.offsets import Form
+from jaxckpt._planner.frontend.equation import Equation
 from jaxckpt._planner.ir.graph import Node, Value
 
-
-def blocked_form(
-    eqn: JaxprEqn, ins: Sequence[int], producers: Mapping[int, Node], values: Sequence[Value]
-) -> Form | None:
-    """The same comparison in blocks, or its result as numbers, with the operands that it needs."""
-    dtype, search = eqn.params.get("new_dtype", bool), producers.get(ins[0]) if ins else None
-    numbers = eqn.primitive.name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating)
-    if numbers and search and search.op == "eq":
-        ins = search.ins
-    elif eqn.primitive.name != "eq":
-        return None
-    view = producers.get(ins[1])
-    found = producers.get(view.ins[0]) if view and view.ins else None
-    if view is None or found is None:
-        return None
-    x = values[ins[0]]
-    if x.sharded or not x.is_float or x.size < tuning.SMALLEST_SLICED:
-        return None
-    if view.op == "reshape" and found.op in ("reduce_max", "reduce_min") and found.ins == (ins[0],):
-        return _over_axes(found, ins, values, dtype) if numbers else None
-    if not numbers and view.op == "gather" and found.op in ("scatter-max", "scatter-min"):
-        return (
-            _over_segments(found, view, values) if found.ins[1:] == (view.ins[1], ins[0]) else None
-        )
-    return None
+_Mode = lax.GatherScatterMode
 
 
-def _over_axes(found: Node, ins: Sequence[int], values: Sequence[Value], dtype: Any) -> Form | None:
-    """`x == x.max(axes, keepdims=True)` as `dtype`, if those axes have most of the elements."""
-    x, axes = values[ins[0]], tuple(found.params["axes"])
+def _is_worth_blocks(x: Value) -> bool:
+    return x.is_float and not x.sharded and x.size >= tuning.SMALLEST_SLICED
+
+
+def over_axes(at: Equation) -> list[int] | None:
+    """`(x == x.max(axes, keepdims=True)).astype(dtype)`, if the axes have most of the elements."""
+    dtype, search = at.params["new_dtype"], at.made_by(at.ins[0], "eq")
+    view = search and at.made_by(search.ins[1], "reshape")
+    found = view and at.made_by(view.ins[0], "reduce_max", "reduce_min")
+    if not (search and found and found.ins == search.ins[:1]):
+        return None
+    x, axes = at.values[search.ins[0]], tuple(found.params["axes"])
     kept = tuple(1 if d in axes else extent for d, extent in enumerate(x.shape))
-    if values[ins[1]].shape != kept:
+    if not jnp.issubdtype(dtype, jnp.floating) or at.values[search.ins[1]].shape != kept:
+        return None
+    if not axes or not _is_worth_blocks(x):
         return None
     # The channels are no way out, as the layer before needs them all. A long batch axis is.
     batch = math.prod(kept[:-1])
@@ -81,12 +67,31 @@ def _over_axes(found: Node, ins: Sequence[int], values: Sequence[Value], dtype: 
         share = best * first.astype(jnp.float32) / jnp.maximum(now, 1)
         return [(equal.astype(dtype) * share.astype(dtype)).reshape(x.shape)]
 
-    return function, [ins[0]]
+    return at.apply(function, found.ins)
 
 
-def _over_segments(found: Node, gather: Node, values: Sequence[Value]) -> Form | None:
+def _agree_out_of_bounds(scatter: Node, gather: Node) -> bool:
+    """Whether a row whose id is out of bounds meets a maximum that it took part in, or none.
+
+    Otherwise it is compared with a fill value, or with a segment that it was dropped from, and its
+    own block can't tell the answer.
+    """
+    if gather.params["mode"] == _Mode.FILL_OR_DROP:
+        return bool(np.isnan(gather.params["fill_value"]))  # Nothing equals NaN.
+    return scatter.params["mode"] != _Mode.FILL_OR_DROP
+
+
+def over_segments(at: Equation) -> list[int] | None:
     """`x == segment_max(x, ids)[ids]`, if a table for each block is smaller than the rows."""
-    table, ids, x = (values[v] for v in found.ins)
+    gather = at.made_by(at.ins[1], "gather")
+    found = gather and at.made_by(gather.ins[0], "scatter-max", "scatter-min")
+    if not (gather and found and found.ins[1:] == (gather.ins[1], at.ins[0])):
+        return None
+    table, ids, x = (at.values[v] for v in found.ins)
+    if not _is_worth_blocks(x) or at.values[at.ins[1]].shape != x.shape:
+        return None
+    if not _agree_out_of_bounds(found, gather):
+        return None
     numbers, rest = found.params["dimension_numbers"], tuple(range(1, len(x.shape)))
     by_row = (
         tuple(numbers) == tuple(gather.params["dimension_numbers"]) == (rest, (0,), (0,), (), ())
@@ -109,17 +114,17 @@ def _over_segments(found: Node, gather: Node, values: Sequence[Value]) -> Form |
             one = functools.partial(scatter, dimension_numbers=numbers, mode=found.params["mode"])
             return jax.vmap(one)(empty, ids, blocks)
 
-        def rows(tables: Any) -> Any:
-            # A row whose index is out of bounds is dropped, whatever it is compared with.
+        def rows(tables: Any, **out_of_bounds: Any) -> Any:
             return jax.vmap(
-                lambda table, ids: table.at[ids[:, 0]].get(mode="clip", wrap_negative_indices=False)
-            )(tables, ids)
+                lambda table, ids: table.at[ids].get(wrap_negative_indices=False, **out_of_bounds)
+            )(tables, ids[..., 0])
 
         own, tops = (
             tables(lax.scatter_max, -empty, blocks),
             -tables(lax.scatter_min, empty, -blocks),
         )
         best = tops == jnp.maximum(tops.max(0), start)
-        return [jnp.logical_and(blocks == rows(own), rows(best)).reshape(x.shape)]
+        in_best = rows(best, mode=gather.params["mode"], fill_value=False)
+        return [jnp.logical_and(blocks == rows(own, mode="clip"), in_best).reshape(x.shape)]
 
-    return function, list(found.ins)
+    return at.apply(function, found.ins)

@@ -90,10 +90,13 @@ def can_run_early(graph: Graph, nodes: Iterable[int]) -> bool:
     """
     scaled = cotangents(graph)
     reached = [node for node in relations(graph, nodes) if not scaled.isdisjoint(node.ins)]
-    return not any(
-        node.effectful or any(graph.values[v].has_short_range for v in node.outs)
-        for node in reached
-    )
+    return not any(node.effectful or _needs_a_scale(graph, node) for node in reached)
+
+
+def _needs_a_scale(graph: Graph, node: Node) -> bool:
+    """Whether a node gives, or works in, floats of a short range."""
+    site = ops.Site.of(node, graph.values)
+    return any(x.has_short_range for x in site.results) or ops.rule(node.op).short_range(site)
 
 
 def scales(graph: Graph, nodes: Iterable[int]) -> bool:
@@ -102,7 +105,7 @@ def scales(graph: Graph, nodes: Iterable[int]) -> bool:
     # These have the range of float32, so they round as well before the scaling as after it.
     rounding = ("float32", "bfloat16")
     return all(
-        is_linear(graph, node, scaled, rounding=rounding)
-        and not any(graph.values[v].has_short_range for v in node.outs if v in scaled)
+        is_linear(graph, node, scaled, rounding=rounding) and not _needs_a_scale(graph, node)
         for node in relations(graph, nodes)
+        if not scaled.isdisjoint(node.ins)
     )

@@ -1,20 +1,26 @@
 """One record for each primitive that the planner knows. Any other primitive is a black box.
 
-To add a primitive, add its `Rule` to the file of its family. Nothing else names it.
+To add a primitive, add its `Rule` to the file of its family. A record holds only for the
+parameters that it declares: an equation with others gets another `op`, and so is a black box too.
+See `frontend/proved.py`.
 """
 
+import collections
 import math
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxckpt._planner.ir.graph import Node, Value
 from jaxckpt._planner.ir.ops import (
+    calls,
     control,
     declared,
     elementwise,
     indexing,
     kernels,
     linalg,
+    parameters,
     products,
     reductions,
     shapes,
@@ -23,17 +29,35 @@ from jaxckpt._planner.ir.ops import (
 from jaxckpt._planner.ir.ops.record import NONE, SUM, Fill, Fusion, Rule, Site, Slide, Split, Tap
 
 RULES: dict[str, Rule] = {
+    **calls.RULES,
     **control.RULES,
     **declared.RULES,
     **elementwise.RULES,
     **indexing.RULES,
-    **kernels.RULES,
+    **{op: r if r.params else r.but(params=None) for op, r in kernels.RULES.items()},
     **linalg.RULES,
     **products.RULES,
     **reductions.RULES,
     **shapes.RULES,
 }
 _BLACK_BOX = Rule()
+# The op of an equation that no record is proved for is this, and then its primitive's name.
+UNPROVED = "unproved "
+
+_OPS_OF_PRIMITIVE = collections.defaultdict[str, list[str]](list)
+for _op, _record in RULES.items():
+    _OPS_OF_PRIMITIVE[_record.primitive or _op].append(_op)
+
+
+def op_for(primitive: str, params: Mapping[str, Any]) -> str:
+    """The first of a primitive's records that is proved for these parameters, by its name."""
+    if primitive not in _OPS_OF_PRIMITIVE:
+        return primitive
+    for op in _OPS_OF_PRIMITIVE[primitive]:
+        declared = RULES[op].params
+        if declared is None or not parameters.unproved(declared, params):
+            return op
+    return UNPROVED + primitive
 
 
 def rule(op: str) -> Rule:
@@ -50,6 +74,7 @@ VIEWS = _fused_as(Fusion.ALIAS, Fusion.VIEW)
 ELEMENTWISE = _fused_as(Fusion.ELEMENTWISE)
 FUSIBLE = VIEWS | ELEMENTWISE | _fused_as(Fusion.INDEXED)
 REDUCTIONS = _fused_as(Fusion.REDUCTION)
+CALLS = frozenset(op for op, record in RULES.items() if record.calls)
 COSTLY = frozenset(op for op, record in RULES.items() if record.costly)
 
 
@@ -105,6 +130,17 @@ def slides(node: Node, values: Sequence[Value]) -> list[Slide]:
             bad and a is not None for bad, a in zip(unfit, slide.ins + slide.outs, strict=True)
         )
     ]
+
+
+def why_unproved(node: Node) -> unsliced.Why | None:
+    """What to say of a node whose primitive has a record, though not for these parameters."""
+    if not node.op.startswith(UNPROVED):
+        return None
+    ops = _OPS_OF_PRIMITIVE.get(node.op.removeprefix(UNPROVED), ())
+    lacking = (parameters.unproved(RULES[op].params or {}, node.params) for op in ops)
+    keys = min(lacking, key=len, default=())
+    settings = " and ".join(f"{key}={reprlib.repr(node.params[key])}" for key in keys)
+    return unsliced.unproved(settings) if keys else unsliced.NAMESAKE
 
 
 def why_unsliced(op: str) -> unsliced.Why | None:

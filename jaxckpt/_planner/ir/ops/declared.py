@@ -19,4 +19,6 @@ def _pieces(site: Site, split: Split) -> int:
     return 1 if rest else count
 
 
-RULES = {"sliceable": Rule(_declared, pieces=_pieces, opaque=True)}
+RULES = {
+    "sliceable": Rule(_declared, pieces=_pieces, opaque=True).taking("kernel axes results jaxpr")
+}

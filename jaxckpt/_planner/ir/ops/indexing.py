@@ -1,8 +1,10 @@
 """Primitives that read or write at places that are computed."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxckpt._planner.ir.ops.parameters import applies, is_empty, is_none, named, takes
 from jaxckpt._planner.ir.ops.record import (
     FIRST,
     SUM,
@@ -14,7 +16,6 @@ from jaxckpt._planner.ir.ops.record import (
     Split,
     Tap,
     all_but,
-    each,
     following,
     unchanged,
 )
@@ -48,6 +49,11 @@ def _fills_with_zero(site: Site) -> bool:
     return site.params["mode"].name != "FILL_OR_DROP" or site.params["fill_value"] == 0
 
 
+def _writes_once(site: Site) -> bool:
+    """Of several rows for one place, a GPU may keep another in each part of a sum."""
+    return site.params["unique_indices"] or math.prod(site.ins[1][:-1]) == 1
+
+
 def _scatter(site: Site) -> Iterator[Split]:
     axes = _indexed(site.params["dimension_numbers"], site.ins[0], site.ins[2])
     return (Split((t, index, d), (t,)) for t, index, d in axes if t is not None)
@@ -79,8 +85,14 @@ def _scatter_slides(site: Site) -> Iterator[Slide]:
             yield Slide((t, None, None), (t,), site.ins[0][t], (Tap(),) * 4, placed=True)
 
 
+_INDEXING = takes(
+    "dimension_numbers indices_are_sorted unique_indices out_sharding",
+    mode=named("CLIP FILL_OR_DROP PROMISE_IN_BOUNDS"),
+)
 _READ = Rule(fusion=Fusion.INDEXED, mergeable=True, additive=FIRST, indices=slice(1, None))
-_WRITE = Rule(_scatter, slides=_scatter_slides, indices=slice(1, 2))
+_WRITE = Rule(_scatter, _INDEXING, slides=_scatter_slides, indices=slice(1, 2)).taking(
+    update_consts=is_empty
+)
 _TABLE_AND_ROWS = slice(0, 3, 2)
 
 
@@ -100,19 +112,27 @@ RULES = {
     "dynamic_slice": _READ.but(
         splits=all_but(lambda site: _differing(site.params["slice_sizes"], site.ins[0])),
         resize=following("slice_sizes"),
-    ),
+    ).taking("slice_sizes"),
     "dynamic_update_slice": Rule(
         all_but(lambda site: _differing(*site.ins[:2])), additive=slice(2), indices=slice(2, None)
     ),
     "gather": _READ.but(
         splits=_gather,
+        params=_INDEXING | takes("slice_sizes fill_value"),
         slides=_gather_slides,
         resize=following("slice_sizes"),
         exact=_fills_with_zero,
     ),
-    "scatter": _WRITE.but(additive=_TABLE_AND_ROWS),
-    "scatter-add": _WRITE.but(splits=_scatter_add, additive=_TABLE_AND_ROWS),
-    "scatter-max": _extreme(Fill.LOWEST),
-    "scatter-min": _extreme(Fill.HIGHEST),
-    **each("scatter-mul scatter-sub", _WRITE),
+    "scatter": _WRITE.but(additive=_TABLE_AND_ROWS, exact=_writes_once).taking(
+        update_jaxpr=is_none
+    ),
+    # `x.at[i].apply(f)`. Its rows are only zeros, and `f` may be anything.
+    "scatter-apply": _WRITE.but(primitive="scatter").taking("update_jaxpr"),
+    "scatter-add": _WRITE.but(splits=_scatter_add, additive=_TABLE_AND_ROWS).taking(
+        update_jaxpr=applies("add")
+    ),
+    "scatter-max": _extreme(Fill.LOWEST).taking(update_jaxpr=applies("max")),
+    "scatter-min": _extreme(Fill.HIGHEST).taking(update_jaxpr=applies("min")),
+    "scatter-mul": _WRITE.taking(update_jaxpr=applies("mul")),
+    "scatter-sub": _WRITE.taking(update_jaxpr=applies("sub")),
 }

@@ -1,9 +1,24 @@
 """Matmuls and convolutions."""
 
+import enum
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from jaxckpt._planner.ir.ops.record import SUM, Fill, Rule, Site, Slide, Split, Tap, repadding
+import numpy as np
+
+from jaxckpt._planner.ir.ops.parameters import named
+from jaxckpt._planner.ir.ops.record import (
+    SUM,
+    Fill,
+    Rule,
+    Site,
+    Slide,
+    Split,
+    Tap,
+    keeps_precision,
+    repadding,
+)
 
 
 def _free_axes(site: Site) -> list[list[int]]:
@@ -74,13 +89,47 @@ def _conv_copies(site: Site) -> int:
     return sum(value.size for value in site.operands) if transposed else 0
 
 
-_PRODUCT = Rule(mergeable=True, multiplicative=True)
+# The members of `lax.Precision` and of `lax.DotAlgorithmPreset`, by the range that they work in.
+_is_full_range = named(
+    """
+    DEFAULT HIGH HIGHEST BF16_BF16_BF16 BF16_BF16_F32 BF16_BF16_F32_X3 BF16_BF16_F32_X6
+    BF16_BF16_F32_X9 TF32_TF32_F32 TF32_TF32_F32_X3 F32_F32_F32 F64_F64_F64
+    """
+)
+_FULL_RANGE_TYPES = ("bfloat16", "float32", "float64")
+
+
+def _has_full_range(precision: Any) -> bool:
+    """Whether a precision is known to keep the range of float32. "F16_F16_F32" does not."""
+    if isinstance(precision, enum.Enum):
+        return _is_full_range(precision)
+    if hasattr(precision, "accumulation_type"):
+        # A `lax.DotAlgorithm` starts with the types of its operands and of its sums.
+        return all(np.dtype(dtype).name in _FULL_RANGE_TYPES for dtype in precision[:3])
+    return precision is None or all(map(_is_full_range, precision))
+
+
+def _has_short_range(site: Site) -> bool:
+    return not _has_full_range(site.params["precision"])
+
+
+PRODUCT = Rule(
+    mergeable=True,
+    multiplicative=True,
+    exact=lambda site: keeps_precision(site) and not _has_short_range(site),
+    short_range=_has_short_range,
+).taking("precision preferred_element_type out_sharding")
 
 RULES = {
-    "dot_general": _PRODUCT.but(
+    "dot_general": PRODUCT.but(
         splits=dot_splits, unit="matmul", dimensions=dot_dimensions, scratch=_dot_copies
-    ),
-    "conv_general_dilated": _PRODUCT.but(
+    ).taking("dimension_numbers"),
+    "conv_general_dilated": PRODUCT.but(
         splits=_conv, slides=_conv_slides, unit="convolution", scratch=_conv_copies
+    ).taking(
+        """
+        dimension_numbers window_strides padding lhs_dilation rhs_dilation feature_group_count
+        batch_group_count
+        """
     ),
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxckpt._planner.ir.graph import Node, Value
+from jaxckpt._planner.ir.ops.parameters import Parameters, Test, takes
 
 SUM = -1
 Axes = tuple[int | None, ...]
@@ -130,6 +131,10 @@ class Rule:
 
     Attributes:
         splits: The axes along which its work is independent.
+        params: Every parameter of the primitive, with the values that this record and the op's
+            rewrites are proved for. An equation with any other is left whole.
+        primitive: The primitive's name, if this is a second record for it, with other `params`.
+        calls: If it only calls a program, the parameter that holds that.
         slides: The axes along which it reads near, or at a known distance from, what it writes.
         pieces: How many equal parts a split allows at most, if not as many as its axes do.
         resize: The parameters that change when its values shrink, from the old and the new site.
@@ -140,6 +145,8 @@ class Rule:
         additive: The operands in which it is jointly linear.
         multiplicative: Whether it is linear in each operand alone.
         exact: Whether that linearity holds at a site with no rounding or fill value of its own.
+        short_range: Whether, whatever its types, it works in floats that overflow or underflow long
+            before float32 does. A loss scale must then reach it.
         extreme: For a maximum or a minimum, what it starts from. Its tiles' parts are not added:
             the most extreme is kept.
         selects: Whether each of its results is a copy of some operand's element, chosen by value.
@@ -152,6 +159,9 @@ class Rule:
     """
 
     splits: SplitRule = lambda site: ()
+    params: Parameters | None = dataclasses.field(default_factory=dict)
+    primitive: str = ""
+    calls: str = ""
     resize: Callable[[Site, Site], Mapping[str, Any]] | None = None
     slides: Callable[[Site], Iterable[Slide]] | None = None
     pieces: Callable[[Site, Split], int] | None = None
@@ -162,6 +172,7 @@ class Rule:
     additive: slice = dataclasses.field(default_factory=lambda: NONE)
     multiplicative: bool = False
     exact: Callable[[Site], bool] | None = None
+    short_range: Callable[[Site], bool] = lambda site: False
     extreme: Fill | None = None
     selects: bool = False
     compares: bool = False
@@ -174,6 +185,10 @@ class Rule:
     def but(self, **changes: Any) -> "Rule":
         return dataclasses.replace(self, **changes)
 
+    def taking(self, free: str = "", **tested: Test) -> "Rule":
+        """With more parameters declared. See `parameters.takes`."""
+        return self.but(params={**(self.params or {}), **takes(free, **tested)})
+
 
 def each(names: str, rule: Rule) -> dict[str, Rule]:
     """The same rule for several primitives."""
@@ -184,8 +199,9 @@ def along(axes: Iterable[int], site: Site) -> Iterator[Split]:
     """Splits that use one axis throughout. Scalars and operands of extent 1 are broadcast."""
     ins, outs = site.ins, site.outs
     for d in axes:
-        operands = tuple(d if d < len(s) and s[d] == outs[0][d] else None for s in ins)
-        yield Split(operands, (d,) * len(outs))
+        if all(shape[d : d + 1] == outs[0][d : d + 1] for shape in outs):
+            operands = tuple(d if d < len(s) and s[d] == outs[0][d] else None for s in ins)
+            yield Split(operands, (d,) * len(outs))
 
 
 def all_but(busy: Callable[[Site], Iterable[int]]) -> SplitRule:
@@ -203,6 +219,13 @@ def dropping(site: Site, dropped: Sequence[int]) -> Iterator[Split]:
     """The splits of a primitive whose results lack the `dropped` axes of its operand."""
     kept = [i for i in range(len(site.operands[0].shape)) if i not in dropped]
     return (Split((i,), (d,) * len(site.results)) for d, i in enumerate(kept))
+
+
+def keeps_precision(site: Site) -> bool:
+    """Whether no operand is rounded on its way into a result of another type."""
+    (result,) = site.results
+    floats = (value for value in site.operands if value.is_float)
+    return all(value.dtype == result.dtype or value.itemsize < result.itemsize for value in floats)
 
 
 def following(key: str) -> Callable[[Site, Site], dict[str, Any]]:

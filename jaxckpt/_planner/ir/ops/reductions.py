@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from jaxckpt._planner.ir.ops.parameters import is_empty, named
 from jaxckpt._planner.ir.ops.record import (
     ALL,
     FIRST,
@@ -53,7 +54,9 @@ def _windowed(site: Site) -> list[int]:
 
 def _window_taps(site: Site, fill: Fill) -> Iterator[tuple[int, Tap]]:
     params, ones = site.params, [1] * len(site.ins[0])
-    for d in _windowed(site) if site.operands[0].is_float else ():
+    # Integers and most floats of 8 bits have no infinity to fill with.
+    fillable = site.operands[0].is_float and site.operands[0].itemsize > 1
+    for d in _windowed(site) if fillable else ():
         span = (params["window_dimensions"][d] - 1) * params.get("window_dilation", ones)[d] + 1
         if params.get("base_dilation", ones)[d] == 1:
             offset, stride = -int(params["padding"][d][0]), int(params["window_strides"][d])
@@ -77,37 +80,54 @@ def _unpooling(site: Site) -> Iterator[Slide]:
 
 _REDUCTION = Rule(
     lambda site: dropping(site, site.params["axes"]), fusion=Fusion.REDUCTION, mergeable=True
+).taking("axes")
+_EXTREME = _REDUCTION.but(selects=True).taking("out_sharding")
+_CUMULATIVE = Rule(all_but(lambda site: [site.params["axis"]]), mergeable=True).taking(
+    "axis reverse"
 )
-_CUMULATIVE = Rule(all_but(lambda site: [site.params["axis"]]), mergeable=True)
-_WINDOWED = Rule(all_but(_windowed), mergeable=True)
+_WINDOWED = Rule(all_but(_windowed), mergeable=True).taking(
+    "window_dimensions window_strides padding"
+)
+_DILATED = _WINDOWED.taking("base_dilation window_dilation")
 _ORDERING = Rule(mergeable=True, selects=True, compares=True)
 
 RULES = {
     **each("reduce_and reduce_or reduce_prod reduce_xor", _REDUCTION),
-    "reduce_max": _REDUCTION.but(slides=_extreme(Fill.LOWEST), extreme=Fill.LOWEST, selects=True),
-    "reduce_min": _REDUCTION.but(slides=_extreme(Fill.HIGHEST), extreme=Fill.HIGHEST, selects=True),
-    **each("argmax argmin", _REDUCTION.but(compares=True)),
-    "reduce_sum": _REDUCTION.but(splits=_sum, additive=ALL),
+    "reduce_max": _EXTREME.but(slides=_extreme(Fill.LOWEST), extreme=Fill.LOWEST),
+    "reduce_min": _EXTREME.but(slides=_extreme(Fill.HIGHEST), extreme=Fill.HIGHEST),
+    **each("argmax argmin", _REDUCTION.but(compares=True).taking("index_dtype")),
+    "reduce_sum": _REDUCTION.but(splits=_sum, additive=ALL).taking("out_sharding"),
     **each("cumlogsumexp cumprod", _CUMULATIVE),
     **each("cummax cummin", _CUMULATIVE.but(selects=True)),
     "cumsum": _CUMULATIVE.but(additive=ALL),
-    "reduce_window": _WINDOWED.but(mergeable=False, selects=True),
-    "reduce_window_max": _WINDOWED.but(slides=_pooling(Fill.LOWEST), selects=True),
-    "reduce_window_min": _WINDOWED.but(slides=_pooling(Fill.HIGHEST), selects=True),
-    "reduce_window_sum": _WINDOWED.but(slides=_pooling(Fill.ZERO), additive=ALL),
-    "select_and_gather_add": _WINDOWED,
+    "reduce_window": _DILATED.but(mergeable=False, selects=True).taking("jaxpr", consts=is_empty),
+    "reduce_window_max": _DILATED.but(slides=_pooling(Fill.LOWEST), selects=True),
+    "reduce_window_min": _DILATED.but(slides=_pooling(Fill.HIGHEST), selects=True),
+    "reduce_window_sum": _DILATED.but(slides=_pooling(Fill.ZERO), additive=ALL),
+    "select_and_gather_add": _DILATED.taking(select_prim=named("ge le")),
     "select_and_scatter_add": _WINDOWED.but(
         slides=_unpooling, additive=FIRST, scratch=lambda site: 2 * site.results[0].size
+    ).taking(select_prim=named("ge le")),
+    "sort": _ORDERING.but(splits=all_but(lambda site: [site.params["dimension"]])).taking(
+        "dimension is_stable num_keys"
     ),
-    "sort": _ORDERING.but(splits=all_but(lambda site: [site.params["dimension"]])),
-    "top_k": _ORDERING.but(splits=all_but(lambda site: [site.params.get("axis", -1)])),
+    "top_k": _ORDERING.but(splits=all_but(lambda site: [site.params["axis"]])).taking(
+        "k axis is_stable"
+    ),
     "approx_top_k": _ORDERING.but(
         splits=all_but(lambda site: [site.params["reduction_dimension"]])
+    ).taking(
+        """
+        k reduction_dimension recall_target is_max_k reduction_input_size_override
+        aggregate_to_topk
+        """
     ),
-    "reduce": Rule(_general, fusion=Fusion.REDUCTION, selects=True),
+    "reduce": Rule(_general, fusion=Fusion.REDUCTION, selects=True).taking(
+        "computation jaxpr dimensions"
+    ),
     "fft": Rule(
         all_but(lambda site: range(-len(site.params["fft_lengths"]), 0)),
         mergeable=True,
         additive=ALL,
-    ),
+    ).taking("fft_lengths", fft_type=named("FFT IFFT RFFT IRFFT")),
 }

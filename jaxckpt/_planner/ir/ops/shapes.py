@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxckpt._planner.ir.ops.parameters import is_none
 from jaxckpt._planner.ir.ops.record import (
     ALL,
     FIRST,
@@ -96,8 +97,6 @@ def _transpose(site: Site) -> Iterator[Split]:
 
 def _reshape(site: Site) -> Iterator[Split]:
     """Two axes that follow equally many elements cut the data alike, into any common divisor."""
-    if site.params.get("dimensions") is not None and "new_sizes" in site.params:
-        return
     old, new = site.ins[0], site.outs[0]
     starts = {math.prod(old[:i]): i for i, extent in enumerate(old) if extent > 1}
     for d, extent in enumerate(new):
@@ -111,23 +110,29 @@ def _stack(site: Site) -> Iterator[Split]:
 
 
 RULES = {
-    "broadcast_in_dim": _VIEW.but(splits=_broadcast, resize=lambda _, new: {"shape": new.outs[0]}),
+    "broadcast_in_dim": _VIEW.but(
+        splits=_broadcast, resize=lambda _, new: {"shape": new.outs[0]}
+    ).taking("shape broadcast_dimensions sharding"),
     "concatenate": _MOVE.but(
         splits=all_but(lambda site: [site.params["dimension"]]), slides=_concatenate_slides
-    ),
-    "iota": Rule(fusion=Fusion.INDEXED, mergeable=True),
-    "pad": _MOVE.but(splits=all_but(_padded), slides=_pad_slides),
+    ).taking("dimension"),
+    "iota": Rule(fusion=Fusion.INDEXED, mergeable=True).taking("dtype shape dimension sharding"),
+    "pad": _MOVE.but(splits=all_but(_padded), slides=_pad_slides).taking("padding_config"),
     "reshape": _VIEW.but(
         splits=_reshape, resize=lambda _, new: {"new_sizes": new.outs[0]}, fusion=Fusion.ALIAS
-    ),
-    "rev": _MOVE.but(splits=all_but(lambda site: site.params["dimensions"])),
+    ).taking("new_sizes sharding", dimensions=is_none),
+    # It transposes first. The front end writes it as those two steps.
+    "transposed_reshape": _VIEW.but(primitive="reshape").taking("new_sizes sharding dimensions"),
+    "rev": _MOVE.but(splits=all_but(lambda site: site.params["dimensions"])).taking("dimensions"),
     "slice": _MOVE.but(
         splits=all_but(_sliced), slides=_slice_slides, resize=following("limit_indices")
-    ),
-    "split": _MOVE.but(splits=all_but(lambda site: [site.params["axis"]]), slides=_split_slides),
-    "squeeze": _VIEW.but(splits=_reshape, fusion=Fusion.ALIAS),
-    "stack": _MOVE.but(splits=_stack),
-    "tile": _MOVE.but(splits=_tile),
-    "transpose": _VIEW.but(splits=_transpose),
-    "unstack": _MOVE.but(splits=lambda site: dropping(site, [site.params["axis"]])),
+    ).taking("start_indices limit_indices strides"),
+    "split": _MOVE.but(
+        splits=all_but(lambda site: [site.params["axis"]]), slides=_split_slides
+    ).taking("axis sizes"),
+    "squeeze": _VIEW.but(splits=_reshape, fusion=Fusion.ALIAS).taking("dimensions"),
+    "stack": _MOVE.but(splits=_stack).taking("axis"),
+    "tile": _MOVE.but(splits=_tile).taking("reps"),
+    "transpose": _VIEW.but(splits=_transpose).taking("permutation"),
+    "unstack": _MOVE.but(splits=lambda site: dropping(site, [site.params["axis"]])).taking("axis"),
 }

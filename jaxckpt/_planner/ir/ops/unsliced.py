@@ -23,6 +23,12 @@ SUMS = "Take the statistic over each example, as a layer norm does, or use a run
 LOOP = "Move the work on the whole array out of the loop, or all of it in."
 OVERLAP = "Use a smaller receptive field or shift, or a larger input."
 UNKNOWN = "has no slicing rule", _DECLARE
+NAMESAKE = "is not JAX's primitive of that name, and has no slicing rule", _DECLARE
+
+
+def unproved(settings: str) -> Why:
+    return f"has {settings}, for which no slicing rule is proved", _DECLARE
+
 
 _GROUPS: dict[Why, str] = {
     # The front end replaces these with what they stand for, so no graph has them as a rule.
@@ -30,11 +36,11 @@ _GROUPS: dict[Why, str] = {
         "is a call that sets shardings or layouts",
         "Set them with jax.lax.with_sharding_constraint.",
     ): """
-        jit
+        placed_jit
     """,
     ("is replaced by its definition before planning", _DECLARE): """
-        broadcast_to call call_hi_primitive call_hi_primitive_linearized closed_call copy
-        custom_jvp_call custom_jvp_call_jaxpr custom_lin custom_vjp_call eval_jaxpr name remat2
+        broadcast_to call jit call_hi_primitive call_hi_primitive_linearized closed_call
+        copy custom_jvp_call custom_jvp_call_jaxpr custom_lin custom_vjp_call eval_jaxpr name remat2
         remat_opt stage stop_gradient zeros_like
     """,
     ("is a loop or a branch whose body could not be sliced", _SMALLER): """
