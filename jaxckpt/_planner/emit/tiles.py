@@ -1,10 +1,12 @@
 """Reading and writing windows, and running a node on them. See `ir/tiles.py`."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 from jax import numpy as jnp
 
@@ -77,19 +79,47 @@ def _cropped(x: Any, span: Span, crop: tuple[int, int]) -> Any:
     return lax.slice_in_dim(x, crop[0], sum(crop), axis=span.axis)
 
 
+def _has_other_axes(x: Any) -> bool:
+    """Whether an array's mesh axes are explicit where the current ones are not, or the reverse.
+
+    That happens inside `auto_axes`, as in a gather with an `out_sharding`, and at its two ends.
+    """
+    own, current = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return not own.empty and not current.empty and own.explicit_axes != current.explicit_axes
+
+
+def _on_mesh_of(x: Any) -> contextlib.AbstractContextManager[Any]:
+    if _has_other_axes(x):
+        return jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh)
+    return contextlib.nullcontext()
+
+
+def _on_this_mesh(span: Span) -> Span:
+    """A span whose start, which the loop over the tiles counts, can be used under these axes."""
+    if _has_other_axes(span.start):
+        return span._replace(start=jax.sharding.reshard(span.start, jax.P()))
+    return span
+
+
+def _window(operands: Sequence[Any], i: int, tile: Tile, span: Span) -> Any:
+    """What a node sees of an operand, with the fill that it needs past the ends."""
+    crop, fill = tile.crops[i], tile.slide.taps[i].fill
+    x = _cropped(operands[i], span, crop) if crop else read(operands[i], span)
+    if fill is Fill.NOTHING:
+        return x
+    return _masked(x, span, operands[1] if fill is Fill.GIVEN else jnp.array(fill.value, x.dtype))
+
+
 def run(node: Node, operands: list[Any], apply: Apply) -> Sequence[Any]:
     """The results of a node in its tiles, where `apply` runs a node's primitive."""
     count, operands = len(operands), list(operands)
     for tile in node.tiles:
         for i, span in enumerate(tile.spans[:count]):
             if span:
-                crop, fill = tile.crops[i], tile.slide.taps[i].fill
-                x = _cropped(operands[i], span, crop) if crop else read(operands[i], span)
-                if fill is not Fill.NOTHING:
-                    given = operands[1] if fill is Fill.GIVEN else jnp.array(fill.value, x.dtype)
-                    x = _masked(x, span, given)
-                operands[i] = x
+                with _on_mesh_of(operands[i]):
+                    operands[i] = _window(operands, i, tile, _on_this_mesh(span))
         if tile.slide.placed:
+            tile = tile._replace(spans=tuple(span and _on_this_mesh(span) for span in tile.spans))
             apply = functools.partial(_PLACED[node.op], tile=tile, apply=apply)
     if node.tiles and "unique_indices" in node.params:
         # The indices past the ends are anything.
