@@ -116,6 +116,6 @@ def as_step(variants, choice):
 
     def step(*args):
         placed = jax.device_put(jax.tree.leaves(args), shardings)
-        return jitted(*boundary.in_tree.unflatten(placed)[0])
+        return boundary.run(jitted, placed)
 
     return step
