@@ -1,4 +1,12 @@
-"""From the jaxpr of a step to a flow. Unlike the planner's graph, it keeps every checkpoint."""
+"""From the jaxpr of a step to a flow. Unlike the planner's graph, it keeps every checkpoint.
+
+Calls are inlined, and each scan becomes a `Loop` that says which rows it reads and writes:
+
+    ys = scan(f, xs, reverse=True)      for t in range(n):  ys[n - 1 - t] = f(xs[n - 1 - t])
+
+An equation is known by `op_of`, so one with a parameter that nothing here is proved for stays a
+node that runs as it is written.
+"""
 
 import dataclasses
 import functools
@@ -18,12 +26,20 @@ from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.sources import is_users_barrier
 from jaxckpt._planner.frontend.expansions import expansion
 from jaxckpt._planner.frontend.inline import callee
+from jaxckpt._planner.frontend.proved import op_of
+from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Carry, Node
 from jaxckpt._step import tuning
-from jaxckpt._step.flow.indices import find_rows, mark_fresh, note_index
+from jaxckpt._step.flow.cuts import typed
+from jaxckpt._step.flow.indices import Indices, find_rows, mark_fresh, note_index
 from jaxckpt._step.flow.ir import Call, Flow, Loop, Read, Rows, Unit, Write
-from jaxckpt._step.flow.slicing import typed
 from jaxckpt._step.parts import PLANNED
+
+_IDENTITIES = ("copy", "name", "stop_gradient")
+_HARMLESS = frozenset({
+    *ops.FUSIBLE, *ops.REDUCTIONS, *ops.CALLS, *_IDENTITIES,
+    "cumsum", "dynamic_update_slice", "threefry2x32",
+})  # fmt: skip
 
 
 def flatten(closed: Any, shards: Sequence[tuple[int, ...]], devices: int) -> Flow:
@@ -51,8 +67,8 @@ def _bytes(aval: Any) -> int:
 class _Flattener:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self._known: dict[int, Any] = {}
-        self._gradients = 0
+        self._known: Indices = {}
+        self._in_gradient = False
 
     def _constant(self, contents: Any, aval: Any) -> int:
         v = self._flow.add(aval)
@@ -76,23 +92,20 @@ class _Flattener:
     def _equation(
         self, units: list[Unit], eqn: JaxprEqn, ins: list[int], origin: Any
     ) -> Sequence[int]:
-        flow, name, where = self._flow, eqn.primitive.name, (eqn.source_info, origin)
-        if name in ("copy", "name", "stop_gradient"):
+        flow, name, where = self._flow, op_of(eqn), (eqn.source_info, origin)
+        if name in _IDENTITIES:
             return ins
         if name == "optimization_barrier" and not is_users_barrier(eqn.source_info):
             units.append(Node(name, tuple(dict.fromkeys(ins)), ()))
             return ins
         if name != "remat2" and (inner := callee(eqn)) is not None:
-            first, planned = len(flow.values), str(eqn.params.get("name")).startswith(PLANNED)
-            self._gradients += planned
-            outs = self.call(units, inner, ins, where)
-            self._gradients -= planned
-            flow.planned.update(range(first, len(flow.values)) if planned else ())
-            return outs
-        if not self._gradients and any(_bytes(v.aval) >= max(flow.large, 1) for v in eqn.outvars):
+            planned = str(eqn.params.get("name")).startswith(PLANNED)
+            return (self._gradient if planned else self.call)(units, inner, ins, where)
+        if not self._in_gradient and any(_bytes(v.aval) >= max(flow.large, 1) for v in eqn.outvars):
             if name == "cond" and _is_selection(eqn):
                 return self._selection(units, eqn, ins, where)
-            light = "_prim" not in eqn.params or not equation_flops(eqn)
+            # A primitive that holds products, such as a checkpoint, keeps its own order.
+            light = name != "call_hi_primitive" or not equation_flops(eqn)
             if light and (function := expansion(eqn)):
                 with eqn.ctx.manager:
                     expanded = jax.make_jaxpr(function)(*(v.aval for v in eqn.invars))
@@ -111,6 +124,17 @@ class _Flattener:
         note_index(flow, node, self._known)
         opens = name == "scan" and eqn.params["length"] > 0 and _is_plain(eqn)
         units.append(self._loop(node) if opens else node)
+        return outs
+
+    def _gradient(
+        self, units: list[Unit], called: Any, ins: Sequence[int], origin: Any
+    ) -> list[int]:
+        """Inlines a call that has its own schedule, and notes its values."""
+        first, outer = len(self._flow.values), self._in_gradient
+        self._in_gradient = True
+        outs = self.call(units, called, ins, origin)
+        self._in_gradient = outer
+        self._flow.planned.update(range(first, len(self._flow.values)))
         return outs
 
     def _selection(
@@ -167,17 +191,15 @@ def _is_plain(eqn: JaxprEqn) -> bool:
 
 def _is_selection(cond: JaxprEqn) -> bool:
     """Whether running every branch of a cond is harmless, and about as cheap as its operands."""
+    return _is_plain(cond) and not has_effects(cond) and not contains(cond, _needs_guard)
 
-    def is_dear(eqn: JaxprEqn) -> bool:
-        name = eqn.primitive.name
-        product = name in ("dot_general", "conv_general_dilated")
+
+def _needs_guard(eqn: JaxprEqn) -> bool:
+    """Whether an equation is dear, or is not known to come to no harm on any operands."""
+    op = op_of(eqn)
+    if op == "dot_general":
         # A dot of two vectors is only a sum.
-        matrix = product and equation_flops(eqn) > 2 * max(_bytes(v.aval) for v in eqn.invars)
-        return matrix or name in ("while", "scan", "ffi_call", "pallas_call")
-
-    return (
-        cond.params.get("branches_platforms") is None
-        and _is_plain(cond)
-        and not has_effects(cond)
-        and not contains(cond, is_dear)
-    )
+        return equation_flops(eqn) > 2 * max(_bytes(v.aval) for v in eqn.invars)
+    if op == "cond":
+        return eqn.params.get("branches_platforms") is not None
+    return op not in _HARMLESS and not op.startswith(("random_", "scatter"))

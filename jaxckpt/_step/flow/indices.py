@@ -1,4 +1,12 @@
-"""Proving which slices a loop takes and fills, by computing its indices for every iteration."""
+"""Proving which slices a loop takes and fills, by computing its indices for every iteration.
+
+    i = 15                                      i is 15, 14, ..., 0, so each iteration
+    for _ in range(16):                         reads one row of `w` and writes one of `g`:
+        g = g.at[i].set(f(w[i]));  i = i - 1    Rows(axis=0, start=15, step=-1, size=1)
+
+Indices are computed with NumPy in their own dtypes, so they wrap round and convert as XLA's do. One
+that comes from any other operation is unknown, and its slice stays an ordinary node.
+"""
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
@@ -6,21 +14,31 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._planner.ir.graph import Node
-from jaxckpt._step.flow.ir import Flow, Loop, Read, Rows, Write, operands
+from jaxckpt._planner.ir.graph import Carry, Node
+from jaxckpt._step.flow.ir import Flow, Loop, Read, Rows, Unit, Write, operands
+
+# For some values, their contents: one number, or one for each iteration.
+Indices = dict[int, np.ndarray]
+
+
+def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray | None:
+    """`select_n`, which is undefined for a case that it doesn't have."""
+    which = which.astype(np.int64)
+    return np.choose(which, cases) if which.min() >= 0 and which.max() < len(cases) else None
+
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "convert_element_type": lambda x: x,
     "lt": np.less,
     "mul": np.multiply,
-    "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
+    "select_n": _select,
     "sub": np.subtract,
 }
-_EXACT = ("int32", "int64", "bool")
+_INDEX_DTYPES = ("int32", "int64", "bool")
 
 
-def find_rows(flow: Flow, loop: Loop, known: dict[int, Any]) -> None:
+def find_rows(flow: Flow, loop: Loop, known: Indices) -> None:
     """Turns a loop's dynamic slices into its reads and writes.
 
     Args:
@@ -29,35 +47,34 @@ def find_rows(flow: Flow, loop: Loop, known: dict[int, Any]) -> None:
         known: The integers that loops before it end with. Its own are added.
     """
     indices = _indices(flow, loop, known)
-    readers = collections.defaultdict(list)
+    readers = collections.defaultdict[int, list[Unit]](list)
     for unit in loop.body:
         for v in unit.ins:
             readers[v].append(unit)
-    inner = {loop.counter, *(c.enter for c in loop.carries), *(r.row for r in loop.reads)}
-    inner.update(v for unit in loop.body for v in unit.outs)
-    results, found = collections.Counter(loop.results), set()
+    inner = loop.own_values
+    results, found = collections.Counter(loop.results), set[int]()
 
-    def rows(unit: Any, op: str) -> Rows | None:
+    def rows(unit: Unit, op: str) -> Rows | None:
         if not isinstance(unit, Node) or unit.op != op:
             return None
         part, starts = (unit.outs[0], 1) if op == "dynamic_slice" else (unit.ins[1], 2)
         whole, shape = (flow.values[v].shape for v in (unit.ins[0], part))
         return _rows(whole, shape, [indices.get(v) for v in unit.ins[starts:]], loop.length)
 
+    def is_private(carry: Carry) -> bool:
+        """Whether nothing sees the updated stack, or the old one, but the next iteration."""
+        return not readers[carry.leave] and results[carry.leave] == 1 and not results[carry.enter]
+
     for unit in loop.body:
         if (taken := rows(unit, "dynamic_slice")) and unit.ins[0] not in inner:
             loop.reads.append(Read(unit.ins[0], unit.outs[0], taken))
             found.add(id(unit))
-    for carry in list(loop.carries):
-        *slices, last = readers[carry.enter] or [None]
+    for carry in [carry for carry in loop.carries if readers[carry.enter]]:
+        *slices, last = readers[carry.enter]
         filled = rows(last, "dynamic_update_slice")
-        if last is None or not filled or last.outs != (carry.leave,) or last.ins[0] != carry.enter:
+        if not filled or last.outs != (carry.leave,) or last.ins[0] != carry.enter:
             continue
-        private = not readers[carry.leave] and (results[carry.leave], results[carry.enter]) == (
-            1,
-            0,
-        )
-        if private and all(rows(unit, "dynamic_slice") == filled for unit in slices):
+        if is_private(carry) and all(rows(unit, "dynamic_slice") == filled for unit in slices):
             loop.carries.remove(carry)
             loop.reads += [Read(carry.initial, unit.outs[0], filled) for unit in slices]
             loop.writes.append(Write(carry.initial, carry.final, last.ins[1], filled))
@@ -65,63 +82,64 @@ def find_rows(flow: Flow, loop: Loop, known: dict[int, Any]) -> None:
     loop.body = [unit for unit in loop.body if id(unit) not in found]
 
 
-def _indices(flow: Flow, loop: Loop, known: dict[int, Any]) -> Mapping[int, Any]:
-    """The integers that follow from the iteration alone, each as a number or one per iteration."""
+def _is_index(flow: Flow, v: int) -> bool:
+    return not flow.values[v].shape and flow.values[v].dtype in _INDEX_DTYPES
+
+
+def _contents(flow: Flow, v: int, known: Mapping[int, np.ndarray]) -> np.ndarray | None:
+    if v in flow.constants and _is_index(flow, v):
+        return np.asarray(flow.constants[v], flow.values[v].dtype)
+    return known.get(v)
+
+
+def note_index(flow: Flow, node: Node, known: Indices) -> None:
+    """Adds a node's result to `known`, if it is an index that follows from known ones."""
+    if node.op not in _ARITHMETIC or not _is_index(flow, node.outs[0]):
+        return
+    given = [_contents(flow, v, known) for v in node.ins]
+    # A product may be wider than its operands, and then doesn't wrap round as they would.
+    widens = node.op == "mul" and flow.values[node.ins[0]].dtype != flow.values[node.outs[0]].dtype
+    if widens or any(x is None for x in given):
+        return
+    with np.errstate(over="ignore"):
+        result = _ARITHMETIC[node.op](*given)
+    if result is not None:
+        known[node.outs[0]] = np.asarray(result).astype(flow.values[node.outs[0]].dtype)
+
+
+def _indices(flow: Flow, loop: Loop, known: Indices) -> Indices:
+    """The integers that follow from the iteration alone."""
     nodes = {unit.outs[0]: unit for unit in loop.body if isinstance(unit, Node) and unit.outs}
-    found: dict[int, Any] = {}
-
-    def is_index(v: int) -> bool:
-        return not flow.values[v].shape and flow.values[v].dtype in _EXACT
-
-    used = (*(v for node in nodes.values() for v in node.ins), *(c.initial for c in loop.carries))
-    for v in filter(is_index, used):
-        if v in known:
-            found[v] = known[v]
-        elif v in flow.constants:
-            found[v] = int(flow.constants[v])
-
-    def evaluate() -> None:
-        for v, node in nodes.items():
-            if node.op in _ARITHMETIC and is_index(v) and all(u in found for u in node.ins):
-                result = _ARITHMETIC[node.op](*(found[u] for u in node.ins))
-                if np.abs(result).max() < (2 if flow.values[v].dtype == "bool" else 2**31):
-                    found[v] = result
-
-    evaluate()
-    fixed = dict(found)
+    used = {v for node in nodes.values() for v in node.ins}
+    found = {v: x for v in used if (x := _contents(flow, v, known)) is not None}
     for carry in loop.carries:
-        node = nodes.get(carry.leave)
-        counts = node and node.op in ("add", "sub") and node.ins[0] == carry.enter
-        if node and counts and carry.initial in fixed and node.ins[1] in fixed:
-            step = int(fixed[node.ins[1]]) * (1 if node.op == "add" else -1)
-            found[carry.enter] = fixed[carry.initial] + step * np.arange(loop.length)
-            known[carry.final] = fixed[carry.initial] + step * loop.length
-    evaluate()
+        node, start = nodes.get(carry.leave), _contents(flow, carry.initial, known)
+        if node is None or node.op not in ("add", "sub") or node.ins[0] != carry.enter:
+            continue
+        step = _contents(flow, node.ins[1], known)
+        if start is None or step is None:
+            continue
+        counts = _ARITHMETIC[node.op](start, step * np.arange(loop.length + 1)).astype(start.dtype)
+        found[carry.enter], known[carry.final] = counts[:-1], np.asarray(counts[-1])
+    for node in nodes.values():
+        note_index(flow, node, found)
     return found
-
-
-def note_index(flow: Flow, node: Node, known: dict[int, Any]) -> None:
-    """Adds to `known` a counter that is only converted between two loops."""
-    if node.op == "convert_element_type" and flow.values[node.outs[0]].dtype in _EXACT[:2]:
-        v = node.ins[0]
-        if v in known:
-            known[node.outs[0]] = known[v]
-        elif v in flow.constants and flow.values[v].dtype == "int32" and not flow.values[v].shape:
-            known[node.outs[0]] = int(flow.constants[v])
 
 
 def _rows(
     whole: Sequence[int], part: Sequence[int], starts: Sequence[Any], length: int
 ) -> Rows | None:
     """The slices, if they lie along one axis, evenly spaced, apart and within bounds."""
+    # Along any other axis the slice is whole, and XLA clamps its start to 0.
     cut = [d for d, (a, b) in enumerate(zip(whole, part, strict=True)) if a != b]
-    if len(cut) != 1 or starts[axis := cut[0]] is None:
+    if len(cut) != 1 or starts[axis := cut[0]] is None or not part[axis]:
         return None
     at, size = np.broadcast_to(starts[axis], length), part[axis]
+    if at.min() < 0 or at.max() > whole[axis] - size:
+        return None
     step = int(at[1] - at[0]) if length > 1 else size
-    inside = at.min() >= 0 and at.max() + size <= whole[axis]
     even = (np.diff(at) == step).all() and abs(step) >= size
-    return Rows(axis, int(at[0]), step, size) if inside and even else None
+    return Rows(axis, int(at[0]), step, size) if even else None
 
 
 def chains(flow: Flow) -> dict[int, list[tuple[Loop, Write]]]:
@@ -131,8 +149,9 @@ def chains(flow: Flow) -> dict[int, list[tuple[Loop, Write]]]:
     found: dict[int, list[tuple[Loop, Write]]] = {}
     for loop in (unit for unit in flow.units if isinstance(unit, Loop)):
         for write in loop.writes:
-            continues = write.base is not None and readers[write.base] == 1
-            before = found.pop(write.base, []) if write.base is not None and continues else []
+            before = []
+            if write.base is not None and readers[write.base] == loop.bases.count(write.base) == 1:
+                before = found.pop(write.base, [])
             found[write.out] = [*before, (loop, write)]
     return found
 

@@ -85,9 +85,14 @@ class Loop:
         return [write.base for write in self.writes if write.base is not None]
 
     @property
+    def own_values(self) -> set[int]:
+        """The values that differ from one iteration to the next."""
+        given = (self.counter, *(c.enter for c in self.carries), *(r.row for r in self.reads))
+        return {*given, *(v for unit in self.body for v in unit.outs)}
+
+    @property
     def ins(self) -> tuple[int, ...]:
-        own = {self.counter, *(c.enter for c in self.carries), *(r.row for r in self.reads)}
-        own.update(v for unit in self.body for v in unit.outs)
+        own = self.own_values
         inside = (*(v for unit in self.body for v in unit.ins), *self.results)
         found = (
             *(v for v in inside if v not in own),
@@ -111,7 +116,7 @@ class Pass:
         steps: The nodes, each with the axes that are sliced.
         units: Each of those axes divides into this many equal parts.
         outs: The results that are kept. The others never exist whole.
-        reuses: For some of `outs`, the donated argument whose buffer it may take.
+        reuses: For some of `outs`, the value whose buffer it may take, such as a donated argument.
     """
 
     steps: list[tuple[Node, Split]]

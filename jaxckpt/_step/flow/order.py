@@ -1,16 +1,23 @@
 """Running each pass as early as it can: inside the loop that makes its gradients, if possible.
 
+    g2 = ...;  g1 = ...;  w1 -= g1;  w2 -= g2      becomes      g2 = ...;  w2 -= g2;  g1 = ...
+
 A gradient then dies as soon as it is born. A pass that overwrites an argument also waits for the
-last unit that reads it, unless something needs its results sooner.
+last unit that reads it, unless something needs its results sooner: here `w2 -= g2` waits for the
+product that carries the cotangent back through `w2`.
 """
 
 import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from jaxckpt._planner.ir.ops import SUM
+from jaxckpt._step.flow.grafts import Span, graft
 from jaxckpt._step.flow.indices import chains
 from jaxckpt._step.flow.ir import Flow, Loop, Pass, Rows, Unit, is_barrier, nodes_in, operands
-from jaxckpt._step.flow.slicing import Span, graft
+
+# For each of some loops, the stacks that it fills, with one iteration's row of each.
+_AtHand = list[dict[int, int]]
 
 
 def order(flow: Flow, fixed: Sequence[Unit], free: Sequence[Unit]) -> list[Pass]:
@@ -85,33 +92,48 @@ class _Scheduler:
             if ready and all(self._readers[v] <= {id(unit)} for v in _overwritten(unit)):
                 stack += self._append(unit)[::-1]
 
-    def _sink(self, work: Pass, loops: list[Loop]) -> None:
-        """Moves a pass into the loops that fill its sources, if it needs nothing else of them."""
-        at_hand: list[dict[int, int]] = [{} for _ in loops]
+    def _rows_at_hand(self, work: Pass, loops: list[Loop]) -> tuple[_AtHand, list[Rows]] | None:
+        """If some loops fill all that a pass still lacks, and in step: their rows, and where."""
+        at_hand: _AtHand = [{} for _ in loops]
         spans: list[Rows] = []
         for v, axis in work.sources:
             if v not in self._unmade:
                 continue
             links = self._chains.get(v, [])
             if [loop for loop, _ in links] != loops or not links[0][1].fresh:
-                return
+                return None
             rows = [write.rows for _, write in links]
             along = rows[0].axis
             aligned = axis == along and self._flow.values[v].shape[along] == work.units
             if not aligned or (spans and [r[1:] for r in rows] != [r[1:] for r in spans]):
-                return
+                return None
             spans = rows
             for found, (_, write) in zip(at_hand, links, strict=True):
                 found[v] = write.row
+        return (at_hand, spans) if spans else None
+
+    def _can_overwrite(self, work: Pass, loops: list[Loop], spans: list[Rows]) -> bool:
+        """Whether each row that a pass overwrites is read only in the iteration that does so."""
         ours, made = {id(work), *map(id, loops)}, work.made
         for new, old in work.reuses.items():
-            if not self._readers[old] <= ours:
-                return
-            for loop, rows in zip(loops, spans, strict=True):
-                if self._flow.values[old].shape[made[new] or 0] != work.units or not _only_rows(
-                    loop, old, rows._replace(axis=made[new] or 0)
-                ):
-                    return
+            axis = made[new]
+            if axis is None or axis == SUM:
+                continue  # A total is written only after the loops.
+            if old in self._unmade:
+                return False
+            if not self._readers[old] <= ours or self._flow.values[old].shape[axis] != work.units:
+                return False
+            pairs = zip(loops, spans, strict=True)
+            if not all(_only_rows(loop, old, rows._replace(axis=axis)) for loop, rows in pairs):
+                return False
+        return True
+
+    def _sink(self, work: Pass, loops: list[Loop]) -> None:
+        """Moves a pass into the loops that fill its sources, if it needs nothing else of them."""
+        found = self._rows_at_hand(work, loops)
+        if found is None or not self._can_overwrite(work, loops, found[1]):
+            return
+        at_hand, spans = found
         cover = [Span(loop, *rows[1:]) for loop, rows in zip(loops, spans, strict=True)]
         before, after = graft(self._flow, work, cover, at_hand)
         self.units += before
