@@ -19,7 +19,7 @@ from jaxckpt._base.files import replacing
 from jaxckpt._base.memory import working_memory
 from jaxckpt._planner.devices.pricing import Workload, workload_of
 from jaxckpt._planner.devices.target import target_of
-from jaxckpt._planner.devices.trials import trial_options
+from jaxckpt._planner.devices.options import trial_options
 from jaxckpt._planner.store.cache import _planner_version
 
 MODELS = CASES | MORE_CASES
@@ -117,7 +117,7 @@ class Steps:
     def _compile(self, step, *, runs=True):
         leaves, tree = jax.tree.flatten(self.model.shapes)
         traced = jax.jit(lambda *xs: jax.tree.leaves(step(*tree.unflatten(xs)))).trace(*leaves)
-        options = {} if runs else trial_options(jax.default_backend(), attached=True)
+        options = {} if runs else trial_options(jax.default_backend())
         compiled = traced.lower().compile(options)
         executable = serialize_executable.serialize(compiled) if runs else None
         return Step(working_memory(compiled), flops(traced.jaxpr.jaxpr), executable)

@@ -75,7 +75,9 @@ def test_other_errors_are_not_read_as_a_size():
 def test_auto_is_what_the_fullest_device_has_free():
     def device(used):
         stats = {"bytes_limit": 16 * GiB, "bytes_in_use": used * GiB}
-        return types.SimpleNamespace(memory_stats=lambda: stats, process_index=0, client=None)
+        return types.SimpleNamespace(
+            memory_stats=lambda: stats, platform="tpu", process_index=0, client=None
+        )
 
     assert (
         target.Target((device(2), device(5)), None, (), {}, GiB, None).free_memory(GiB) == 9 * GiB

@@ -70,7 +70,7 @@ def _results(
         apply = functools.partial(convolve, params=node.params)
     if quirks.slow_fused_transposes and quirks.barriers_hold and _transposes_shared(graph, node):
         operands = [lax.optimization_barrier(operands[0]), operands[1]]
-    if node.op.startswith("dot_product_attention"):
+    if ops.rule(node.op).unit == "attention":
         apply = lowerable(graph, node, apply)
     if graph.wide.isdisjoint(node.ins + node.outs):
         outs = apply(*operands)
