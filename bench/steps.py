@@ -17,9 +17,9 @@ from bench.planner_cases import BATCH_AXIS, CASES, LANGUAGE_MODELS, MORE_CASES
 from jaxckpt._base.costs import flops
 from jaxckpt._base.files import replacing
 from jaxckpt._base.memory import working_memory
+from jaxckpt._planner.devices.options import trial_options
 from jaxckpt._planner.devices.pricing import Workload, workload_of
 from jaxckpt._planner.devices.target import target_of
-from jaxckpt._planner.devices.options import trial_options
 from jaxckpt._planner.store.cache import _planner_version
 
 MODELS = CASES | MORE_CASES
