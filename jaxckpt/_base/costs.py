@@ -17,6 +17,8 @@ def equation_flops(eqn: JaxprEqn) -> int:
     """The FLOPs of one equation. A cond counts as its dearest branch, a while loop as one step."""
     name = eqn.primitive.name
     avals: list[Any] = [v.aval for v in (*eqn.invars, *eqn.outvars)]
+    if name in ("attention_forward", "attention_backward"):
+        return eqn.params["kernel"].flops(name, [aval.shape for aval in avals[: len(eqn.invars)]])
     if name in ("dot_general", "scaled_dot"):
         (contracted, _), _ = eqn.params["dimension_numbers"]
         return 2 * avals[-1].size * math.prod(avals[0].shape[d] for d in contracted)

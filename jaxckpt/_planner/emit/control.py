@@ -35,9 +35,11 @@ def run_control(graph: Graph, scan_pass: ScanPass, env: Env, machine: Runner) ->
 
 
 def is_as_written(graph: Graph, node: Node) -> bool:
-    """Whether a node is no control flow, or has the types that it was traced with."""
+    """Whether a node is no control flow, or has the body and the types that it was traced with."""
     if node.loop is None:
         return True
+    if not node.loop.operands:
+        return False
     outer = [v for v in (*node.ins, *node.outs) if graph.avals[v] is not None]
     inner = (v for n in graph.descend(node.half()[1]) for v in graph.nodes[n].outs)
     return graph.wide.isdisjoint(outer) and all(

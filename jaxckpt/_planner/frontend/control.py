@@ -1,25 +1,27 @@
-"""Opening `cond`, `while_loop` and `shard_map`, so that plans reach inside and through them.
+"""Opening a scan, while loop, `cond` or `shard_map`, so that plans reach inside and through it.
 
-Each becomes a `Loop`, whose bodies are nodes of the same graph. A `cond` or a `shard_map` is joined
-with its transpose, as a scan is: what one passes to the other is then the schedule's to choose.
+Each becomes a `Loop`, whose bodies are nodes of the same graph. One that has a transpose is joined
+with it: the two share a body, and what one passes to the other is the schedule's to choose.
 """
 
-import abc
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
-from jax.core import ShapedArray
 
 from jaxckpt._base.compat import shard_map_like
 from jaxckpt._planner import tuning
-from jaxckpt._planner.frontend.inline import Inliner, Scope
+from jaxckpt._planner.frontend.builder import Builder
+from jaxckpt._planner.frontend.inside import Inside
+from jaxckpt._planner.frontend.scopes import BodyScope, Place
+from jaxckpt._planner.frontend.unopened import TEST, Control, Port, Role, control_of, is_changed
 from jaxckpt._planner.ir.graph import (
     COND,
     LOOP_BACKWARD,
     LOOP_FORWARD,
     NO_PORTS,
+    SCAN,
     SHARD_MAP,
     WHILE,
     Body,
@@ -32,185 +34,202 @@ from jaxckpt._planner.ir.graph import (
 T = TypeVar("T")
 # For each value, the nodes that read it. -1 stands for whoever reads the body's results.
 Readers = dict[int, set[int]]
-_MESH_SETTINGS = ("mesh", "newly_manual_axes", "check_vma")
+# Makes the body of a scope, given its outputs and its gradients, and opens the loops in it.
+Finish = Callable[[BodyScope, Sequence[int], Sequence[int]], Body]
 
 
-class ControlFlow(Inliner, abc.ABC):
-    """Turns nodes that call other programs into loops."""
+class _Part(NamedTuple):
+    """One body, with the ports of each direction."""
 
-    @abc.abstractmethod
-    def _body(self, scope: Scope, boundary: int, outputs: list[int], gradients: list[int]) -> Body:
-        """The body of a scope that is forward up to `boundary`, with its control flow opened."""
+    body: Body
+    forward: Ports
+    backward: Ports
 
-    def _can_open(self, node: Node) -> bool:
-        """Refs, tokens and sums that are pending over devices can't be carried or sliced."""
 
-        def is_plain(aval: Any) -> bool:
-            if not isinstance(aval, ShapedArray) or aval.dtype == jax.dtypes.float0:
-                return False
-            kinds = aval.manual_axis_type, aval.sharding.spec
-            return not any(kind.unreduced or kind.reduced for kind in kinds)
+@dataclasses.dataclass(frozen=True)
+class Opening:
+    """The node at `forward`, and its transpose at `backward` if it has one, to be made a loop."""
 
-        return all(is_plain(self.avals[v]) for v in (*node.ins, *node.outs))
+    builder: Builder
+    finish: Finish
+    place: Place
+    readers: Readers
+    forward: int
+    backward: int | None
 
-    def _partner(self, forward: int, later: Iterable[int], readers: Readers) -> int | None:
-        """The `cond` or `shard_map` among `later` that reads the residuals of one."""
-        nodes, f = self._graph.nodes, self._graph.nodes[forward]
-        if f.params.get("branches_platforms") is not None:
-            return None
-        for n in later:
-            b = nodes[n]
-            if b.op != f.op or not self._can_open(b) or not self._private(forward, n, readers):
-                continue
-            if f.op == COND and f.ins[0] == b.ins[0]:
-                return n
-            if f.op == SHARD_MAP and all(f.params[k] == b.params[k] for k in _MESH_SETTINGS):
-                return n
-        return None
+    def open(self) -> None:
+        builder, node = self.builder, self._node
+        changes = builder.changes
+        if any(is_changed(builder.graph.nodes[n]) for n in self._directions):
+            builder.changes += 1
+        if node.op == SHARD_MAP:
+            with builder.hoisting(None):  # Nothing may leave it but through a port.
+                loop = under_axes_of(node, self._mapped)
+        else:
+            loop = {SCAN: self._scan, WHILE: self._while, COND: self._cond}[node.op]()
+        changed = builder.changes > changes
+        if self.backward is None:
+            loop = loop._replace(operands=() if changed else node.ins)
+        install(builder, self.forward, self.backward, loop)
+        if changed or node.op == WHILE:
+            self._count_flops(loop)
 
-    def _private(self, forward: int, backward: int | None, readers: Readers) -> set[int]:
-        """The results of one node that only another reads."""
-        return {v for v in self._graph.nodes[forward].outs if readers.get(v) == {backward}}
+    @property
+    def _node(self) -> Node:
+        return self.builder.graph.nodes[self.forward]
 
-    def _open_cond(self, forward: int, backward: int | None, readers: Readers) -> None:
-        f = self._graph.nodes[forward]
-        b = None if backward is None else self._graph.nodes[backward]
-        private = self._private(forward, backward, readers)
-        public = [v for v in f.outs if b is None or (v in readers and v not in private)]
-        parts = []
-        for i, branch in enumerate(f.params["branches"]):
-            scope, gradients = Scope(), []
-            own = dict(zip(f.outs, self._call(scope, branch, f.ins[1:], f.origin), strict=True))
-            boundary = len(scope.nodes)
-            if b:
-                operands = [own[v] if v in private else v for v in b.ins[1:]]
-                gradients = self._call(scope, b.params["branches"][i], operands, b.origin)
-            parts.append(self._body(scope, boundary, [own[v] for v in public], gradients))
+    @property
+    def _directions(self) -> list[int]:
+        return [n for n in (self.forward, self.backward) if n is not None]
 
-        def ports(outer: Sequence[int], inner: Iterable[Sequence[int]]) -> Ports:
-            pairs = (pair for results in inner for pair in zip(outer, results, strict=True))
-            return Ports((), (), tuple(pairs), f.ins[:1])
+    def _count_flops(self, loop: Loop) -> None:
+        nodes = self.builder.graph.nodes
+        for n, half in zip(self._directions, loop.body[:2], strict=False):
+            flops = loop.length * sum(nodes[m].flops for m in half)
+            nodes[n] = dataclasses.replace(nodes[n], flops=flops)
 
-        there = ports(public, (part.outputs for part in parts))
-        back = ports(b.outs, (part.gradients for part in parts)) if b else NO_PORTS
-        loop = Loop(1, False, merged(parts), there, back, self._value(None), COND, tuple(parts))
-        self._install(forward, backward, loop)
+    def _scan(self) -> Loop:
+        params = self._node.params
+        return Loop(params["length"], params["reverse"], *self._part(0), self.builder.value(None))
 
-    def _open_while(self, n: int) -> None:
-        node = self._graph.nodes[n]
-        tested = node.params["cond_nconsts"]
-        fixed = tested + node.params["body_nconsts"]
-        entering = [
-            self._value(aval) for aval in node.params["body_jaxpr"].in_avals[fixed - tested :]
+    def _mapped(self) -> Loop:
+        return Loop(1, False, *self._part(0), self.builder.value(None), SHARD_MAP)
+
+    def _cond(self) -> Loop:
+        control = control_of(self._node)
+        bodies, forward, backward = zip(*map(self._part, range(len(control.parts))), strict=True)
+        there, back = (
+            Ports((), (), tuple(y for ports in side for y in ports.ys), control.choice)
+            for side in (forward, backward)
+        )
+        back = NO_PORTS if self.backward is None else back
+        return Loop(1, False, merged(bodies), there, back, self.builder.value(None), COND, bodies)
+
+    def _while(self) -> Loop:
+        control, test = control_of(self._node), self._inside()
+        test.run(control.parts[0])
+        tested = self.finish(test.scope, [test.values.pop(TEST)], [])
+        step = self._inside()
+        step.values.update(test.values)
+        step.run(control.parts[1])
+        ports = self._ports(step, self.forward, control, ())._replace(control=tested.outputs)
+        bodies = tested, self.finish(step.scope, _results(ports), [])
+        trips, residuals = tuning.ASSUMED_TRIPS, self.builder.value(None)
+        return Loop(trips, False, merged(bodies), ports, NO_PORTS, residuals, WHILE, bodies)
+
+    def _inside(self) -> Inside:
+        # JAX hoists values out of scans alone. A loop that may run as written keeps its operands.
+        is_scan = self._node.op == SCAN
+        scope = BodyScope(outer=self.place, borrows=is_scan)
+        return Inside(self.builder, scope, moves=is_scan and self.backward is not None)
+
+    def _part(self, i: int) -> _Part:
+        """A scan's or a `shard_map`'s body, or one branch."""
+        builder, first, inside = self.builder, control_of(self._node), self._inside()
+        private = self._private(first)
+        builder.private.update(port.value for port in private)
+        builder.begin_direction(inside.scope)
+        inside.run(first.parts[i])
+        there = self._ports(inside, self.forward, first, private)
+        back = NO_PORTS
+        if self.backward is not None:
+            second = control_of(builder.graph.nodes[self.backward])
+            inside.turn(private)
+            builder.begin_direction(inside.scope)
+            inside.run(second.parts[i])
+            # Its `xs` have those of the forward direction too, whose steps it may run again.
+            back = self._ports(inside, self.backward, second, self._unread(self.backward))
+            if self._node.op == SCAN:
+                back = back._replace(ys=tuple(self._cast_early(inside, *y) for y in back.ys))
+        return _Part(self.finish(inside.scope, _results(there), _results(back)), there, back)
+
+    def _unread(self, n: int) -> list[Port]:
+        """The results that a node can do without. A primitive that may run as written has none."""
+        node = self.builder.graph.nodes[n]
+        results = control_of(node).results if is_changed(node) else ()
+        return [port for port in results if port.value not in self.readers]
+
+    def _private(self, first: Control) -> list[Port]:
+        """The results that need not leave the loop: at most its transpose reads them."""
+        if self.backward is None:
+            return self._unread(self.forward)
+        reads = control_of(self.builder.graph.nodes[self.backward]).reads
+        # One that is read whole though it is stacked, or under another spec, has to pass outside.
+        outside = {port.value for port in set(reads).difference(first.results)}
+        return [
+            port
+            for port in first.results
+            if self.readers.get(port.value, set()) <= {self.backward} and port.value not in outside
         ]
-        parts = []
-        for key, consts in (
-            ("cond_jaxpr", node.ins[:tested]),
-            ("body_jaxpr", node.ins[tested:fixed]),
-        ):
-            scope = Scope()
-            results = self._call(scope, node.params[key], [*consts, *entering], node.origin)
-            parts.append(self._body(scope, len(scope.nodes), results, []))
-        ends = zip(node.ins[fixed:], entering, parts[1].outputs, node.outs, strict=True)
-        ports = Ports(tuple(Carry(*each) for each in ends), (), (), parts[0].outputs)
-        trips, residuals = tuning.ASSUMED_TRIPS, self._value(None)
-        self._graph.nodes[n] = dataclasses.replace(node, flops=node.flops * trips)
-        loop = Loop(trips, False, merged(parts), ports, NO_PORTS, residuals, WHILE, tuple(parts))
-        self._install(n, None, loop)
 
-    def _open_shard_map(self, forward: int, backward: int | None, readers: Readers) -> None:
-        f, scope = self._graph.nodes[forward], Scope()
+    def _ports(self, inside: Inside, n: int, control: Control, private: Sequence[Port]) -> Ports:
+        """The ports of the direction whose calls have just been added."""
+        node, values = self.builder.graph.nodes[n], inside.values
+        if node.op == SCAN:
+            rows = self.builder.rows(inside.scope, node, [values[p] for p in control.results])
+            values.update(zip(control.results, rows, strict=True))
+        carries = (
+            Carry(initial, values[Port(Role.ENTER, v)], values[Port(Role.LEAVE, v)], v)
+            for v, initial in control.carries.items()
+        )
+        hidden = set(private)
+        public = [port for port in control.results if port not in hidden]
+        return Ports(
+            tuple(carries),
+            tuple((port.value, one) for port, one in inside.xs.items()),
+            tuple((port.value, values[port]) for port in public),
+            specs=tuple(port.spec for port in (*inside.xs, *public) if node.op == SHARD_MAP),
+        )
 
-        def flatten() -> Loop:
-            there, back = self._shards(scope, f, {}), NO_PORTS
-            boundary = len(scope.nodes)
-            if backward is not None:
-                b = self._graph.nodes[backward]
-                read = self._private(forward, backward, readers)
-                given = {y: one for y, one in there.ys.items() if y[0] in read}
-                wanted = set(zip(b.ins, b.params["in_specs"], strict=True))
-                # A value that is read under another spec has to pass through the outside.
-                outside = {v for v, _ in wanted - given.keys()}
-                given = {y: one for y, one in given.items() if y[0] not in outside}
-                shards = self._shards(scope, b, there.xs | given)
-                own = {x: one for x, one in shards.xs.items() if x not in given}
-                back = _Shards(there.xs | own, shards.ys).ports()
-                there = there._replace(ys={y: v for y, v in there.ys.items() if y not in given})
-            body = self._body(scope, boundary, [*there.ys.values()], [y for _, y in back.ys])
-            return Loop(1, False, body, there.ports(), back, self._value(None), SHARD_MAP)
+    def _cast_early(self, inside: Inside, whole: int, one: int) -> tuple[int, int]:
+        """A stacked gradient and one step's. If all that reads it is a cast, the loop does that."""
+        builder, (n, *others) = self.builder, self.readers.get(whole, [-1])
+        if others or n < 0 or not builder.is_movable_cast(cast := builder.graph.nodes[n]):
+            return whole, one
+        builder.graph.nodes[n] = dataclasses.replace(cast, ins=(), outs=())
+        builder.producers[cast.outs[0]] = builder.producers[whole]
+        return cast.outs[0], inside.cast(cast, one)
 
-        # Nothing may leave it but through a port.
-        invariants, self._invariants = self._invariants, None
-        self._install(forward, backward, on_each_device(f.params, flatten))
-        self._invariants = invariants
 
-    def _shards(self, scope: Scope, node: Node, known: dict[Any, int]) -> "_Shards":
-        """Flattens the body of a `shard_map`. `known` has the shards of values, by their specs."""
-        body = node.params["jaxpr"]
-        operands = list(zip(node.ins, node.params["in_specs"], strict=True))
-        xs: dict[Any, int] = {}
-        for x, var in zip(operands, getattr(body, "jaxpr", body).invars, strict=True):
-            if x not in xs:
-                xs[x] = known[x] if x in known else self._value(var.aval)
-        results = self._call(scope, body, [xs[x] for x in operands], node.origin)
-        ys = zip(zip(node.outs, node.params["out_specs"], strict=True), results, strict=True)
-        return _Shards(xs, dict(ys))
+def _results(ports: Ports) -> list[int]:
+    return [*(carry.leave for carry in ports.carries), *(one for _, one in ports.ys)]
 
-    def _sunk(self, scope: Scope, v: int) -> int:
-        """A copy inside a loop of a broadcast that JAX has hoisted, and so would store."""
-        producer = self._producers.get(v)
-        if producer is None or producer.op != "broadcast_in_dim":
-            return v
-        copy = dataclasses.replace(producer, ins=tuple(self._sunk(scope, u) for u in producer.ins))
-        return self._add(scope, copy, [self.avals[v]])[0]
 
-    def _install(self, forward: int, backward: int | None, loop: Loop) -> None:
-        """Replaces a node, and its transpose if it has one, with the directions of a loop."""
-        nodes, body = self._graph.nodes, loop.body
-        if backward is None:
-            loop = loop._replace(operands=nodes[forward].ins)
-        inner = {v for n in (*body.forward, *body.backward) for v in nodes[n].outs}
-        for ports in loop.forward, loop.backward:
-            inner.update((*(c.enter for c in ports.carries), *(x for _, x in ports.xs)))
+def install(builder: Builder, forward: int, backward: int | None, loop: Loop) -> None:
+    """Replaces a node, and its transpose if it has one, with the directions of a loop."""
+    nodes, body = builder.graph.nodes, loop.body
+    inner = {v for n in (*body.forward, *body.backward) for v in nodes[n].outs}
+    for ports in loop.forward, loop.backward:
+        inner.update((*(c.enter for c in ports.carries), *(x for _, x in ports.xs)))
 
+    def from_outside(ports: Ports, body_nodes: Sequence[int], more: Sequence[int]) -> list[int]:
+        read = (*(v for n in body_nodes for v in nodes[n].ins), *more)
+        given = (*(c.initial for c in ports.carries), *(v for v, _ in ports.xs))
+        return [*(v for v in read if v not in inner), *given]
+
+    def given_out(ports: Ports) -> list[int]:
+        return [*(c.final for c in ports.carries), *(v for v, _ in ports.ys)]
+
+    def replace(n: int, op: str, ins: list[int], outs: list[int], own: Sequence[int]) -> None:
+        nodes[n] = dataclasses.replace(
+            nodes[n],
+            op=op,
+            ins=tuple(dict.fromkeys(ins)),
+            outs=tuple(dict.fromkeys(outs)),
+            params={},
+            settings="",
+            effectful=any(nodes[m].effectful for m in own),
+            loop=loop,
+        )
+
+    ports = loop.forward
+    ins = from_outside(ports, body.forward, body.outputs + ports.control + (loop.operands or ()))
+    replace(forward, LOOP_FORWARD, ins, [*given_out(ports), loop.residuals], body.forward)
+    if backward is not None:
         # The backward direction may run forward nodes again, and so needs what they read too.
-        whole = Body(body.forward + body.backward, (), body.outputs + body.gradients, ())
-        for n, op, ports, reach in (
-            (forward, LOOP_FORWARD, loop.forward, body),
-            (backward, LOOP_BACKWARD, loop.backward, whole),
-        ):
-            if n is None:
-                continue
-            read = (*(v for m in reach.forward for v in nodes[m].ins), *reach.outputs)
-            if op == LOOP_FORWARD:
-                read += ports.control + (loop.operands or ())
-            ins = [v for v in read if v not in inner]
-            ins += [*(c.initial for c in ports.carries), *(v for v, _ in ports.xs)]
-            outs = [*(c.final for c in ports.carries), *(v for v, _ in ports.ys)]
-            (outs if op == LOOP_FORWARD else ins).append(loop.residuals)
-            own = body.forward if op == LOOP_FORWARD else body.backward
-            effectful = any(nodes[m].effectful for m in own)
-            nodes[n] = dataclasses.replace(
-                nodes[n],
-                op=op,
-                ins=tuple(dict.fromkeys(ins)),
-                outs=tuple(dict.fromkeys(outs)),
-                params={},
-                settings="",
-                effectful=effectful,
-                loop=loop,
-            )
-
-
-class _Shards(NamedTuple):
-    """One device's part of each (value, spec) that a `shard_map` reads, and that it writes."""
-
-    xs: dict[Any, int]
-    ys: dict[Any, int]
-
-    def ports(self) -> Ports:
-        xs, ys = (tuple((v, one) for (v, _), one in side.items()) for side in self)
-        return Ports((), xs, ys, specs=tuple(spec for side in self for _, spec in side))
+        ports = loop.backward
+        ins = from_outside(ports, body.forward + body.backward, body.outputs + body.gradients)
+        replace(backward, LOOP_BACKWARD, [*ins, loop.residuals], given_out(ports), body.backward)
 
 
 def merged(parts: Sequence[Body]) -> Body:
@@ -218,8 +237,10 @@ def merged(parts: Sequence[Body]) -> Body:
     return Body(*(sum(field, ()) for field in zip(*parts, strict=True)))
 
 
-def on_each_device(params: Any, function: Callable[[], T]) -> T:
-    """Calls a function under a `shard_map`'s axes, which rewriting its equations may need."""
+def under_axes_of(node: Node, function: Callable[[], T]) -> T:
+    """Calls a function where a node's body runs. Rewriting it may need a `shard_map`'s axes."""
+    if (node.loop.kind if node.loop else node.op) != SHARD_MAP:
+        return function()
     found = []
-    jax.eval_shape(shard_map_like(params, lambda: found.append(function()), (), None))
+    jax.eval_shape(shard_map_like(node.eqn.params, lambda: found.append(function()), (), None))
     return found[0]

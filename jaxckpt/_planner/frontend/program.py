@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 from jax import numpy as jnp
-from jax.core import ShapedArray, Tracer, eval_jaxpr
+from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -20,13 +20,13 @@ from jaxckpt._base.costs import flops
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.frontend.attention.readings import Readings, readings_of
-from jaxckpt._planner.frontend.flatten import Flattener
-from jaxckpt._planner.frontend.replays import replayed
+from jaxckpt._planner.frontend.builder import Builder
+from jaxckpt._planner.frontend.flatten import Rewrite, flatten
 from jaxckpt._planner.frontend.undifferentiable import explained
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._values import Capture, capture
 
-F = TypeVar("F", bound=Flattener)
+B = TypeVar("B", bound=Builder)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +41,7 @@ class Program:
         with_value: Whether the step computes the loss.
         hoisted: The `id` of each value that differentiation made an input of the step.
         readings: What is known of the masks that the loss closes over.
+        rewrite: What is done to each body of its graph, such as fusing attention.
     """
 
     loss: Callable[..., list[Any]]
@@ -51,17 +52,7 @@ class Program:
     with_value: bool = True
     hoisted: tuple[int, ...] = ()
     readings: Readings = ()
-
-    @classmethod
-    def of(cls, jaxpr: Jaxpr) -> "Program":
-        """Any jaxpr without consts, as a program that is all forward and has no gradients."""
-
-        def run(*inputs: Any) -> list[Any]:
-            return eval_jaxpr(jaxpr, (), *inputs)
-
-        avals = (*(var.aval for var in jaxpr.invars), ShapedArray((), np.float32))
-        step = jax.make_jaxpr(lambda *inputs: run(*inputs[:-1]))(*avals).jaxpr
-        return cls(run, step, 0, flops(step))
+    rewrite: Rewrite | None = None
 
     @property
     def outputs(self) -> int:
@@ -73,27 +64,17 @@ class Program:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return self.flattened(Flattener).graph
+        return self.flattened(Builder).graph
 
-    @functools.cached_property
-    def _replay(self) -> tuple[Jaxpr, int] | None:
-        """The same step with its loops laid open, and the bytes that this bears on."""
-        # What its rules close over may be tracers that are gone by now.
-        found = replayed(self.forward) if self.forward and not self.hoisted else None
-        if found is None:
-            return None
-        return differentiate(found[0], self.parameters, with_value=self.with_value)[0].step, found[
-            1
-        ]
-
-    def flattened(self, kind: type[F]) -> F:
+    def flattened(self, kind: type[B]) -> B:
         """The builder of its graph. Any subclass that adds no node gives the same numbers."""
         try:
-            return kind(self.step, self.outputs, replay=self._replay)
+            flatten(builder := kind(), self.step, self.outputs, self.rewrite)
         except (TypeError, ValueError, NotImplementedError) as error:
             # The step itself traced, so the fault is in a rewrite of it, and other plans remain.
             logging.getLogger("jaxckpt.planner").warning("Control flow is left whole: %s", error)
-            return kind(self.step, self.outputs, opens=False)
+            flatten(builder := kind(opens=False), self.step, self.outputs, self.rewrite)
+        return builder
 
 
 class Call(NamedTuple):

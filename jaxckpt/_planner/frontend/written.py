@@ -8,17 +8,19 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._base.remat import is_guarded
 from jaxckpt._checkpoint.names import name_given_by
-from jaxckpt._planner.frontend.flatten import Flattener
-from jaxckpt._planner.ir.graph import Graph, Node, Ports
+from jaxckpt._planner.frontend.builder import Builder
+from jaxckpt._planner.frontend.flatten import flatten
+from jaxckpt._planner.frontend.inline import Scope
+from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.schedule import Schedule, with_residuals
 
 
-class Named(Flattener):
+class Named(Builder):
     """Builds the planner's own graph, and notes the `names` that the user gave to its values."""
 
-    def __init__(self, step: Jaxpr, outputs: int, **options: Any) -> None:
+    def __init__(self, *, opens: bool = True) -> None:
+        super().__init__(opens=opens)
         self.names: dict[int, str] = {}
-        super().__init__(step, outputs, **options)
 
     def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         name = name_given_by(eqn)
@@ -31,8 +33,9 @@ class AsWritten(Named):
     """Merges repeated work only where XLA can: not across a barrier, a conditional or a loop."""
 
     def __init__(self, step: Jaxpr, outputs: int, quirks: Quirks) -> None:
+        super().__init__(opens=False)
         self._barriers_hold = quirks.barriers_hold
-        super().__init__(step, outputs, opens=False)
+        flatten(self, step, outputs)
 
     def _equation(self, scope: Any, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         op = eqn.primitive.name
@@ -45,22 +48,22 @@ class AsWritten(Named):
             self._add(scope, Node("barrier", tuple(ins), (), effectful=True), [])
         return super()._equation(scope, eqn, ins, origin)
 
-    def _is_movable_cast(self, node: Node) -> bool:
+    def is_movable_cast(self, node: Node) -> bool:
         return False
 
-    def _open(self, scope: Any, scan: Node, slices: dict[int, int], *, moves: bool = True) -> Ports:
+    def begin_direction(self, scope: Scope) -> None:
         scope.known.clear()
-        ports = super()._open(scope, scan, slices, moves=moves)
-        # Older JAX stacks a value once with its name and once without.
-        ys: dict[int, int] = {}
-        for whole, one in ports.ys:
-            if one in ys.values() and one in self.names and one in self._producers:
-                copy = Node(
-                    "duplicate", (one,), (), eqn=scan.eqn, origin=self._producers[one].origin
-                )
-                (one,) = self._add(scope, copy, [self.avals[one]])
-            ys[whole] = one
-        return ports._replace(ys=tuple(ys.items()))
+
+    def rows(self, scope: Scope, scan: Node, rows: list[int]) -> list[int]:
+        """Older JAX stacks a value once with its name and once without."""
+        found: list[int] = []
+        for one in rows:
+            if one in found and one in self.names and one in self.producers:
+                origin = self.producers[one].origin
+                copy = Node("duplicate", (one,), (), eqn=scan.eqn, origin=origin)
+                (one,) = self.add(scope, copy, [self.avals[one]])
+            found.append(one)
+        return found
 
 
 def in_order(graph: Graph) -> Schedule:

@@ -129,7 +129,8 @@ class Loop(NamedTuple):
         residuals: Stands for whatever a schedule stacks up between the two directions.
         kind: The primitive that it came from.
         parts: The branches of a `cond`, or the test and the step of a while loop. `body` has all.
-        operands: If it has no transpose, those of its primitive, which runs unless it is changed.
+        operands: If it has no transpose, those of its primitive, which runs unless it is sliced.
+            There are none if the front end has changed its body.
     """
 
     length: int
@@ -216,7 +217,7 @@ class Spread(NamedTuple):
 
     Attributes:
         axes: The batch's axis, in each value that has it.
-        ways: The stretches that it is cut into.
+        ways: The equal parts that it is cut into.
         alone: Whether nothing else is spread, as in plain data parallelism.
         copied: If so, the weights and their like, of which each device has all.
     """

@@ -96,7 +96,7 @@ def on_one_device(graph: Graph, chunk: Chunk) -> tuple[Graph, Chunk]:
         new = dataclasses.replace(old, steps=with_chunks(old.steps, local, graph), replicas=())
         if cuts_batch(old, axes):
             return dataclasses.replace(new, shards=old.shards // replicas.count)
-        # No other axis is spread over devices, so its slices may be whole stretches.
+        # No other axis is spread over devices, so its slices may be contiguous.
         times = old.shards if alone else 1
         sizes = {
             "shards": old.shards // times,

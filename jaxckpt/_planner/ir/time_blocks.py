@@ -1,4 +1,4 @@
-"""Finding the nodes that can run with a scan, on one stretch of its steps at a time.
+"""Finding the nodes that can run with a scan, on a block of its steps at a time: a time block.
 
 A selective scan reads and writes far more at each step than what is around it. Those values need
 never be whole if the nodes that make and use them run on a few steps at once, just before and after
@@ -23,13 +23,13 @@ class Cut(NamedTuple):
     outs: dict[int, int | None]
 
 
-class Stretch(NamedTuple):
-    """Nodes of both halves of a body that run on one stretch at a time.
+class TimeBlock(NamedTuple):
+    """Nodes of both halves of a body that run on one time block at a time.
 
     Attributes:
         cuts: The nodes, the directions of their scans included.
-        public: What they make in stretches that must be put together.
-        whole: The bytes that are read or written in stretches, and still exist whole.
+        public: What they make in time blocks that must be put together.
+        whole: The bytes that are read or written in time blocks, and still exist whole.
         stacked: The bytes that the scans stack when they run alone.
     """
 
@@ -43,13 +43,13 @@ def _is_cut(axis: int | None) -> bool:
     return axis is not None and axis != ops.SUM
 
 
-def _is_better(larger: Stretch, smaller: Stretch) -> bool:
+def _is_better(larger: TimeBlock, smaller: TimeBlock) -> bool:
     """Whether more nodes leave a clearly smaller share of the bytes whole."""
     return tuning.STRETCH_GAIN * larger.whole * smaller.stacked < smaller.whole * larger.stacked
 
 
-class Stretches:
-    """The stretches of one body."""
+class TimeBlocks:
+    """The time blocks of one body."""
 
     def __init__(self, graph: Graph, body: Body) -> None:
         self._graph, self._body = graph, body
@@ -61,8 +61,8 @@ class Stretches:
                 self._readers[v].append(n)
         self._places = {n: i for half in body[:2] for i, n in enumerate(half)}
 
-    def around(self, scan: int, others: Collection[int] = ()) -> Stretch | None:
-        """The best stretch for a scan's forward node, if any is worth it. `others` may join it."""
+    def around(self, scan: int, others: Collection[int] = ()) -> TimeBlock | None:
+        """The best block for a scan's forward node, if any is worth it. `others` may join it."""
         graph, loop = self._graph, self._loop(scan)
         sizes = [graph.sizes[v] for v in self._stacks(scan)]
         carried = sum(graph.sizes[carry.enter] for carry in loop.forward.carries)
@@ -76,7 +76,7 @@ class Stretches:
         return best
 
     def passes(self, cuts: dict[int, Cut], v: int, axis: int | None) -> bool:
-        """Whether a stretch makes just the part of a value that is asked for."""
+        """Whether a time block makes just the part of a value that is asked for."""
         cut = cuts.get(self._made.get(v, -1))
         return cut is not None and _is_cut(axis) and cut.outs[v] == axis
 
@@ -95,8 +95,8 @@ class Stretches:
         stacks = (v for each in ports for v, _ in (*each.xs, *each.ys))
         return {v for v in stacks if v in self._made and v not in self._graph.external}
 
-    def _above(self, scan: int, floor: float, others: set[int]) -> Stretch | None:
-        """The stretch that keeps the values of `floor` bytes from being whole, where it can."""
+    def _above(self, scan: int, floor: float, others: set[int]) -> TimeBlock | None:
+        """The time block that keeps the values of `floor` bytes from being whole, where it can."""
         graph, body = self._graph, self._body
         cuts = self._grown(scan, floor, others)
         scans = {n for n in others if n in cuts} | {scan}
@@ -113,7 +113,9 @@ class Stretches:
         read = (pair for cut in cuts.values() for pair in cut.ins if _is_cut(pair[1]))
         taken = {v for v, axis in read if v in self._made and not self.passes(cuts, v, axis)}
         stacks = {v for n in scans for v in self._stacks(n)}
-        return Stretch(cuts, public, graph.working_size(public | taken), graph.working_size(stacks))
+        return TimeBlock(
+            cuts, public, graph.working_size(public | taken), graph.working_size(stacks)
+        )
 
     def _grown(self, scan: int, floor: float, others: set[int]) -> dict[int, Cut]:
         graph, loop = self._graph, self._loop(scan)
@@ -162,7 +164,7 @@ class Stretches:
                 yield Cut(tuple(pairs[: len(node.ins)]), dict(pairs[len(node.ins) :]))
 
     def _prune(self, cuts: dict[int, Cut], half: Sequence[int], scan: int) -> bool:
-        """Drops what must run before all stretches or after them. False if that moves an effect."""
+        """Drops what must run before all blocks or after them. False if that moves an effect."""
         nodes, place = self._graph.nodes, self._places
         own = [place[n] for n in cuts if place[n] < len(half) and half[place[n]] == n]
         above, early = set(nodes[scan].outs), set[int]()
