@@ -20,6 +20,8 @@ _FIXED_RULES = tuple(
     os.path.join(os.path.dirname(jax.__file__), "_src", folder)
     for folder in ("nn", "numpy", os.path.join("scipy", "special"), os.path.join("lax", "other"))
 )
+_RULES = ("custom_jvp_call", "custom_vjp_call", "remat_opt")
+_REMAT3_RULES = ("CustomJVPTraced", "CustomVJPTraced")
 _PLAIN = frozenset({type(None), bool, int, str})
 _inner_keys: dict[bool, weakref.WeakKeyDictionary[Any, Hashable]] = {
     True: weakref.WeakKeyDictionary(),
@@ -71,11 +73,28 @@ def _program(jaxpr: Any, rules: bool) -> Hashable:
 def _parameters(eqn: JaxprEqn, rules: bool) -> Hashable:
     params = dict(eqn.params)
     if not rules:
-        params.pop("out_trees", None)
         params.pop("callback", None)
-    elif eqn.primitive.name == "custom_jvp_call" and _is_relu(params["call_jaxpr"].jaxpr):
-        del params["jvp_jaxpr_fun"]
+    if eqn.primitive.name in _RULES and not (rules and has_own_rule(eqn)):
+        # Only where a rule is written counts. Any other function, as of a `custom_vmap`, may run.
+        params.pop("out_trees", None)
+        params = {key: _source(x) if isinstance(x, WrappedFun) else x for key, x in params.items()}
     return _value(params, rules)
+
+
+def has_own_rule(eqn: JaxprEqn) -> bool:
+    """Whether an equation has a derivative rule that is not JAX's own, and may do anything."""
+    if type(eqn.params.get("_prim")).__name__ in _REMAT3_RULES:
+        return True
+    if eqn.primitive.name not in _RULES:
+        return False
+    if eqn.primitive.name == "custom_jvp_call" and _is_relu(eqn.params["call_jaxpr"].jaxpr):
+        return False
+    sources = (_source(x) for x in eqn.params.values() if isinstance(x, WrappedFun))
+    return not all(source.partition(" at ")[2].startswith(_FIXED_RULES) for source in sources)
+
+
+def _source(function: WrappedFun) -> str:
+    return function.debug_info.func_src_info or ""
 
 
 def _is_relu(body: Jaxpr) -> bool:
@@ -106,10 +125,7 @@ def _value(value: Any, rules: bool) -> Hashable:
             _inner_keys[rules][value] = _program(getattr(value, "jaxpr", value), rules), consts
         return _inner_keys[rules][value]
     if isinstance(value, WrappedFun):
-        source = value.debug_info.func_src_info or ""
-        if rules and not source.partition(" at ")[2].startswith(_FIXED_RULES):
-            raise _IncomparableError
-        return source
+        raise _IncomparableError
     if hasattr(value, "in_avals") and hasattr(value, "params"):  # A JAX_REMAT3=1 primitive.
         return cls, _value(value.params, rules)
     return cls, value

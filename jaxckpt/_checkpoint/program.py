@@ -24,8 +24,9 @@ from jax.extend.core import (
 )
 
 from jaxckpt._base.compat import inner_jaxprs, uses_remat3
+from jaxckpt._base.effects import has_effects_in_gradient, refusing_hidden_effects
 from jaxckpt._base.jaxpr_key import jaxpr_key
-from jaxckpt._base.jaxprs import contains, has_effects
+from jaxckpt._base.jaxprs import contains
 from jaxckpt._base.remat import remat
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._checkpoint.jaxprs import (
@@ -52,6 +53,7 @@ def run_checkpointed(closed: ClosedJaxpr, policy: Policy, prevent_cse: bool) -> 
     jaxpr = opened(closed)
     key = jaxpr_key(jaxpr)
     if key is None:
+        jaxpr = refusing_hidden_effects(jaxpr)
         keeping = Keeping(jaxpr, policy)
         direct = _as_one_operation(jaxpr, keeping, prevent_cse)
         return (direct or _checkpointed(jaxpr, keeping, prevent_cse))(*closed.consts)
@@ -78,7 +80,7 @@ def _cached(keyed: _Keyed, policy: Policy, prevent_cse: bool) -> Flat:
 
 def _as_one_operation(jaxpr: Jaxpr, keeping: Keeping, prevent_cse: bool) -> Flat | None:
     """A shortcut for when `_checkpointed` would trace the program again only to wrap it."""
-    if keeping.tags or any(has_effects(e) or _holds_heavy_scan(e) for e in jaxpr.eqns):
+    if keeping.tags or any(has_effects_in_gradient(e) or _holds_heavy_scan(e) for e in jaxpr.eqns):
         return None
     params = _remat_params(keeping.for_jax, prevent_cse, uses_remat3())
     if params is None:
@@ -110,7 +112,7 @@ def _checkpointed(jaxpr: Jaxpr, keeping: Keeping, prevent_cse: bool) -> Flat:
 
 def _cut(jaxpr: Jaxpr) -> list[tuple[Jaxpr, bool]]:
     """Splits a program into as few alternating pure and effectful parts as its data flow allows."""
-    effectful = [has_effects(eqn) for eqn in jaxpr.eqns]
+    effectful = [has_effects_in_gradient(eqn) for eqn in jaxpr.eqns]
     if not any(effectful):
         return [(jaxpr, True)]
     # Pure parts have even numbers. Effects keep their order.

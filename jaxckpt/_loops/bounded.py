@@ -9,6 +9,7 @@ from jax import numpy as jnp
 from jax.core import eval_jaxpr
 
 from jaxckpt._base.aliases import required
+from jaxckpt._base.effects import refusing_hidden_effects
 from jaxckpt._checkpoint import checkpoint
 from jaxckpt._checkpoint.call import NOT_GIVEN
 from jaxckpt._loops.derivatives import Loop
@@ -80,7 +81,7 @@ def while_loop(
     # What the functions close over becomes arguments, so that the loop's rules can see it.
     closed = jax.make_jaxpr(step)(state)
     first, shape = jax.tree.flatten(state)
-    jaxpr, size = closed.jaxpr, len(first)
+    jaxpr, size = refusing_hidden_effects(closed.jaxpr), len(first)
     loop = Loop(lambda args: eval_jaxpr(jaxpr, args[size:], *args[:size]), size, max_steps, slots)
     return shape.unflatten(loop([*first, *map(jnp.asarray, closed.consts)]))[1]
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax import numpy as jnp
 from jax.extend.core import Jaxpr
 
-from jaxckpt._base.jaxprs import has_effects
+from jaxckpt._base.effects import guarded, has_effects_in_gradient, may_hide_effects
 from jaxckpt._checkpoint import checkpoint
 from jaxckpt._loops.levels import Checkpoints, Levels, choose_levels
 
@@ -70,6 +70,8 @@ def scan(
         return lax.scan(
             checkpoint(step, prevent_cse=_unrolls(options)), init, xs, length, **options
         )
+    if may_hide_effects(plain.jaxpr):
+        step = guarded(step)
     if len(levels) == 1:
         return _checkpointed_scan(step, init, xs, length, **options)
 
@@ -81,7 +83,7 @@ def scan(
 
 def runs_effects(loop: Jaxpr) -> bool:
     """Whether a loop has effects, which recomputing its steps would repeat. If so, warns."""
-    found = any(map(has_effects, loop.eqns))
+    found = any(map(has_effects_in_gradient, loop.eqns))
     if found:
         warnings.warn(
             "This loop has a host callback or a ref update, which must run only once, so its "

@@ -1,0 +1,156 @@
+"""Keeping effects from happening twice, where a program runs twice.
+
+A derivative runs a function's rules in its place, and those may have effects that it has not:
+
+    def forward(x):                 # The rule of a `jax.custom_vjp` whose function is only a sine.
+        jax.debug.print("{}", x)
+        return jnp.sin(x), jnp.cos(x)
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import numpy as jnp
+from jax.core import eval_jaxpr
+from jax.extend import linear_util
+from jax.extend.core import (
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
+    Jaxpr,
+    JaxprEqn,
+    Var,
+)
+
+from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.jaxpr_key import has_own_rule
+from jaxckpt._base.jaxprs import contains, has_effects
+
+# JAX exports none of these effects.
+WRITES = ("WriteEffect", "AccumEffect")
+REFS = (*WRITES, "ReadEffect", "InternalMutableArrayEffect")
+# Collectives carry an effect that only records their axis name.
+_REPEATABLE = (*REFS, "NamedAxisEffect")
+
+
+def has_effects_in_gradient(eqn: JaxprEqn) -> bool:
+    """Whether an equation must run exactly once in the forward pass of a gradient."""
+    return has_effects(eqn) or contains(eqn, _rule_has_effects)
+
+
+def _sees_perturbations(eqn: JaxprEqn) -> bool:
+    """Whether a forward rule is told which arguments are differentiated.
+
+    JAX keeps the structure of its residuals from its latest trace, so a trial could spoil that.
+    """
+    return "fwd_jaxpr_thunk" in eqn.params and eqn.params["symbolic_zeros"]
+
+
+def _rule_has_effects(eqn: JaxprEqn) -> bool:
+    """Whether the forward pass of an equation has effects, if all its arguments are varied."""
+    if not has_own_rule(eqn) or _sees_perturbations(eqn):
+        return False
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    arguments = range(eqn.params.get("num_consts", 0), len(avals))
+    varied = [i for i in arguments if jnp.issubdtype(avals[i].dtype, jnp.inexact)]
+    bind = functools.partial(eqn.primitive.bind, **eqn.primitive.get_bind_params(eqn.params))
+
+    def forward(*operands: Any) -> Any:
+        def of_varied(values: dict[int, Any]) -> Any:
+            return bind(*(values.get(i, x) for i, x in enumerate(operands)))
+
+        return jax.vjp(of_varied, {i: operands[i] for i in varied})[0]
+
+    try:
+        with eqn.ctx.manager:
+            traced = jax.make_jaxpr(forward)(*avals)
+    except Exception:
+        # A rule may raise anything to say that there is no derivative. It will again, if asked.
+        return False
+    return any(map(has_effects, traced.eqns))
+
+
+def may_hide_effects(jaxpr: Jaxpr) -> bool:
+    """Whether a program has a rule that `has_effects_in_gradient` can't try."""
+    return any(contains(eqn, _sees_perturbations) for eqn in jaxpr.eqns)
+
+
+def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`refusing_hidden_effects`, for a function of pytrees of arrays."""
+
+    def run(*args: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        jaxpr = refusing_hidden_effects(closed.jaxpr)
+        results = eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
+        return jax.tree.structure(shapes).unflatten(results)
+
+    return run
+
+
+def refusing_hidden_effects(jaxpr: Jaxpr) -> Jaxpr:
+    """The same program, whose gradient is an error if a rule that can't be tried has effects."""
+
+    def guard(eqn: JaxprEqn) -> JaxprEqn:
+        if not _sees_perturbations(eqn) or has_effects(eqn):
+            return eqn
+        rule = eqn.params["fwd_jaxpr_thunk"]
+
+        def checked(*perturbed: bool) -> Any:
+            traced, consts = rule.call_wrapped(*perturbed)
+            if unrepeatable(traced):
+                raise ValueError(
+                    f"The forward rule {rule.debug_info.func_src_info} has a side effect that its "
+                    "function lacks, and recomputing it would repeat that. Give the function the "
+                    "same effect, or define the rule without symbolic_zeros=True."
+                )
+            return traced, consts
+
+        wrapped = linear_util.wrap_init(checked, debug_info=rule.debug_info)
+        return eqn.replace(params={**eqn.params, "fwd_jaxpr_thunk": wrapped})
+
+    def edit(program: Jaxpr) -> Jaxpr:
+        if not may_hide_effects(program):
+            return program
+        return program.replace(eqns=[guard(_with_programs(eqn, edit)) for eqn in program.eqns])
+
+    return edit(jaxpr)
+
+
+def unrepeatable(holder: Jaxpr | JaxprEqn) -> set[Any]:
+    """The effects that reach the outside, if all the refs are a run's own copies."""
+    return {effect for effect in holder.effects if type(effect).__name__ not in _REPEATABLE}
+
+
+def without_reports(jaxpr: Jaxpr) -> Jaxpr:
+    """The same results, without the prints, checks and callbacks whose answers nothing reads."""
+    if not unrepeatable(jaxpr):
+        return jaxpr
+    read, kept = {var for var in jaxpr.outvars if isinstance(var, Var)}, []
+    for eqn in reversed(jaxpr.eqns):
+        if unrepeatable(eqn) and inner_jaxprs(eqn):
+            eqn = _with_programs(eqn, without_reports)
+            eqn = eqn.replace(effects=_effects_left(eqn, inner_jaxprs(eqn)))
+        elif unrepeatable(eqn) and read.isdisjoint(eqn.outvars):
+            continue
+        read.update(var for var in eqn.invars if isinstance(var, Var))
+        kept.append(eqn)
+    return jaxpr.replace(eqns=kept[::-1], effects=_effects_left(jaxpr, kept))
+
+
+def _effects_left(whole: Jaxpr | JaxprEqn, parts: Sequence[Jaxpr | JaxprEqn]) -> frozenset[Any]:
+    gone = unrepeatable(whole).difference(*map(unrepeatable, parts))
+    return frozenset(whole.effects) - gone
+
+
+def _with_programs(eqn: JaxprEqn, edit: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
+    """An equation with each program among its parameters edited."""
+
+    def edited(value: Any) -> Any:
+        if isinstance(value, Jaxpr):
+            return edit(value)
+        if isinstance(value, ClosedJaxpr):
+            inner = edit(value.jaxpr)
+            return value if inner is value.jaxpr else ClosedJaxpr(inner, value.consts)
+        return tuple(map(edited, value)) if type(value) is tuple else value
+
+    return eqn.replace(params={key: edited(value) for key, value in eqn.params.items()})
