@@ -5,27 +5,24 @@ derivative of a planned step is taken from the jaxpr that it was planned from, a
 as a step of its own.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.core import Tracer, eval_jaxpr
+from jax.core import ShapedArray, Tracer, eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr, Literal
 from jax.ref import AbstractRef
 
+from jaxckpt._base.effects import REFS, WRITES, unrepeatable
+from jaxckpt._planner.emit import derivatives
 from jaxckpt._planner.emit.derivatives import Planner, Unplanned, no_tangents, tangents_of
 from jaxckpt._planner.emit.step import PlannedStep
 
-# JAX exports none of these effects.
-_WRITES = ("WriteEffect", "AccumEffect")
-_REFS = (*_WRITES, "ReadEffect", "InternalMutableArrayEffect")
-
 
 def as_step(
-    planned: PlannedStep, step: Jaxpr, outputs: int, planner: Planner | None = None
+    planned: PlannedStep, step: Jaxpr, outputs: int, planner: Planner
 ) -> Callable[..., tuple[list[Any], list[Any]]]:
     """The planned step, from the inputs to the outputs and the gradients."""
 
@@ -38,19 +35,18 @@ def as_step(
 
 
 def _with_derivatives(
-    planned: Callable[..., tuple[Any, Any]], plain: Unplanned, step: Jaxpr, planner: Planner | None
+    planned: Callable[..., tuple[Any, Any]], plain: Unplanned, step: Jaxpr, planner: Planner
 ) -> Callable[..., tuple[Any, Any]]:
     """`planned`, whose first result has the derivatives of `plain`, and whose second has none."""
 
     def call(*operands: Any) -> tuple[Any, Any]:
         places = [i for i, x in enumerate(operands) if _is_ref(x)]
-
         values = [x[...] if _is_ref(x) else x for x in operands]
 
         def on_copies(function: Callable[..., Any], *values: Any) -> tuple[Any, list[Any]]:
             refs = {i: jax.new_ref(values[i]) for i in places}
             results = function(*(refs.get(i, x) for i, x in enumerate(values)))
-            return results, [ref[...] for ref in refs.values() if _has(step, _WRITES)]
+            return results, [ref[...] for ref in refs.values() if _has(step, WRITES)]
 
         def unplanned(values: Any, one: Any) -> Any:
             return on_copies(lambda *inputs: plain(inputs, one), *values)
@@ -60,19 +56,14 @@ def _with_derivatives(
             return ready or on_copies(planned, *values)
 
         def rule(primals: Any, tangents: Any) -> Any:
-            chosen, one = None if step.effects else planner, step.invars[-1].aval
-            (first, written), changes = tangents_of(
-                unplanned, primals[1:], tangents[1:], one, chosen
-            )
-            second = jax.eval_shape(function, *primals)[0][1]
-            # Where the plain step has given all the results, effects don't happen twice.
-            if chosen or second:
-                (first, second), written = function(*primals)
+            one = step.invars[-1].aval
+            changes = tangents_of(unplanned, primals[1:], tangents[1:], one, planner)
+            (first, second), written = function(*primals)
             return ((first, second), written), ((changes[0], no_tangents(second)), changes[1])
 
         function.defjvp(rule, symbolic_zeros=True)
         # JAX can't lower a function with a rule if it uses refs, so such a one runs beforehand.
-        ready = on_copies(planned, *jax.lax.stop_gradient(values)) if _has(step, _REFS) else None
+        ready = on_copies(planned, *jax.lax.stop_gradient(values)) if _has(step, REFS) else None
         results, written = function(ready, *values)
         for i, value in zip(places, written, strict=False):
             operands[i][...] = value
@@ -94,13 +85,13 @@ def as_loss(
     step: Jaxpr,
     loss: Callable[..., list[Any]],
     parameters: int,
-    planner: Planner | None = None,
+    planner: Planner = derivatives.AS_IT_IS,
 ) -> Callable[..., list[Any]]:
     """`loss`, from the inputs to the outputs, with the planned step as its reverse derivative."""
     outputs = len(step.outvars) - parameters
 
     def outputs_of(inputs: Any, one: Any) -> list[Any]:
-        if _has(step, _WRITES):
+        if _has(step, WRITES):
             raise TypeError(
                 "A second derivative through plan.apply would repeat the loss's writes to refs. "
                 "Differentiate jaxckpt.grad or jaxckpt.value_and_grad instead."
@@ -133,7 +124,7 @@ def as_loss(
             cotangent = None if _is_one(given[0]) else given[0]
             gradients = dict(enumerate(backward(residuals, cotangent, *inputs)[0]))
         else:
-            gradients = _unplanned(loss, inputs, list(varied), given, bool(step.effects))
+            gradients = _other_gradients(loss, step, inputs, list(varied), given, planner)
         return tuple(gradients.get(i) for i in range(len(inputs)))
 
     function = jax.custom_vjp(loss)
@@ -153,29 +144,35 @@ def _is_one(cotangent: Any) -> bool:
     return bool(cotangent.item() == 1)
 
 
-def _unplanned(
+def _other_gradients(
     loss: Callable[..., list[Any]],
+    step: Jaxpr,
     inputs: list[Any],
     varied: list[int],
     cotangents: dict[int, Any],
-    has_effects: bool,
+    planner: Planner,
 ) -> dict[int, Any]:
-    """The gradients that the plan was not made for, by plain differentiation."""
+    """The gradients that the plan was not made for, by a plan of their own in the same budget."""
     if not cotangents:
         return {}
-    problem = (
-        "This plan covers the gradient of the loss with respect to the arguments in its argnums, "
-        "but another argument, a closed-over value or an aux output is being differentiated. "
-    )
-    fix = "Plan with the argnums that you differentiate, or use jax.lax.stop_gradient."
-    if has_effects:
-        raise TypeError(f"{problem}That would repeat the loss's side effects. {fix}")
-    warnings.warn(
-        f"{problem}The gradients are right, but the budget is not kept. {fix}", stacklevel=2
-    )
+    if unrepeatable(step) or _has(step, REFS):
+        raise TypeError(
+            "This plan covers the gradient of the loss with respect to the arguments in its "
+            "argnums, but another argument, a closed-over value or an aux output is being "
+            "differentiated. That would repeat the loss's side effects. Plan with the argnums that "
+            "you differentiate, or use jax.lax.stop_gradient."
+        )
 
-    def chosen(values: dict[int, Any]) -> dict[int, Any]:
-        results = loss(*(values.get(i, x) for i, x in enumerate(inputs)))
-        return {i: results[i] for i in cotangents}
+    def gradients(operands: Any, one: Any) -> dict[int, Any]:
+        inputs, cotangents = operands
 
-    return jax.vjp(chosen, {i: inputs[i] for i in varied})[1](cotangents)[0]
+        def chosen(values: dict[int, Any]) -> dict[int, Any]:
+            results = loss(*(values.get(i, x) for i, x in enumerate(inputs)))
+            return {i: results[i] for i in cotangents}
+
+        _, pull_back = jax.vjp(chosen, {i: inputs[i] for i in varied})
+        return pull_back({i: ct * one.astype(ct.dtype) for i, ct in cotangents.items()})[0]
+
+    # The 1 is the same on every device of a `shard_map`, so it changes no cotangent's type.
+    one = ShapedArray((), np.float32)
+    return derivatives.planned(gradients, (inputs, cotangents), one, planner.for_gradient())

@@ -67,7 +67,8 @@ class Inliner:
         scalar = not aval.shape and not isinstance(contents, jax.Array)
         key = (aval, np.asarray(contents).tobytes()) if scalar else id(contents)
         if key not in self._scalars:
-            self._scalars[key] = self._value(aval, zero=scalar and bool(contents == 0))
+            zero = scalar and (aval.dtype == jax.dtypes.float0 or bool(contents == 0))
+            self._scalars[key] = self._value(aval, zero=zero)
             self._literals[self._scalars[key]] = contents
         return self._scalars[key]
 
