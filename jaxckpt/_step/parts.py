@@ -1,17 +1,12 @@
-"""Finding the parts of a step that the planner schedules, and running it with their schedules.
+"""A step in parts: its gradient regions, which the planner schedules, and the equations between.
 
-A part is a gradient of `jaxckpt.value_and_grad`, or a stretch of other work on the batch: a stock
-gradient with what is computed from its per-example results, or a forward pass. A stretch ends where
-its values take the shapes of the step's state, which is where the optimizer begins.
-
-JAX's name stacks tell which equations are differentiated and which transposed. They are only hints:
-any stretch, cut anywhere, is a program that the planner's proofs hold for.
+A region is a gradient of `jaxckpt.value_and_grad`, or what `regions.py` finds: a stock gradient, or
+a forward pass. They are also sought inside control flow that holds a whole gradient.
 """
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,20 +16,22 @@ from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxckpt._base.compat import inner_jaxprs
-from jaxckpt._base.costs import equation_flops, flops
-from jaxckpt._base.jaxprs import contains, has_effects
-from jaxckpt._base.sizes import nbytes
+from jaxckpt._base.compat import inner_jaxprs, shard_map_like
+from jaxckpt._base.costs import flops
+from jaxckpt._base.jaxprs import contains
 from jaxckpt._planner.driver.budget import Options
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.inline import callee
 from jaxckpt._planner.frontend.program import Program
-from jaxckpt._step import tuning
+from jaxckpt._planner.frontend.proved import op_of
+from jaxckpt._step import regions
+from jaxckpt._step.regions import is_differentiated, is_transposed, variables
 
-# The name of the jit that holds a part starts with this.
+# The name of the jit that holds a region starts with this.
 PLANNED = "jaxckpt_"
-# The parameters that hold the bodies which parts are sought in.
-_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches", "shard_map": "jaxpr"}
+# The parameters that hold the bodies which regions are sought in.
+_BODIES = {"while": "body_jaxpr", "cond": "branches"}
+_BODIES |= dict.fromkeys(("scan", "shard_map", "jit", "placed_jit"), "jaxpr")
 
 Env = dict[Any, Any]
 # From a program's inputs to its outputs and its gradients.
@@ -79,7 +76,7 @@ def _named(function: Callable[..., Any], name: str) -> Any:
 
 
 @dataclasses.dataclass(eq=False)
-class Part:
+class GradientRegion:
     """Equations that are scheduled as one program, from the atoms `ins` to the variables `outs`.
 
     Attributes:
@@ -103,36 +100,37 @@ class Parts:
     Args:
         closed: Its jaxpr.
         marks: Its gradients.
-        rewrite: Gives the program that is scheduled for one of those.
+        rewrite: Gives the program that is scheduled for a region's own.
 
     Attributes:
-        found: Its parts, at any depth, in order.
-        stock: Whether it has a gradient that `jaxckpt.value_and_grad` did not take.
+        found: Its regions, at any depth, in order.
     """
 
     def __init__(self, closed: Any, marks: Marks, rewrite: Callable[[Program], Program]) -> None:
         self._rewrite = functools.cache(rewrite)
-        self.found: list[Part] = []
+        self.found: list[GradientRegion] = []
         self.stock = False
         self._closed, self._marks = closed, marks
-        self._outlines: dict[int, tuple[Any, list[JaxprEqn | Part]]] = {}
+        self._outlines: dict[int, tuple[Any, list[JaxprEqn | GradientRegion]]] = {}
         # A body is outlined inside its own `shard_map`, if it has one, and so under a trace.
         self.traced({})
 
-    def traced(self, functions: Mapping[Part, Function]) -> Any:
-        """The step's closed jaxpr, with `functions` in the place of their parts."""
+    def traced(self, functions: Mapping[GradientRegion, Function]) -> Any:
+        """The step's closed jaxpr, with `functions` in the place of their regions."""
         return self._traced(self._closed, functions)
 
-    def _traced(self, closed: Any, functions: Mapping[Part, Function]) -> Any:
+    def _traced(self, closed: Any, functions: Mapping[GradientRegion, Function]) -> Any:
         return jax.make_jaxpr(functools.partial(self._run, closed, functions))(*closed.in_avals)
 
-    def _run(self, called: Any, functions: Mapping[Part, Function], *args: Any) -> list[Any]:
+    def _run(
+        self, called: Any, functions: Mapping[GradientRegion, Function], *args: Any
+    ) -> list[Any]:
         if id(called) not in self._outlines:
             self._outlines[id(called)] = self._outline(called)
         closed, items = self._outlines[id(called)]
         env = _entered(closed, args)
         for item in items:
-            if isinstance(item, Part):
+            if isinstance(item, GradientRegion):
                 function = functions.get(item) or functools.partial(_as_written, item)
                 outs = _named(function, f"{PLANNED}part")(*_read(env, item.ins))
                 env.update(zip(item.outs, jax.tree.leaves(outs), strict=True))
@@ -142,16 +140,16 @@ class Parts:
                 _bind(item, env)
         return _read(env, closed.jaxpr.outvars)
 
-    def _run_bodies(self, eqn: JaxprEqn, functions: Mapping[Part, Function], env: Env) -> None:
-        key, params = _BODIES.get(eqn.primitive.name, "jaxpr"), eqn.params
+    def _run_bodies(
+        self, eqn: JaxprEqn, functions: Mapping[GradientRegion, Function], env: Env
+    ) -> None:
+        key, params = _BODIES[op_of(eqn)], eqn.params
         if eqn.primitive.name == "shard_map":
-            mapped = jax.shard_map(
+            mapped = shard_map_like(
+                params,
                 lambda *args: tuple(self._run(params[key], functions, *args)),
-                mesh=params["mesh"],
-                in_specs=params["in_specs"],
-                out_specs=params["out_specs"],
-                axis_names=params.get("newly_manual_axes") or params["manual_axes"],
-                check_vma=params["check_vma"],
+                params["in_specs"],
+                params["out_specs"],
             )
             with eqn.ctx.manager:
                 env.update(zip(eqn.outvars, mapped(*_read(env, eqn.invars)), strict=True))
@@ -165,14 +163,14 @@ class Parts:
 
     def _holds_gradient(self, eqn: JaxprEqn) -> bool:
         """Whether a whole gradient is inside an equation that is not itself part of one."""
-        return not _is_differentiated(eqn) and any(
+        return not is_differentiated(eqn) and any(
             contains(inner, lambda each: is_transposed(each) or bool(self._marks.program(each)))
             for jaxpr in inner_jaxprs(eqn)
             for inner in jaxpr.eqns
         )
 
     def _has_bodies(self, eqn: JaxprEqn) -> bool:
-        return eqn.primitive.name in (*_BODIES, "jit") and self._holds_gradient(eqn)
+        return op_of(eqn) in _BODIES and self._holds_gradient(eqn)
 
     def _opened(self, called: Any, opens: Callable[[JaxprEqn], bool]) -> Any:
         """A closed jaxpr with some calls inlined."""
@@ -184,7 +182,7 @@ class Parts:
                     with _context(eqn), eqn.ctx.manager:
                         operands = _read(env, eqn.invars)
                         if program := self._marks.program(eqn):
-                            step = plain_step(self._rewrite(program).step, program.outputs)
+                            step = plain_step(program.step, program.outputs)
                             outs = jax.tree.leaves(step(*operands))
                         else:
                             outs = run(inner, *operands)
@@ -196,170 +194,80 @@ class Parts:
         avals = (var.aval for var in getattr(called, "jaxpr", called).invars)
         return jax.make_jaxpr(functools.partial(run, called))(*avals)
 
-    def _outline(self, called: Any) -> tuple[Any, list[JaxprEqn | Part]]:
-        marked = self._marks.program
+    def _outline(self, called: Any) -> tuple[Any, list[JaxprEqn | GradientRegion]]:
+        """A body with its calls opened, and its parts in order."""
 
         def opens(eqn: JaxprEqn) -> bool:
             changed = eqn.params["name"].startswith(PLANNED)
-            return not marked(eqn) and (changed or self._holds_gradient(eqn))
+            return not self._marks.program(eqn) and (changed or self._holds_gradient(eqn))
 
         closed = self._opened(called, opens)
-        shapes = _Shapes(closed.jaxpr)
-        made = {var for eqn in closed.jaxpr.eqns for var in eqn.outvars}
-        read = {var for eqn in closed.jaxpr.eqns for var in _variables(eqn.invars)}
-        # Logits that a gradient hands on can be sliced only with the metrics that read them.
-        handing = {
-            id(eqn)
-            for eqn in closed.jaxpr.eqns
-            if marked(eqn)
-            and any(
-                var in made and var in read and shapes.is_handed(var)
-                for var in _variables((*eqn.invars, *eqn.outvars))
-            )
-        }
+        shapes = regions.Shapes(closed.jaxpr)
+        handing = self._handing(closed.jaxpr, shapes)
         if handing:
             closed = self._opened(closed, lambda eqn: id(eqn) in handing)
-
-        eqns, items = closed.jaxpr.eqns, list[JaxprEqn | Part]()
-        apart = [bool(marked(eqn)) or self._has_bodies(eqn) for eqn in eqns]
-        last = {var: i for i, eqn in enumerate(eqns) for var in _variables(eqn.invars)}
-        last.update(dict.fromkeys(_variables(closed.jaxpr.outvars), len(eqns)))
-        core = _core(eqns, apart, shapes)
-        for start, stop in _ranges(eqns, apart, shapes):
-            if program := marked(eqn := eqns[start]):
-                ends = eqn.invars, eqn.outvars
-                items.append(Part(self._rewrite(program), [eqn], *ends, program.parameters))
-            elif apart[start]:
-                items.append(eqn)
-            else:
-                later = {v for e in eqns[start:stop] for v in e.outvars if last.get(v, 0) >= stop}
-                items += _stretch(eqns[start:stop], core[start:stop], later, shapes)
-                self.stock |= not handing and any(map(is_transposed, eqns[start:stop]))
+        items = list(self._items(closed, shapes, list(handing.values())))
         given = {id(var): i for i, var in enumerate(closed.jaxpr.invars) if called is self._closed}
-        for part in (item for item in items if isinstance(item, Part)):
-            part.manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
-            part.sources = [given.get(id(atom)) for atom in part.ins]
-            _ = part.program.graph  # Building it traces, and so needs this context too.
-            self.found.append(part)
+        for region in (item for item in items if isinstance(item, GradientRegion)):
+            region.manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
+            region.sources = [given.get(id(atom)) for atom in region.ins]
+            _ = region.program.graph  # Building it traces, and so needs this context too.
+            self.found.append(region)
         return closed, items
 
+    def _handing(self, jaxpr: Any, shapes: regions.Shapes) -> dict[int, Options]:
+        """The options of our gradients that take or give large values, by their equations' `id`.
 
-class _Shapes:
-    """Tells the values that have the batch in them from those that are like the step's state."""
+        Logits that a gradient hands on can be sliced only with the metrics that read them. So such
+        a gradient is opened, and becomes part of a region as a stock one does.
+        """
+        made = {var for eqn in jaxpr.eqns for var in eqn.outvars}
+        read = {var for eqn in jaxpr.eqns for var in variables(eqn.invars)}
+        handed = set(filter(shapes.is_handed, made & read))
+        return {
+            id(eqn): self._marks.options[program]
+            for eqn in jaxpr.eqns
+            if (program := self._marks.program(eqn))
+            and not handed.isdisjoint(variables((*eqn.invars, *eqn.outvars)))
+        }
 
-    def __init__(self, jaxpr: Any) -> None:
-        ends = [var.aval for var in (*jaxpr.invars, *jaxpr.outvars)]
-        self._state = {getattr(aval, "shape", ()) for aval in ends} | {()}
-        self.largest = max((nbytes(var.aval) for var in jaxpr.invars), default=0)
+    def _items(
+        self, closed: Any, shapes: regions.Shapes, options: Sequence[Options]
+    ) -> Iterator[JaxprEqn | GradientRegion]:
+        """The parts of a body, in which gradients with these `options` have been opened."""
+        eqns, marked = closed.jaxpr.eqns, self._marks.program
+        apart = [bool(marked(eqn)) or self._has_bodies(eqn) for eqn in eqns]
+        last = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
+        last.update(dict.fromkeys(variables(closed.jaxpr.outvars), len(eqns)))
+        core = regions.cores(eqns, apart, shapes)
+        for start, stop in regions.ranges(eqns, apart, shapes):
+            if program := marked(eqn := eqns[start]):
+                ends = eqn.invars, eqn.outvars
+                yield GradientRegion(self._rewrite(program), [eqn], *ends, program.parameters)
+            elif apart[start] or not any(core[start:stop]):
+                yield from eqns[start:stop]
+            else:
+                before, own, after = regions.divided(eqns[start:stop], core[start:stop], shapes)
+                read = {v for eqn in own for v in eqn.outvars if last.get(v, 0) >= stop}
+                read.update(v for eqn in after for v in variables(eqn.invars))
+                self.stock |= not options and any(map(is_transposed, own))
+                yield from (*before, self._region(closed, own, read, options), *after)
 
-    def is_inner(self, var: Any) -> bool:
-        return getattr(var.aval, "shape", ()) not in self._state
-
-    def is_handed(self, var: Any) -> bool:
-        return self.is_inner(var) and nbytes(var.aval) >= tuning.HANDED_SHARE * self.largest
-
-
-def _transforms(eqn: JaxprEqn) -> set[str]:
-    stack = eqn.source_info.name_stack.stack
-    return {part.name for part in stack if type(part).__name__ == "Transform"}
-
-
-def is_transposed(eqn: JaxprEqn) -> bool:
-    return "transpose" in _transforms(eqn)
-
-
-def _is_differentiated(eqn: JaxprEqn) -> bool:
-    return not _transforms(eqn).isdisjoint(("jvp", "transpose"))
-
-
-def _variables(atoms: Iterable[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def _core(eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: _Shapes) -> list[bool]:
-    """Which equations belong to a part for certain. An optimizer's own matmuls don't."""
-    found, updated = [], set()
-    for eqn, gradient in zip(eqns, apart, strict=True):
-        late = not updated.isdisjoint(_variables(eqn.invars))
-        if late or gradient or is_transposed(eqn):
-            updated.update(eqn.outvars)
-        size = max((nbytes(var.aval) for var in eqn.outvars), default=0)
-        heavy = (not late or size > shapes.largest) and equation_flops(eqn) > 0
-        found.append(_is_differentiated(eqn) or (heavy and any(map(shapes.is_inner, eqn.outvars))))
-    return found
-
-
-def _ranges(
-    eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: _Shapes
-) -> Iterator[tuple[int, int]]:
-    """Cuts a list around the equations that are apart, and where another gradient begins."""
-    differentiated = [i for i, eqn in enumerate(eqns) if _is_differentiated(eqn)]
-    last = {var: i for i in differentiated for var in _variables(eqns[i].invars)}
-    cuts, reach, transposed = {0, len(eqns)}, 0, False
-    for i, eqn in enumerate(eqns):
-        if apart[i]:
-            cuts |= {i, i + 1}
-            transposed = False
-        elif _is_differentiated(eqn):
-            if transposed and i > reach and not is_transposed(eqn):
-                cuts.add(i)
-                transposed = False
-            transposed |= is_transposed(eqn)
-            reach = max([reach, *(last.get(v, 0) for v in eqn.outvars if shapes.is_inner(v))])
-    return itertools.pairwise(sorted(cuts))
+    def _region(
+        self, closed: Any, eqns: Sequence[JaxprEqn], read: set[Any], options: Sequence[Options]
+    ) -> GradientRegion:
+        order = {var: i for i, var in enumerate((*closed.jaxpr.constvars, *closed.jaxpr.invars))}
+        halves = regions.halves(eqns, read, order)
+        program = _program(halves, dict(zip(closed.jaxpr.constvars, closed.consts, strict=True)))
+        if options:
+            self._marks.options[program] = functools.reduce(Options.over, options)
+        outs = [*halves.outputs, *halves.gradients]
+        return GradientRegion(self._rewrite(program), eqns, halves.ins, outs, halves.weights)
 
 
-def _stretch(
-    eqns: Sequence[JaxprEqn], core: Sequence[bool], later: Collection[Any], shapes: _Shapes
-) -> list[JaxprEqn | Part]:
-    """`eqns`, with the `core` ones and their neighbours as a part. Others read `later`."""
-    if not any(core):
-        return list(eqns)
-    ins = [_variables(eqn.invars) for eqn in eqns]
-    inside = [each or has_effects(eqn) for each, eqn in zip(core, eqns, strict=True)]
-    inner: set[Any] = set()
-    for i, eqn in enumerate(eqns):
-        inside[i] |= not inner.isdisjoint(ins[i])
-        inner.update(filter(shapes.is_inner, eqn.outvars) if inside[i] else ())
-    below, above, wanted = [False] * len(eqns), set(), set()
-    made: set[Any] = set()
-    for i, eqn in enumerate(eqns):
-        below[i] = inside[i] or not made.isdisjoint(ins[i])
-        made.update(eqn.outvars if below[i] else ())
-    for i, eqn in reversed(list(enumerate(eqns))):
-        feeds = not above.isdisjoint(eqn.outvars)
-        inside[i] |= (feeds and below[i]) or not wanted.isdisjoint(eqn.outvars)
-        above.update(ins[i] if feeds or inside[i] else ())
-        wanted.update(filter(shapes.is_inner, ins[i]) if inside[i] else ())
-    before, own, after = [], [], []
-    made = set()
-    for i, eqn in enumerate(eqns):
-        follows = not made.isdisjoint(ins[i])
-        # What has just been taken in may feed an equation that the part needs.
-        inside[i] |= follows and not above.isdisjoint(eqn.outvars)
-        (own if inside[i] else after if follows else before).append(eqn)
-        made.update(eqn.outvars if inside[i] or follows else ())
-    read = {*later, *(var for eqn in after for var in _variables(eqn.invars))}
-    return [*before, _part(own, read), *after]
-
-
-def _part(eqns: Sequence[JaxprEqn], read: Collection[Any]) -> Part:
-    """The program of some equations. Its backward half is the transposed ones and their readers."""
-    forward, backward, late, ordered = [], [], set(), False
-    for eqn in eqns:
-        effectful = has_effects(eqn)
-        follows = not late.isdisjoint(_variables(eqn.invars)) or (ordered and effectful)
-        if follows or is_transposed(eqn):
-            backward.append(eqn)
-            late.update(eqn.outvars)
-            ordered |= effectful
-        else:
-            forward.append(eqn)
-    made = {var for eqn in eqns for var in eqn.outvars}
-    ins = list(dict.fromkeys(v for eqn in eqns for v in _variables(eqn.invars) if v not in made))
-    outputs, gradients = (
-        [var for eqn in half for var in eqn.outvars if var in read] for half in (forward, backward)
-    )
+def _program(halves: regions.Halves, consts: Env) -> Program:
+    """The program of a region, in a body that closes over `consts`."""
+    forward, backward, ins, _, outputs, gradients = halves
 
     def step(*inputs: Any) -> list[Any]:
         env = dict(zip(ins, inputs[:-1], strict=True))
@@ -372,16 +280,15 @@ def _part(eqns: Sequence[JaxprEqn], read: Collection[Any]) -> Part:
 
     jaxpr = jax.make_jaxpr(step)(*(var.aval for var in ins), ShapedArray((), np.float32)).jaxpr
     plain = plain_step(jaxpr, len(outputs))
-    program = Program(lambda *inputs: plain(*inputs)[0], jaxpr, len(gradients), flops(jaxpr))
-    return Part(program, eqns, ins, [*outputs, *gradients])
+    return Program(lambda *inputs: plain(*inputs)[0], jaxpr, len(gradients), flops(jaxpr))
 
 
-def _as_written(part: Part, *inputs: Any) -> list[Any]:
-    pairs = zip(part.ins, inputs, strict=True)
+def _as_written(region: GradientRegion, *inputs: Any) -> list[Any]:
+    pairs = zip(region.ins, inputs, strict=True)
     env = {atom: x for atom, x in pairs if not isinstance(atom, Literal)}
-    for eqn in part.eqns:
+    for eqn in region.eqns:
         _bind(eqn, env)
-    return _read(env, part.outs)
+    return _read(env, region.outs)
 
 
 def _entered(called: Any, args: Sequence[Any]) -> Env:

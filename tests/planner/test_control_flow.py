@@ -253,7 +253,7 @@ def test_forces_through_a_scan_replay_its_steps():
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
-def test_a_selective_scan_runs_in_stretches(wrap):
+def test_a_selective_scan_runs_in_time_blocks(wrap):
     def scan(weights, state, x):
         rate, to_input, to_output = weights
         decay = jnp.exp(-jax.nn.softplus(x)[:, :, None] * jnp.exp(rate))
@@ -270,13 +270,13 @@ def test_a_selective_scan_runs_in_stretches(wrap):
         return jnp.mean(wrap(scan)(weights, jnp.zeros((16, 32)), x)[1] ** 2)
 
     def reference(weights, x):
-        stretch = jax.checkpoint(lambda state, x: scan(weights, state, x))
-        return jnp.mean(lax.scan(stretch, jnp.zeros((16, 32)), x.reshape(16, -1, 16))[1] ** 2)
+        block = jax.checkpoint(lambda state, x: scan(weights, state, x))
+        return jnp.mean(lax.scan(block, jnp.zeros((16, 32)), x.reshape(16, -1, 16))[1] ** 2)
 
     assert_reaches(loss, reference, [normal(i, 16, 32) for i in range(3)], rows(3, 512, 16))
 
 
-def test_a_plan_in_stretches_is_explained_and_saved(tmp_path):
+def test_a_plan_in_time_blocks_is_explained_and_saved(tmp_path):
     def loss(rate, x):
         def advance(state, decay):
             return (state := decay * state + 1), state
@@ -286,7 +286,7 @@ def test_a_plan_in_stretches_is_explained_and_saved(tmp_path):
     args = jnp.abs(normal(0, 8, 32)), rows(1, 256, 8)
     jaxckpt.plan(loss, *args, budget="20%").save(tmp_path / "plan.json")
     plan = jaxckpt.Plan.load(tmp_path / "plan.json")
-    assert any("stretches" in action for action in plan.actions)
+    assert any("stretches" in action or "time blocks" in action for action in plan.actions)
     planned = compiled_step(plan.apply(loss), *args)
     assert memory(planned) == plan.memory
     assert_close(planned(*args), compiled_step(loss, *args)(*args))
