@@ -169,7 +169,7 @@ REPEATS = 3
 LONGEST_PERIOD = 16
 # That is done if no more than this share of the nodes remains. Otherwise it saves too little.
 SHALLOW = 0.6
-# What was learnt from another depth or shape is raised by this, as a plan that is a little too
+# What was learnt from a few of the layers is raised by this, as a plan that is a little too
 # large costs a compile.
 CAUTION = 1.02
 # The ratio of the largest estimate in a band to the smallest. Within it, one compile corrects all.

@@ -38,3 +38,8 @@ ROOMS = 16
 HIDDEN_WEIGHT = 0.02
 # A loop that takes this share of the time has its own line in the timeline.
 OWN_LINE = 0.02
+
+# With `tune`, each plan runs this many steps, and its best counts. The first also loads kernels.
+TIMED_STEPS = 2
+# Plans that are compiled for each one that `tune` asks for, as some turn out not to fit.
+TRIALS_FOR_A_RIVAL = 3

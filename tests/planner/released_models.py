@@ -1,6 +1,7 @@
-"""The losses of the plans in `released/`. Their code must stay as it is.
+"""The losses and steps of the plans in `released/`. Their code must stay as it is.
 
-Run as a script with a release on the path, it saves that release's plans for this JAX.
+Run as a script with a release on the path, it saves that release's plans for this JAX:
+`python released_models.py FOLDER NAME...`.
 """
 
 import sys
@@ -8,10 +9,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
+from flax import nnx
 from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
+import jaxckpt.nnx
 
 
 def normal(seed, *shape):
@@ -62,6 +66,11 @@ def with_branch(weights, x):
     return mlp(weights[1:], x[:, :32] + jnp.roll(x, 1, 0)), {"largest": x.max()}
 
 
+def scanned_contrastive(weights, x):
+    x, _ = lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, weights)
+    return jax.nn.logsumexp(x @ x[:256].T, axis=1).mean()
+
+
 _SQUARES = [normal(i, 32, 32) for i in range(6)]
 _WIDE = [normal(0, 8, 512), normal(1, 512, 512), normal(2, 512, 8)]
 # For each model: its loss, its arguments and the options of its plan.
@@ -79,6 +88,11 @@ MODELS = {
         {"budget": "min"},
     ),
     "contrastive": (contrastive, (_WIDE, 9 * normal(9, 256, 8)), {"budget": "min"}),
+    "scanned_contrastive": (
+        scanned_contrastive,
+        (normal(0, 6, 16, 16), 20 * normal(1, 512, 16)),
+        {"budget": "40%"},
+    ),
     "with_branch": (
         with_branch,
         (_SQUARES, 20 * normal(9, 1024, 32)),
@@ -86,7 +100,53 @@ MODELS = {
     ),
 }
 
+
+def descent(gradient):
+    """A whole step for a loss's gradient function."""
+
+    def step(weights, x):
+        return jax.tree.map(lambda w, g: w - 0.1 * g, weights, gradient(weights, x))
+
+    return step
+
+
+def scanned(weights, x):
+    return jnp.mean(lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, weights)[0] ** 2)
+
+
+def nnx_step(model, optimizer, x):
+    _, gradients = jaxckpt.nnx.value_and_grad(lambda model: jnp.mean(model(x) ** 2))(model)
+    optimizer.update(model, gradients)
+
+
+def nnx_arguments():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(8, 256, rngs=rngs), jnp.tanh, nnx.Linear(256, 4, rngs=rngs))
+    return model, nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param), normal(9, 512, 8)
+
+
+_STACKED = jnp.stack(_SQUARES), 20 * normal(9, 256, 32)
+# For each whole step: its function, its arguments and the options of its plan.
+STEPS = {
+    "fitting": (descent(jax.grad(mlp)), MODELS["mlp"][1], {"memory": "1GiB"}),
+    "stock": (descent(jax.grad(mlp)), MODELS["mlp"][1], {"memory": "50%", "donate_argnums": 0}),
+    "offloaded": (
+        descent(jaxckpt.grad(scanned)),
+        _STACKED,
+        {"memory": "80%", "host_memory": "1MiB", "offload": True, "donate_argnums": 0},
+    ),
+}
+
 if __name__ == "__main__":
-    for name, (loss, args, options) in MODELS.items():
-        path = Path(sys.argv[1], f"{name}.jax-{jax.__version__}.json")
-        jaxckpt.plan(loss, *args, **options).save(path)
+    folder, version = Path(sys.argv[1]), f"jax-{jax.__version__}"
+    for name in sys.argv[2:]:
+        if name in MODELS:
+            loss, args, options = MODELS[name]
+            plan = jaxckpt.plan(loss, *args, **options)
+        elif name in STEPS:
+            function, args, options = STEPS[name]
+            plan = jaxckpt.jit(function, **options).plan(*args)
+        else:
+            step = jaxckpt.nnx.jit(nnx_step, memory="30%", donate_argnums=(0, 1))
+            plan = step.plan(*nnx_arguments())
+        plan.save(folder / f"{name}.{version}.json")

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import warnings
-from pathlib import Path
 
 import jax
 import pytest
@@ -12,14 +11,15 @@ from jax import numpy as jnp
 
 import jaxckpt
 from jaxckpt._planner.driver import planning
+from jaxckpt._planner.driver.budget import Options, Request
+from jaxckpt._planner.ir.choice import PLAIN
+from jaxckpt._planner.store import identity, planfile
 from tests.planner.checks import assert_close, compiled_step, memory, normal
 
-SAMPLE = Path(__file__).with_name("format_1.json")
 ARGS = normal(0, 6, 16, 16) / 4, 20 * normal(1, 512, 16)
 
 
 def loss(weights, x, act=jnp.tanh):
-    """The loss of the sample file, which must stay as it is."""
     x, _ = jax.lax.scan(lambda x, w: (x + act(x @ w), None), x, weights)
     return jax.nn.logsumexp(x @ x[:256].T, axis=1).mean()
 
@@ -44,29 +44,42 @@ def test_a_saved_plan_is_used_without_planning(plan, saved, monkeypatch, compile
     assert_close(step(*ARGS), jax.value_and_grad(loss)(*ARGS))
 
 
-def test_format_1_opens_and_keeps_its_budget():
-    plan = jaxckpt.Plan.load(SAMPLE)
-    stored = json.loads(SAMPLE.read_text())
-    assert stored["format"] == 1
-    assert (plan.memory, plan.extra_flops) == (stored["memory"], stored["extra_flops"])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This plan was made for")
-        step = compiled_step(plan.apply(loss), *ARGS)
-    assert memory(step) <= plan.budget
-    assert_close(step(*ARGS), jax.value_and_grad(loss)(*ARGS))
-
-
 @pytest.mark.parametrize("change", [{"device": "another card"}, {"_toolchain": "jax 0.9"}])
 def test_a_plan_from_elsewhere_is_verified_again(plan, change, tmp_path, compiles):
+    planning.forget()
     dataclasses.replace(plan, **change).save(tmp_path / "plan.json")
     jax.eval_shape(jaxckpt.Plan.load(tmp_path / "plan.json").apply(loss), *ARGS)
     assert len(compiles) == 1
 
     # Where it was made, the plain step was within the budget.
-    dataclasses.replace(plan, _schedule=None, **change).save(tmp_path / "plan.json")
+    dataclasses.replace(plan, _choice=PLAIN, **change).save(tmp_path / "plan.json")
     with pytest.warns(UserWarning, match="It was made again"):
         step = compiled_step(jaxckpt.Plan.load(tmp_path / "plan.json").apply(loss), *ARGS)
     assert memory(step) <= plan.budget
+
+
+def test_no_figure_is_trusted_under_another_emitter(plan, saved, monkeypatch, compiles):
+    monkeypatch.setattr(identity, "source_hash", lambda: "a later one")
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(jaxckpt.Plan.load(saved).apply(loss), *ARGS)
+    assert len(compiles) == 1
+
+
+def test_a_schedule_that_this_version_cant_read_is_planned_again_and_that_is_said_once(saved):
+    fields = json.loads(saved.read_text().replace('"ScanPass"', '"LaterDirective"'))
+    del fields["checksum"]
+    saved.write_text(json.dumps(fields | {"checksum": planfile._checksum(fields)}))
+    loaded = jaxckpt.Plan.load(saved)
+    with pytest.warns(UserWarning, match="for another version") as said:
+        jax.eval_shape(loaded.apply(loss), *ARGS)
+        step = compiled_step(loaded.apply(loss), *ARGS)
+    assert len(said) == 1 and memory(step) <= loaded.budget
+
+
+def test_options_survive_a_file(tmp_path):
+    options = {"objective": "flops", "fuse_attention": False, "skip_masked": False}
+    jaxckpt.plan(loss, *ARGS, budget="100%", **options).save(tmp_path / "plan.json")
+    assert Request.of(jaxckpt.Plan.load(tmp_path / "plan.json")).options == Options(**options)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +102,8 @@ def test_another_function_or_shape_is_refused(plan, function, args):
         (lambda text: text[:-40], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: text.replace('"memory": ', '"memory": 1'), "checksum"),
-        (lambda text: text.replace('"format": 2', '"format": 3'), "newer.*Upgrade"),
+        (lambda text: text.replace('"format": 3', '"format": 4'), "newer.*Upgrade"),
+        (lambda text: "[" * 200_000, "damaged"),
         (lambda text: "[1, 2]", "not a jaxckpt plan"),
     ],
 )
@@ -131,5 +145,6 @@ def test_a_restarted_job_does_not_plan_again(tmp_path, monkeypatch, compiles):
     assert job(str(tmp_path / "plans")) == (plan, work)
     assert job(str(tmp_path / "plans")) == (plan, 0)
     (entry,) = (tmp_path / "plans").iterdir()
-    entry.write_text("{")
-    assert job(str(tmp_path / "plans")) == (plan, work)
+    for damage in (b"{", b"[" * 200_000, b"\xff\xfe\x00"):
+        entry.write_bytes(damage)
+        assert job(str(tmp_path / "plans")) == (plan, work)

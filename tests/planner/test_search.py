@@ -5,27 +5,60 @@ import types
 
 import pytest
 
-from jaxckpt._planner.driver.search import Outcome, Search
+from jaxckpt._planner.driver.judging import Trial
+from jaxckpt._planner.driver.search import GradientSearch
+from jaxckpt._planner.ir.choice import PLAIN, Choice
 from jaxckpt._planner.solve.settings import Candidate
 
+ESTIMATES = [int(1e6 * 0.96**i) for i in range(60)]
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_larger_budget_never_costs_more(seed):
+
+class Straying(GradientSearch):
+    """A schedule is its number, which is also its cost. A `deep` model has a shallow copy."""
+
+    def __init__(self, seed, *, deep):
+        graph = types.SimpleNamespace(sizes=[], step=types.SimpleNamespace(gradients=()))
+        super().__init__(
+            types.SimpleNamespace(graph=graph), types.SimpleNamespace(devices=1), "time"
+        )
+        rng = random.Random(seed)
+        self._actual = [int(estimate * rng.uniform(0.7, 1.4)) for estimate in ESTIMATES]
+        self._shallow_ratios = [rng.uniform(0.7, 1.4) if deep else None for _ in ESTIMATES]
+        self._all = [Candidate(size, i, lambda i=i: i) for i, size in enumerate(ESTIMATES)]
+
+    def _shallow_ratio(self, candidate):
+        return self._shallow_ratios[candidate.build()]
+
+    def placed(self, schedule):
+        return self.measure(Choice((schedule,)))
+
+    def _compile(self, choice, run_in):
+        if choice == PLAIN:
+            return Trial(choice, 1_500_000, 0, types.SimpleNamespace(seconds=0.0))
+        number = choice.schedule
+        return Trial(choice, self._actual[number], 0, types.SimpleNamespace(seconds=number + 1.0))
+
+
+def budgets_from(least, seed):
     rng = random.Random(seed)
-    estimates = [int(1e6 * 0.96**i) for i in range(60)]
-    actual = [int(estimate * rng.uniform(0.7, 1.4)) for estimate in estimates]
-    graph = types.SimpleNamespace(sizes=[], step=types.SimpleNamespace(gradients=()))
-    search = Search(types.SimpleNamespace(graph=graph), types.SimpleNamespace(devices=1), "time")
-    search._shallow_ratio = lambda _: None
-    search._lessons = types.SimpleNamespace(ratio=lambda *_: None, learn=lambda *_: None)
-    search.baseline = Outcome(None, 1_500_000, 0.0)
-    search._all = [Candidate(estimate, i, lambda i=i: i) for i, estimate in enumerate(estimates)]
-    search.placed = lambda i: Outcome(i, actual[i], i + 1.0)
+    return [least, *(rng.randint(least, 1_600_000) for _ in range(200))]
 
+
+@pytest.mark.parametrize("deep", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_larger_budget_never_costs_more(seed, deep):
+    search = Straying(seed, deep=deep)
     least = search.least().memory
-    budgets = sorted([least, *(rng.randint(least, 1_600_000) for _ in range(200))])
-    found = [search.within(budget) for budget in budgets]
-    assert all(outcome.memory <= budget for outcome, budget in zip(found, budgets, strict=True))
-    costs = [outcome.extra_flops for outcome in found]
-    assert costs == sorted(costs, reverse=True)
-    assert search.within(least - 1) is None
+    found = {budget: search.within(budget) for budget in budgets_from(least, seed)}
+    assert all(trial.memory <= budget for budget, trial in found.items())
+    costs = [found[budget].seconds for budget in sorted(found)]
+    assert costs == sorted(costs, reverse=True) and len(set(costs)) > 5
+    assert search.within(least - 1) is None and not search.faults
+
+
+@pytest.mark.parametrize("deep", [False, True])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_plan_does_not_depend_on_earlier_calls(seed, deep):
+    used = Straying(seed, deep=deep)
+    for budget in budgets_from(used.least().memory, seed)[:30]:
+        assert used.within(budget).choice == Straying(seed, deep=deep).within(budget).choice

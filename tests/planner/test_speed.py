@@ -37,7 +37,7 @@ def stages(caplog):
     return since
 
 
-def test_a_deep_model_is_searched_on_a_few_layers_and_a_new_batch_on_none(stages):
+def test_a_deep_model_is_searched_on_a_few_layers(stages):
     first = jaxckpt.plan(deep, *shapes(16, 512), budget="40%")
     plain, *few, last = stages()
     assert (plain, set(few), last) == (
@@ -45,9 +45,7 @@ def test_a_deep_model_is_searched_on_a_few_layers_and_a_new_batch_on_none(stages
         {"a plan for a few of the layers"},
         "plan 1",
     )
-    second = jaxckpt.plan(deep, *shapes(16, 768), budget="40%")
-    assert stages() == ["the plain step", "plan 1"]
-    assert all(0.25 < p.memory / p.baseline_memory <= 0.4 for p in (first, second))
+    assert 0.25 < first.memory / first.baseline_memory <= 0.4
 
 
 def test_an_eager_call_runs_the_program_that_was_verified(stages, caplog):

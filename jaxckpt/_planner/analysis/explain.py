@@ -11,6 +11,7 @@ from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
 from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step, nodes_of
 from jaxckpt._planner.ir.slicing import sliced
 
+PLAIN_STEP = "runs the plain step"
 # For what concerns no one module.
 _NOWHERE = Node("", (), ())
 
@@ -71,7 +72,7 @@ def at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[Held]:
 def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
     """What a schedule does, in a few lines."""
     if schedule is None:
-        return ("runs the plain step",)
+        return (PLAIN_STEP,)
     found: dict[str, list[Node]] = collections.defaultdict(list)
     runs: collections.Counter[int] = collections.Counter()
     _survey(graph, (*schedule.forward, *schedule.backward), found, runs)

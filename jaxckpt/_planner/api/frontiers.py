@@ -14,7 +14,8 @@ from jaxckpt._base.sizes import format_seconds, format_size
 from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.api.plans import Plan, as_plan, prepare
 from jaxckpt._planner.devices.target import Target
-from jaxckpt._planner.driver.budget import Options
+from jaxckpt._planner.driver.budget import Options, parse_budget
+from jaxckpt._planner.driver.judging import progress
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.selection import select
 
@@ -135,14 +136,14 @@ def frontier(
     chosen = select(args, kwargs, argnums, filter)
     options = Options(objective, fuse_attention, skip_masked)
     planning, target = prepare(*chosen.call(loss), has_aux, device)
-    search = planning.search(target, options)
-    with search.progress():
-        outcomes = [search.least()]
-        limits = np.geomspace(outcomes[0].memory + 1, search.baseline.memory + 1, points)[1:-1]
-        for outcome in (*(search.within(int(limit)) for limit in limits), search.baseline):
-            if outcome is not None and outcome.memory > outcomes[-1].memory:
-                outcomes.append(outcome)
-    records = (planning.describe(search, outcome, outcome.memory, options) for outcome in outcomes)
+    planner = planning.planner(target, parse_budget("100%"), options)
+    with progress():
+        trials = [planner.least()]
+        limits = np.geomspace(trials[0].memory + 1, planner.baseline.memory + 1, points)[1:-1]
+        for trial in (*(planner.within(int(limit)) for limit in limits), planner.baseline):
+            if trial is not None and trial.memory > trials[-1].memory:
+                trials.append(trial)
+    records = (planner.as_record(trial, trial.memory) for trial in trials)
     plans = tuple(as_plan(planning, record, chosen, has_aux) for record in records)
 
     def measured(label: str, step: Callable[..., Any], on: Target) -> tuple[Alternative, float]:

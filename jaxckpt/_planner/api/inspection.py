@@ -10,6 +10,8 @@ from jaxckpt._planner.analysis.timeline import timeline
 from jaxckpt._planner.api.frontiers import gradient_step
 from jaxckpt._planner.api.plans import Plan, prepare
 from jaxckpt._planner.devices.target import Target
+from jaxckpt._planner.driver.budget import DEFAULTS, parse_budget
+from jaxckpt._planner.driver.faults import described
 from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.driver.search import cost_model
 from jaxckpt._planner.frontend.program import Program
@@ -66,22 +68,26 @@ def inspect_step(
     planning, target = prepare(*chosen.call(loss), plan.has_aux if plan else has_aux, device)
     # An earlier call that traced alike has other source lines.
     latest = Planning(planning.latest)
+    planner = planning.planner(target, parse_budget("100%"), DEFAULTS)
     record = plan and planning.verified(plan, target)
     if record and record._schedule:
         program, schedule = latest.variant(record._variant).program, record._schedule
         flat = program.flattened(Named)
         memory, seconds = record.memory, record.seconds or 0.0
         baseline = record.baseline_seconds if record.device == getattr(plan, "device", "") else None
-        baseline = baseline or planning.search(target).baseline.forecast()
+        baseline = baseline or planner.baseline.compiled.forecast()
     else:
         record, program = None, latest.program
         flat = AsWritten(program.step, program.outputs, target.quirks)
-        schedule, plain = in_order(flat.graph), planning.search(target).baseline
-        memory, seconds, baseline = plain.memory, plain.forecast(), plain.forecast()
+        schedule, plain = in_order(flat.graph), planner.baseline
+        memory, seconds, baseline = (
+            plain.memory,
+            plain.compiled.forecast(),
+            plain.compiled.forecast(),
+        )
     survey = Survey(flat.graph, schedule, flat.names)
     points = timeline(flat.graph, schedule, cost_model(flat.graph, target, "time"))
     # The planner's own graph, as the one that is written has the user's checkpoints as barriers.
-    blocked = obstacles(
-        program.graph, record._schedule if record else None, least=bool(plan and plan._least)
-    )
+    planned, least = record._schedule if record else None, bool(plan and plan._least)
+    blocked = described(lambda: obstacles(program.graph, planned, least=least))
     return Inspection(program, target, record, memory, seconds, baseline, survey, points, blocked)

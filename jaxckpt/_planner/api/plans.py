@@ -10,13 +10,14 @@ import jax
 import numpy as np
 
 from jaxckpt._base.quirks import quirks_of
-from jaxckpt._base.sizes import format_seconds, format_size
 from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.analysis.obstacles import floor
+from jaxckpt._planner.api.summary import summary
 from jaxckpt._planner.devices.target import Target, check_device, target_of
 from jaxckpt._planner.driver.budget import Options, parse_budget
 from jaxckpt._planner.driver.derived import DerivedPlanner
+from jaxckpt._planner.driver.faults import described
 from jaxckpt._planner.driver.planning import Planning, planning_of, platform_of
 from jaxckpt._planner.driver.reuse import device_count, record_for
 from jaxckpt._planner.emit.guard import expecting_devices
@@ -24,13 +25,13 @@ from jaxckpt._planner.emit.rules import as_loss
 from jaxckpt._planner.frontend.program import Call, is_staged, trace
 from jaxckpt._planner.frontend.selection import Selection, select, select_again
 from jaxckpt._planner.store import planfile
-from jaxckpt._planner.store.record import Record
+from jaxckpt._planner.store.record import Record, incidental
 
-# For a plan file with a "scope" key, such as a whole step's: what makes a plan of its fields.
+# For a plan file of another scope, such as a whole step's: what makes a plan of its fields.
 READERS: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Plan(Printable, Record):
     """A way to compute one loss's gradient within a budget. `jaxckpt.plan` makes it.
 
@@ -50,19 +51,23 @@ class Plan(Printable, Record):
         has_aux: Whether the loss returns a pair.
     """
 
-    _loaded: bool = dataclasses.field(default=False, compare=False)
+    argnums: int | tuple[int, ...] = 0
+    has_aux: bool = False
+    # The paths that are differentiated, if that is only part of the arguments.
+    _trained: tuple[tuple[str, ...] | None, ...] = ()
+    _loaded: bool = incidental(False)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        """Reads a saved plan. Under another JAX version or device, `apply` verifies it again.
+        """Reads a saved plan. With another jaxckpt, JAX or device, `apply` verifies it again.
 
         Raises:
             ValueError: The file is damaged, is not a plan, or has a newer format.
         """
         saved = planfile.read(path)
-        if "scope" in saved:
+        if saved.get("scope") in READERS:
             return READERS[saved["scope"]](saved)
-        return dataclasses.replace(cls._of(saved), _loaded=True)
+        return dataclasses.replace(cls.of(saved), _loaded=True)
 
     def apply(self, loss: Callable[..., Any]) -> Callable[..., Any]:
         """Returns `loss` with the planned backward pass, for `jax.value_and_grad` or `jax.grad`.
@@ -99,32 +104,23 @@ class Plan(Printable, Record):
         return as_loss(step, program.step, program.loss, program.parameters, planner)(*inputs)
 
     def _tables(self) -> list[Table]:
-        ratio = self.baseline_memory / max(self.memory, 1)
-        rows = [
-            ("budget", format_size(self.budget)),
-            ("plain step", format_size(self.baseline_memory)),
-            ("planned step", f"{format_size(self.memory)} ({ratio:.1f}x less working memory)"),
-        ]
-        if self.seconds and self.baseline_seconds:
-            slower = f"{self.seconds / self.baseline_seconds:.2f}x the plain step's"
-            rows.append(("modelled time", f"{format_seconds(self.seconds)} ({slower})"))
-        rows.append(("extra FLOPs", f"{self.extra_flops:.1%}"))
-        rows += (("" if i else "the plan", action) for i, action in enumerate(self.actions))
-        rows += (("" if i else "the floor", line) for i, line in enumerate(self.obstacles))
         title = f"Plan for {self.device} (working memory, as the compiler reports it)"
-        return [Table(title, ("text", "text"), rows)]
+        return [summary(self, title, "less working memory")]
 
 
 def as_plan(planning: Planning, record: Record, chosen: Selection, has_aux: bool) -> Plan:
     """A record as a plan. Its actions cite this program's lines, wherever the record came from."""
-    fields = {f.name: getattr(record, f.name) for f in dataclasses.fields(Record)}
-    actions = explain.actions(planning.cited(record._variant), record._schedule)
-    fused, left = planning.attention(record)
-    actions = (*fused, *actions, *left)
-    fields |= {"argnums": chosen.argnums, "_trained": chosen.paths}
-    if record._least:
-        fields["obstacles"] = floor(planning.cited(record._variant), record._schedule)
-    return Plan(**fields | {"has_aux": has_aux, "actions": actions})
+    variant, schedule = record._variant, record._schedule
+
+    def actions() -> tuple[str, ...]:
+        if schedule is None:
+            return (explain.PLAIN_STEP,)
+        fused, left = planning.attention(record)
+        return (*fused, *explain.actions(planning.cited(variant), schedule), *left)
+
+    blocked = described(lambda: floor(planning.cited(variant), schedule)) if record._least else ()
+    said = dataclasses.replace(record, actions=described(actions), obstacles=blocked)
+    return Plan(**said.fields(), argnums=chosen.argnums, has_aux=has_aux, _trained=chosen.paths)
 
 
 def prepare(

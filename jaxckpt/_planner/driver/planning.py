@@ -1,38 +1,52 @@
-"""From a traced call and a budget to a verified record, and from a record to functions."""
+"""From a traced gradient and a budget to a verified record, and from a record to functions."""
 
 import dataclasses
 import functools
-import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 from cachetools import LRUCache
 
-from jaxckpt._base.errors import BudgetError
 from jaxckpt._base.jaxpr_key import jaxpr_key
 from jaxckpt._base.jaxprs import contains
 from jaxckpt._base.quirks import Quirks
-from jaxckpt._base.sizes import format_size
+from jaxckpt._base.sizes import format_size, nbytes
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.analysis.obstacles import obstacles
 from jaxckpt._planner.devices.cards import kind_of
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver import fusing
-from jaxckpt._planner.driver.budget import DEFAULTS, Budget, Options, parse_budget
-from jaxckpt._planner.driver.lessons import lessons
-from jaxckpt._planner.driver.search import Outcome, Search, log
+from jaxckpt._planner.driver.budget import DEFAULTS, Budget, Options, Request
+from jaxckpt._planner.driver.faults import described, log, tolerating
+from jaxckpt._planner.driver.judging import Search, Trial
+from jaxckpt._planner.driver.planner import Planner, warn_of_replanning
+from jaxckpt._planner.driver.refusal import Floor
+from jaxckpt._planner.driver.search import GradientSearch
 from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
 from jaxckpt._planner.frontend.attention.kernel import Kernel
 from jaxckpt._planner.frontend.attention.rewrite import Fusion
 from jaxckpt._planner.frontend.attention.views import UnprovenError
 from jaxckpt._planner.frontend.program import Program
-from jaxckpt._planner.ir.check import ScheduleError, check
+from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.schedule import Schedule
-from jaxckpt._planner.store.cache import on_disk, remembered
-from jaxckpt._planner.store.identity import Identity, constants_of, identify, toolchain
-from jaxckpt._planner.store.record import FORMAT_1, Record
+from jaxckpt._planner.store.cache import records, remembered
+from jaxckpt._planner.store.identity import (
+    Identity,
+    constants_of,
+    contents_of,
+    fingerprint_of,
+    is_of_this_version,
+    operations_of,
+    signature_of,
+    toolchain,
+)
+from jaxckpt._planner.store.record import Record
+
+# Versions of jaxckpt differ in which of these they open, and in how they trace their own layers
+# ("attach_rule"). So the products inside them may count in one version's signature and not in ours.
+_OPENED_DIFFERENTLY = ("attach_rule", "cond", "shard_map", "while")
 
 
 class Planning:
@@ -52,7 +66,18 @@ class Planning:
 
     @functools.cached_property
     def identity(self) -> Identity:
-        return identify(self.program)
+        program, contents = self.program, contents_of(self.program.step, ordered=False)
+        with tolerating("The loss can't be planned"):
+            graph, count = program.graph, program.parameters
+            return Identity(contents, operations_of(graph, count), signature_of(graph, count))
+        return Identity(contents)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """That of its graph, or "" if it has none. The plain step can still run then."""
+        with tolerating("The loss can't be planned"):
+            return fingerprint_of(self.program.graph)
+        return ""
 
     @functools.cached_property
     def plain(self) -> Any:
@@ -61,7 +86,9 @@ class Planning:
     def variant(self, name: str) -> "Planning":
         """The rewrite of this program that a record's schedule refers to, or else this one."""
         if name not in self._variants:
-            self._variants[name] = (name in fusing.IMPLEMENTATIONS and self._fused(name)) or self
+            self._variants[name] = self
+            with tolerating("Attention stays as it is written"):
+                self._variants[name] = self._fused(name) or self
         return self._variants[name]
 
     def _fused(self, name: str) -> "Planning | None":
@@ -75,9 +102,6 @@ class Planning:
             self._unfused[name] = f"its fused attention can't be traced here: {error}"
             return None
         fused.kernels = fusion.kernels
-        # These tell the user's function from another, whether or not it can be rewritten.
-        same = {"operations": self.identity.operations, "signature": self.identity.signature}
-        fused.identity = fused.identity._replace(**same)
         return fused
 
     def fused(self, target: Target, options: Options = DEFAULTS) -> str:
@@ -94,7 +118,7 @@ class Planning:
     def attention(self, record: Record) -> tuple[list[str], list[str]]:
         """In words: the attention that a record has fused, and that which it could not."""
         on_gpu = platform_of(record) == "gpu"
-        name = fusing.rewrite_for(options_of(record), has_cudnn=on_gpu)
+        name = fusing.rewrite_for(Request.of(record).options, has_cudnn=on_gpu)
         if not name or record._schedule is None:
             return [], []
         fusion = Fusion(self.latest, fusing.IMPLEMENTATIONS[name])
@@ -108,173 +132,134 @@ class Planning:
     def step(self, schedule: Schedule, quirks: Quirks) -> PlannedStep:
         return planned_step(self.program.graph, schedule, quirks)
 
-    def _key(self, target: Target) -> Hashable:
-        """All that bears on the compiler's figures."""
-        constants = constants_of(target.constants.values())
-        return self.identity, target.describe(), constants, toolchain()
-
-    def search(self, target: Target, options: Options = DEFAULTS) -> Search:
-        """The search of this program, with its attention fused if the options and target allow."""
-        return self._search(self.fused(target, options), target, options.objective)
-
-    def _search(self, variant: str, target: Target, objective: str) -> Search:
-        own = self.variant(variant)
-
-        def make() -> Search:
-            if own.kernels:
-                return fusing.FusedSearch(own.program, variant, self._search("", target, objective))
-            return Search(own.program, target, objective)
-
-        return remembered(_searches, (own._key(target), objective), make)
+    def planner(self, target: Target, budget: Budget, options: Options) -> "GradientPlanner":
+        return GradientPlanner(self, target, Request(budget, options=options))
 
     def record(self, target: Target, budget: Budget, options: Options = DEFAULTS) -> Record:
         """The plan for a budget, which is found only once."""
         if budget.word == "auto":
-            graph = self.program.graph
-            reserved = sum(graph.sizes[v] for v in graph.step.outputs + graph.step.gradients)
-            budget = Budget(
-                budget.given, size=target.free_memory(reserved, self.program.parameters)
+            results = self.program.step.outvars
+            free = target.free_memory(sum(nbytes(v.aval) for v in results), self.program.parameters)
+            budget = dataclasses.replace(budget, size=free, word=None)
+            return self.planner(target, budget, options).find(budget)
+        found = self.planner(target, budget, options).find(budget)
+        if budget.size is not None:
+            asked = f"The plan for {budget}, of {format_size(found.memory)},"
+            target.check_memory(found.memory, asked)
+        return found
+
+    def holds(self, saved: Record, constants: str) -> bool:
+        """Whether a plan's figures are for this very program, these constants and this compiler.
+
+        Raises:
+            ValueError: The plan is for another function.
+        """
+        self._check_model(saved)
+        return (
+            (saved._identity, saved._toolchain) == (self.identity, toolchain())
+            and saved._constants == constants
+            and saved._choice is not None
+            and (
+                saved._choice == PLAIN
+                or saved._fingerprint == self.variant(saved._variant).fingerprint
             )
-        own = self.variant(self.fused(target, options))
-        key = self._key(target), own.identity, budget.size, budget.share, budget.word, options
-        solve = functools.partial(self._solve, target, budget, options)
-        return remembered(_records, key, lambda: on_disk(key, solve))
-
-    def _solve(self, target: Target, budget: Budget, options: Options) -> Record:
-        search = self.search(target, options)
-        with search.progress():
-            limit = budget.limit(search.baseline.memory)
-            outcome = search.least() if limit is None else search.within(limit)
-            if outcome is None:
-                least = search.least()
-                largest = explain.largest_values(self.cited(least.variant), least.schedule)
-                mostly = f", mostly {'; '.join(largest)}" if largest else ""
-                blocked = obstacles(self.cited(least.variant), least.schedule, least=True)
-                listed = "".join(f"\n- {line}" for line in blocked)
-                raise BudgetError(
-                    f"{budget} can't be kept: the least possible is {format_size(least.memory)} "
-                    f"({least.memory} bytes){mostly}. Raise the budget or use a smaller batch."
-                    + (listed and f"\nIn the way of slicing:{listed}"),
-                    least.memory,
-                )
-        return self.describe(search, outcome, limit, options)
-
-    def describe(
-        self, search: Search, outcome: Outcome, limit: int | None, options: Options = DEFAULTS
-    ) -> Record:
-        target = search.target
-        return Record(
-            budget=outcome.memory if limit is None else limit,
-            memory=outcome.memory,
-            baseline_memory=search.baseline.memory,
-            extra_flops=outcome.extra_flops,
-            device=target.name,
-            actions=(),
-            argnums=0,
-            has_aux=False,
-            _least=limit is None,
-            _placement=target.placement(),
-            _toolchain=toolchain(),
-            _identity=self.variant(outcome.variant).identity,
-            _schedule=outcome.schedule,
-            seconds=outcome.forecast(),
-            baseline_seconds=search.baseline.forecast(),
-            objective=search.objective,
-            _variant=outcome.variant,
-            _fuse_attention=options.fuse_attention,
-            _skip_masked=options.skip_masked,
-            _constants=constants_of(target.constants.values()),
         )
 
-    def obstacle(self, record: Record) -> str | None:
-        """Why the record's schedule is not valid here, if so. Raises for another function's."""
-        own = self.variant(record._variant)
-        ours, theirs = own.identity, record._identity
-        if ours.fingerprint == theirs.fingerprint:
-            return remembered(_faults, (ours, record), lambda: self._fault(record))
+    def _check_model(self, saved: Record) -> None:
+        ours, theirs = self.identity, saved._identity
+        if ours.contents == theirs.contents:
+            return
+        differs = ours.signature != theirs.signature
         # Another version of JAX may write the same function in other primitives.
-        same_jax = record._toolchain == toolchain()
-        # So may another version of jaxckpt, if the function uses its layers or its while loop.
-        revised = record._variant == FORMAT_1 and any(
-            node.eqn and contains(node.eqn, lambda eqn: eqn.primitive.name == "attach_rule")
-            for node in own.program.graph.nodes
-        )
-        if ours.signature != theirs.signature or (
-            same_jax and not revised and ours.operations != theirs.operations
-        ):
+        if saved._toolchain == toolchain():
+            differs |= ours.operations != theirs.operations
+        if differs and (is_of_this_version(saved._toolchain) or self._has_stable_signature()):
             raise ValueError(
                 "This plan doesn't match the loss that it is applied to: the function, or the "
                 "shapes or dtypes of its arguments, differ from those it was made for. Make a new "
                 "plan with jaxckpt.plan, or use jaxckpt.value_and_grad, which plans for each shape."
             )
-        if record._variant in self._unfused:
-            return self._unfused[record._variant]
-        if revised:
-            return "the loss uses a layer or a loop that this version of jaxckpt traces differently"
-        if same_jax:
-            return "the loss traces differently, as when a Python number has become an array"
-        return f"the loss traces differently with {toolchain()}"
 
-    def _fault(self, record: Record) -> str | None:
-        """What is wrong with a schedule for this graph, such as one that an older planner made."""
-        if record._schedule is None:
-            return None
-        barriers = (node.op == "optimization_barrier" for node in self.program.graph.nodes)
-        if record._variant == FORMAT_1 and any(barriers):
-            return "its schedule drops the loss's own optimization_barrier"
-        try:
-            check(self.variant(record._variant).program.graph, record._schedule)
-        except ScheduleError as error:
-            return f"its schedule would give wrong gradients, as {error}"
-        return None
+    def _has_stable_signature(self) -> bool:
+        """Whether every version of jaxckpt gives this program the same signature."""
+        eqns = (self.program.forward or self.program.step).eqns
+        return not any(contains(e, lambda e: e.primitive.name in _OPENED_DIFFERENTLY) for e in eqns)
 
-    def holds(self, record: Record, constants: str) -> bool:
-        """Whether the record is for this very program, with these constants, and this compiler."""
-        return (
-            self.obstacle(record) is None
-            and record._identity == self.variant(record._variant).identity
-            and record._toolchain == toolchain()
-            and record._constants in ("", constants)
+    def verified(self, saved: Record, target: Target) -> Record:
+        """A plan with the compiler's figure for `target`, or a new one if it doesn't hold there."""
+        self._check_model(saved)
+        request, own = Request.of(saved), self.variant(saved._variant)
+        planner = GradientPlanner(self, target, request)
+
+        def verify() -> Record:
+            found = (
+                self._unfused.get(saved._variant)
+                or fusing.obstacle(saved._variant, own.kernels, target)
+                or planner.carried_over(saved)
+            )
+            if isinstance(found, Record):
+                return found
+            again = self.record(target, request.memory, request.options)
+            warn_of_replanning(saved, found, again)
+            return again
+
+        return remembered(_verified, (planner.key_of(saved._variant), saved), verify)
+
+
+class GradientPlanner(Planner):
+    """Plans a gradient. Only its working memory counts."""
+
+    def __init__(self, planning: Planning, target: Target, request: Request) -> None:
+        super().__init__(target, request)
+        self._planning, self._constants = planning, constants_of(target.constants.values())
+        self._setting = target.describe(), self._constants, toolchain()
+
+    @functools.cached_property
+    def _fused(self) -> str:
+        return self._planning.fused(self.target, self.request.options)
+
+    def identity(self) -> Identity:
+        return self._planning.identity
+
+    def search(self, variant: str) -> GradientSearch:
+        own, objective = self._planning.variant(variant), self.request.options.objective
+        variant = variant if own.kernels else ""
+
+        def make() -> GradientSearch:
+            original = self.search("") if variant else None
+            return GradientSearch(own.program, self.target, objective, variant, original)
+
+        return remembered(_searches, (self.key_of(variant), objective), make)
+
+    def searches(self) -> Iterator[Search]:
+        # Written out, attention can be sliced along its queries, which a kernel can't.
+        return map(self.search, dict.fromkeys((self._fused, "")))
+
+    def key_of(self, variant: str) -> Hashable:
+        """All that bears on the compiler's figures for a variant."""
+        fingerprint = self._planning.variant(variant).fingerprint
+        return self.identity(), variant, fingerprint, self._setting
+
+    def _surroundings(self) -> Hashable:
+        return self.key_of(self._fused)
+
+    def _plain_flops(self) -> int:
+        return self._planning.program.flops
+
+    def figures(self, trial: Trial) -> dict[str, Any]:
+        placed = {"_placement": self.target.placement(), "_constants": self._constants}
+        return super().figures(trial) | placed
+
+    def _floor(self, least: Trial) -> Floor:
+        graph, schedule = self._planning.cited(least.variant), least.schedule
+        weights = {graph.values[v].shape for v in graph.step.gradients} - {()}
+        held = explain.at_peak(graph, sum(schedule or graph.step[:2], ()))
+        fixed = sum(size for _, v, size in held if graph.values[v].shape in weights)
+        return Floor(
+            explain.largest_values(graph, schedule),
+            min(fixed // self.target.devices, least.memory),
+            obstacles=described(lambda: obstacles(graph, schedule, least=True)),
         )
-
-    def verified(self, record: Record, target: Target) -> Record:
-        """The record with the compiler's figure for `target`, or a new one if that is too high."""
-        options, own = options_of(record), self.variant(record._variant)
-
-        def verify() -> tuple[Record, str | None]:
-            obstacle = self.obstacle(record) or fusing.obstacle(
-                record._variant, own.kernels, target
-            )
-            if obstacle is None:
-                search = self._search(record._variant, target, record.objective)
-                schedule = record._schedule
-                outcome = search.baseline if schedule is None else search.placed(schedule)
-                if outcome.memory <= record.budget:
-                    figures: dict[str, Any] = {
-                        "memory": outcome.memory,
-                        "seconds": outcome.forecast(),
-                        "device": target.name,
-                        "_placement": target.placement(),
-                        "_schedule": outcome.schedule,
-                    }
-                    return dataclasses.replace(record, **figures), None
-                obstacle = f"it needs {format_size(outcome.memory)} here, on {target.name}"
-            budget = parse_budget("min" if record._least else record.budget)
-            return self.record(target, budget, options), obstacle
-
-        found, obstacle = remembered(_verified, (own._key(target), record), verify)
-        if obstacle:
-            warnings.warn(
-                f"This plan was made for {record.device} with {record._toolchain}, and does not "
-                f"carry over: {obstacle}. It was made again, and needs "
-                f"{format_size(found.memory)}. Call jaxckpt.plan here to save that work.",
-                stacklevel=2,
-            )
-        return found
-
-
-def options_of(record: Record) -> Options:
-    return Options(record.objective, record._fuse_attention, record._skip_masked)
 
 
 def platform_of(record: Record) -> str:
@@ -284,15 +269,13 @@ def platform_of(record: Record) -> str:
 
 _warn_once = functools.cache(log.warning)
 _plannings = LRUCache[Hashable, Planning](16)
-_searches = LRUCache[Hashable, Search](8)
-_records = LRUCache[Hashable, Record](256)
-_faults = LRUCache[Hashable, str | None](256)
-_verified = LRUCache[Hashable, tuple[Record, str | None]](64)
+_searches = LRUCache[Hashable, GradientSearch](8)
+_verified = LRUCache[Hashable, Record](64)
 
 
 def forget() -> None:
     """Empties the caches of this process."""
-    for cache in (_plannings, _searches, _records, _faults, _verified, lessons):
+    for cache in (_plannings, _searches, records, _verified):
         cache.clear()
     planned_step.cache_clear()
 

@@ -1,4 +1,4 @@
-"""Choosing a candidate of the Pareto front, with the compiler as the judge.
+"""Choosing a gradient's schedule from the Pareto front, with the compiler as the judge.
 
 The front is grouped into bands: candidates of one family, whose estimates are close and so err
 alike. The choice is the cheapest candidate that passes three tests. Each compares the budget with a
@@ -6,8 +6,7 @@ number that does not depend on it, so a larger budget never gives a dearer one:
 
 1. An optimistic estimate for the candidate's band. This needs no compile.
 2. The candidate's estimate, corrected by how far off it was for the band's middle one. For a deep
-   model that is compiled with only a few of its layers. For a new batch size or length, the last
-   one's correction is tried first.
+   model that is compiled with only a few of its layers.
 3. The compiler's figure for the candidate itself.
 
 If the middle one fits too, and its compiled program is the faster, it wins. If nothing passes, the
@@ -15,28 +14,22 @@ estimates may be at fault, and the smallest candidates of every scheme are compi
 budget is refused.
 """
 
-import contextlib
 import functools
 import logging
 import math
-import sys
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
-import jax
-from tqdm.auto import tqdm
-
-from jaxckpt._base.costs import flops
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.costs.model import FLOPS, CostModel, Roofline
 from jaxckpt._planner.devices.target import Target
-from jaxckpt._planner.devices.trials import Compiled
-from jaxckpt._planner.driver.lessons import Lessons
+from jaxckpt._planner.driver.faults import log, tolerating
+from jaxckpt._planner.driver.judging import Search, Trial, say
 from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
 from jaxckpt._planner.frontend.program import Program
-from jaxckpt._planner.ir.check import ScheduleError, check
+from jaxckpt._planner.ir.check import check
+from jaxckpt._planner.ir.choice import Choice
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.printer import pretty
 from jaxckpt._planner.ir.replicas import stripped
@@ -45,25 +38,9 @@ from jaxckpt._planner.solve.front import all_candidates, unbeaten
 from jaxckpt._planner.solve.repeats import Shallow
 from jaxckpt._planner.solve.replicas import Batch
 from jaxckpt._planner.solve.settings import Candidate, Settings
+from jaxckpt._planner.store.identity import fingerprint_of
 
-log = logging.getLogger("jaxckpt.planner")
-
-
-class Outcome(NamedTuple):
-    """A schedule, or None for the plain step, with the compiler's figures.
-
-    Attributes:
-        seconds: Its time at the reference speeds, by which plans are chosen.
-        forecast: Gives its time at the attached device's own speeds.
-        variant: The rewrite of the program that the schedule refers to.
-    """
-
-    schedule: Schedule | None
-    memory: int
-    extra_flops: float
-    seconds: float = 0.0
-    forecast: Callable[[], float] = float
-    variant: str = ""
+Outcome = Trial
 
 
 def batch_of(graph: Graph, target: Target) -> Batch:
@@ -82,56 +59,28 @@ def cost_model(graph: Graph, target: Target, objective: str) -> CostModel:
     return Roofline(target.speeds, target.devices, sharded, target.platform != "cpu")
 
 
-class Search:
-    """Finds schedules of one program on one target. Nothing is solved or compiled twice.
-
-    Args:
-        program: The program.
-        target: Where it runs.
-        objective: "time" or "flops".
-        original: The search of the program as the user wrote it, if this is a rewrite of that.
-    """
+class GradientSearch(Search):
+    """Finds schedules of one gradient, which minimize an `objective`: "time" or "flops"."""
 
     def __init__(
-        self, program: Program, target: Target, objective: str, original: "Search | None" = None
+        self,
+        program: Program,
+        target: Target,
+        objective: str,
+        variant: str = "",
+        original: Search | None = None,
     ) -> None:
-        self.program, self.target, self.objective = program, target, objective
-        self._original = original
-        self._outcomes: dict[int, Outcome | None] = {}
+        super().__init__(target, variant, original)
+        self.program, self.objective = program, objective
+        self._outcomes: dict[int, Trial | None] = {}
         self._ratios: dict[int, float | None] = {}
-        self._bar: tqdm | None = None
 
-    @contextlib.contextmanager
-    def progress(self) -> Iterator[None]:
-        """Shows each stage on stderr, once planning has taken a while."""
-        layout = "jaxckpt: {desc} [{elapsed}]"
-        with tqdm(
-            delay=tuning.PATIENCE, bar_format=layout, file=sys.stderr, leave=False, mininterval=0
-        ) as bar:
-            self._bar = bar
-            try:
-                yield
-            finally:
-                self._bar = None
-
-    def _say(self, stage: str) -> None:
-        log.info("%s", stage)
-        if self._bar is not None:
-            self._bar.set_description_str(stage, refresh=False)
-            self._bar.update()
-
-    @functools.cached_property
-    def baseline(self) -> Outcome:
-        """The plain step, as the user wrote it."""
-        if self._original:
-            return self._original.baseline
-        self._say("compiling the plain step")
-        step = plain_step(self.program.step, self.program.outputs)
-        return self._judged(None, self.target.compile(step))
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.program.graph)
 
     @functools.cached_property
     def _all(self) -> list[Candidate]:
-        self._say("choosing what to recompute")
+        say("choosing what to recompute")
         graph, target = self.program.graph, self.target
         costs = cost_model(graph, target, self.objective)
         found = all_candidates(batch_of(graph, target).graph, Settings(costs, target.devices))
@@ -147,50 +96,37 @@ class Search:
                 kept.append(candidate)
         return kept[::-1]
 
-    def measure(self, schedule: Schedule) -> Outcome:
-        """Checks and compiles a schedule.
+    def _compile(self, choice: Choice, run_in: int | None) -> Trial:
+        program, target = self.program, self.target
+        if (schedule := choice.schedule) is None:
+            compiled = target.compile(plain_step(program.step, program.outputs))
+        else:
+            check(program.graph, schedule)
+            if log.isEnabledFor(logging.DEBUG):
+                log.debug("compiling this schedule:\n%s", pretty(program.graph, schedule))
+            step = planned_step(program.graph, schedule, target.quirks)
+            compiled = target.compile_to_run(step.whole)
+        return Trial(choice, compiled.memory, 0, compiled)
 
-        Raises:
-            ScheduleError: It would not compute the step.
-        """
-        graph = self.program.graph
-        check(graph, schedule)
-        if log.isEnabledFor(logging.DEBUG):
-            log.debug("compiling this schedule:\n%s", pretty(graph, schedule))
-        step = planned_step(graph, schedule, self.target.quirks)
-        return self._judged(schedule, self.target.compile_to_run(step.whole))
+    def adopt(self, choice: Choice, limit: int) -> Trial:
+        return self.baseline if choice.schedule is None else self.placed(choice.schedule)
 
-    def placed(self, schedule: Schedule) -> Outcome:
-        """As `measure`, with each gradient reduced once over the devices, if it can be."""
+    def placed(self, schedule: Schedule) -> Trial:
+        """Measures a schedule, with each gradient reduced once over the devices if it can be."""
         graph = self.program.graph
         bare = stripped(graph, schedule)
         once = batch_of(graph, self.target).reduced_once(bare)
         if once != bare:
-            try:
-                return self.measure(once)
             # A kernel with its own partitioning rule asks an abstract mesh for its devices.
-            except (ScheduleError, AttributeError, *_JAX_ERRORS) as error:
-                log.warning("A plan has to reduce its gradients once for each slice: %s", error)
-        return self.measure(bare)
+            with tolerating("A plan has to reduce its gradients once for each slice"):
+                return self.measure(Choice((once,)))
+        return self.measure(Choice((bare,)))
 
-    def _judged(self, schedule: Schedule | None, compiled: Compiled) -> Outcome:
-        plain = (self._original or self).program.flops
-        # A schedule can drop dead work, or the user's own recomputation; that counts as no extra.
-        extra = max(flops(compiled.jaxpr) - plain, 0) / max(plain, 1) if schedule else 0.0
-        return Outcome(schedule, compiled.memory, extra, compiled.seconds, compiled.forecast)
-
-    def outcome(self, candidate: Candidate) -> Outcome | None:
+    def outcome(self, candidate: Candidate) -> Trial | None:
         """The compiler's figures for a candidate, or None if it is dropped."""
         if id(candidate) not in self._outcomes:
-            self._say(f"compiling plan {len(self._outcomes) + 1}")
-            name = f"{candidate.scheme}, estimated at {format_size(candidate.memory)}"
-            try:
-                found = self.placed(candidate.build())
-                log.info("%s: %s and %.3g s", name, format_size(found.memory), found.seconds)
-            except (ScheduleError, *_JAX_ERRORS) as error:
-                # The plain step compiles, so the fault is in this rewrite of it, and others remain.
-                log.warning("A plan (%s) was dropped: %s", name, error)
-                found = None
+            log.info("%s, estimated at %s", candidate.scheme, format_size(candidate.memory))
+            found = self.attempt(lambda: self.placed(candidate.build()).choice)
             self._outcomes[id(candidate)] = found
         return self._outcomes[id(candidate)]
 
@@ -218,39 +154,20 @@ class Search:
         near = next(each for each in front if each.memory <= least * tuning.NEAR_LEAST)
         return [near, front[-1]]
 
-    def within(self, limit: int) -> Outcome | None:
-        """The cheapest schedule that needs at most `limit` bytes."""
-        if self.baseline.memory <= limit:
+    def within(self, limit: int, host: float = math.inf) -> Trial | None:
+        if self.baseline.fits(limit):
             return self.baseline
-        best = self._as_last_time(limit)
-        if best is None and (found := self._first_to_pass(limit)):
-            best = found[0]
-            middle = self._middle(best)
-            if self.objective == "time" and self._ratios.get(id(middle), 0) is None:
-                fitting = (each for each in (best, middle) if self._memory(each) <= limit)
-                best = min(fitting, key=lambda each: getattr(self.outcome(each), "seconds", 0))
-        if best is None:
-            return self.least() if self.least().memory <= limit else None
-        self._lessons.learn(best.family, self._share(best), self._memory(best) / (best.memory or 1))
-        return self.outcome(best)
+        if (found := self._first_to_pass(limit)) is None:
+            return self._least if self._least.fits(limit) else None
+        best, middle = self.outcome(found[0]), self._outcomes.get(id(self._middle(found[0])))
+        if self.objective == "time" and self._is_compiled_whole(self._middle(found[0])):
+            fitting = (trial for trial in (best, middle) if trial and trial.fits(limit))
+            return min(fitting, key=lambda trial: trial.seconds)
+        return best
 
-    @functools.cached_property
-    def _lessons(self) -> Lessons:
-        return Lessons(self.program, self.target, self.objective)
-
-    def _share(self, candidate: Candidate) -> float:
-        return candidate.memory / max(self.baseline.memory, 1)
-
-    def _as_last_time(self, limit: int) -> Candidate | None:
-        """The choice, if the same model at another shape points to it and it does fit."""
-        for candidate in self.candidates:
-            if self._hope(candidate) <= limit:
-                ratio = self._lessons.ratio(candidate.family, self._share(candidate))
-                if ratio is None:
-                    return None
-                if candidate.memory * ratio * tuning.CAUTION <= limit:
-                    return candidate if self._memory(candidate) <= limit else None
-        return None
+    def _is_compiled_whole(self, middle: Candidate) -> bool:
+        """Whether the middle of a band has corrected its estimates with all of its layers."""
+        return id(middle) in self._ratios and self._ratios[id(middle)] is None
 
     def _first_to_pass(self, limit: float) -> tuple[Candidate, float] | None:
         """The cheapest candidate that passes the tests, and the least limit at which it does."""
@@ -306,12 +223,12 @@ class Search:
         short = shallow and shallow.share <= tuning.SHALLOW and shallow.of(candidate.build())
         if not shallow or not short:
             return None
-        self._say("compiling a plan for a few of the layers")
+        say("compiling a plan for a few of the layers")
         graph = shallow.graph
         short = batch_of(graph, self.target).reduced_once(short)
         try:
             compiled = self.target.compile(PlannedStep(graph, short, self.target.quirks).whole)
-        except _JAX_ERRORS as error:
+        except Exception as error:
             log.info("Those layers don't compile by themselves: %s", error)
             return None
         costs = cost_model(graph, self.target, self.objective)
@@ -323,7 +240,7 @@ class Search:
         return exact + error * (1 / max(estimate, 1) + 1 / max(candidate.memory, estimate, 1)) / 2
 
     @functools.cached_property
-    def _least(self) -> Outcome:
+    def _least(self) -> Trial:
         limit, best = min(self.baseline.memory - 1, *map(self._memory, self._last_resorts)), None
         while found := self._first_to_pass(limit):
             best, limit = self.outcome(found[0]), math.ceil(found[1]) - 1
@@ -333,8 +250,7 @@ class Search:
                 best = self.outcome(candidate) or best
         return best
 
-    def least(self) -> Outcome:
-        """The schedule that needs the least memory."""
+    def least(self, host: float = math.inf) -> Trial:
         return self._least
 
     def _other_schemes(self, memory: int) -> Iterator[Candidate]:
@@ -343,7 +259,3 @@ class Search:
         del smallest[self.candidates[-1].scheme]
         hopeful = (c for c in smallest.values() if self._optimistic(c.memory) < memory)
         return iter(sorted(hopeful, key=lambda c: c.memory)[: tuning.MOST_FALLBACKS])
-
-
-# What JAX raises for a program that it can't trace, lower or compile.
-_JAX_ERRORS = (TypeError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError)

@@ -1,18 +1,19 @@
 """Remembering plans, in this process and on disk."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import cachetools
 
 from jaxckpt._base.files import cache_folder
 from jaxckpt._planner.store.hashes import digest
+from jaxckpt._planner.store.hashes import source_hash as _planner_version  # noqa: F401
 from jaxckpt._planner.store.record import Record
 
 T = TypeVar("T")
+
+records = cachetools.LRUCache[Hashable, Record](256)
 
 
 def remembered(cache: cachetools.Cache[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
@@ -22,22 +23,18 @@ def remembered(cache: cachetools.Cache[Hashable, T], key: Hashable, make: Callab
     return cachetools.cached(cache, key=lambda: key)(make)()
 
 
-@functools.cache
-def _planner_version() -> str:
-    """A hash of the planner's source, so that a better planner does not reuse worse plans."""
-    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+def look_up(key: Hashable) -> Record | None:
+    """The record that was kept for `key`, if any. A cache that is damaged only costs time."""
+    if key not in records and (folder := cache_folder()):
+        with contextlib.suppress(OSError, ValueError):
+            records[key] = Record.load(folder / f"{digest(key)}.json")
+    return records.get(key)
 
 
-def on_disk(key: Hashable, make: Callable[[], T], load: Callable[[Path], Any] = Record.load) -> T:
-    """The record for `key`. A cache that is damaged or can't be written only costs time."""
-    folder = cache_folder()
-    if folder is None:
-        return make()
-    path = folder / f"{digest(key, _planner_version())}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return load(path)
-    record: Any = make()
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        record.save(path)
-    return record
+def keep(key: Hashable, record: Record) -> None:
+    """Keeps a record for this process and for later ones, if the cache can be written."""
+    records[key] = record
+    if folder := cache_folder():
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            record.save(folder / f"{digest(key)}.json")

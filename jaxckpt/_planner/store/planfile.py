@@ -1,49 +1,32 @@
 """The saved form of a plan: versioned JSON with a checksum.
 
 A file is one object: "kind", "format", the plan's own keys, and "checksum". That is the first 32
-hex digits of the SHA-256 of all the rest, as `json.dumps` writes it with sorted keys. Format 2 adds
-keys to format 1, and hashes a whole number as an integer, as JSON tools write 0.0 as 0.
+hex digits of the SHA-256 of all the rest, as `json.dumps` writes it with sorted keys. From format
+2 on, a whole number is hashed as an integer, as JSON tools write 0.0 as 0.
+
+A tuple is a list, and an instance of one of our classes is {class: {field: value}}. The classes of
+a schedule are free to change: a schedule that can't be read is left out, and is planned again.
 """
 
+import dataclasses
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 from jaxckpt._base.files import replacing
-from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Segment
+from jaxckpt._planner.ir import schedule
+from jaxckpt._planner.ir.choice import Choice
 from jaxckpt._planner.store.hashes import digest_bytes
+from jaxckpt._planner.store.identity import Identity
+from jaxckpt._planner.store.migration import migrated
 
-_KIND, FORMAT = "jaxckpt plan", 2
-# A node is its number. Any other step is {tag: {key: value}}, and a tuple is a list. Here is each
-# tag with its class, and each key with its field. Tags and keys never change, whatever the classes
-# are called. A new key needs a default, for the files that lack it.
-_STEPS: dict[str, tuple[type, dict[str, str]]] = {
-    "fence": (Barrier, {"values": "values"}),
-    "chunk": (
-        Chunk,
-        {
-            "steps": "steps",
-            "axes": "axes",
-            "lanes": "shards",
-            "units": "units",
-            "size": "size",
-            "assembled": "assembled",
-            "terms": "partial_sums",
-            "windows": "windows",
-            "cyclic": "cyclic",
-            "replicas": "replicas",
-        },
-    ),
-    "span": (
-        Segment,
-        {"count": "count", "forward": "forward", "backward": "backward", "inner": "inner"},
-    ),
-    "sweep": (ScanPass, {"node": "node", "spans": "segments"}),
+_KIND, FORMAT = "jaxckpt plan", 3
+_DIRECTIVES = filter(dataclasses.is_dataclass, vars(schedule).values())
+_CLASSES: dict[str, Any] = {
+    getattr(cls, "__name__", ""): cls for cls in (Identity, Choice, schedule.Schedule, *_DIRECTIVES)
 }
-# Keys that came after format 1, and are left out when they are empty.
-_OPTIONAL = ("windows", "cyclic", "replicas")
-_TAGS = {cls: tag for tag, (cls, _) in _STEPS.items()}
+AGAIN = "Make the plan again, and save it."
 
 
 def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
@@ -56,14 +39,13 @@ def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The fields of a saved plan."""
-    again = "Make the plan again with jaxckpt.plan, and save it."
+    """The fields of a saved plan, as today's format has them."""
     try:
         content = json.loads(Path(path).read_bytes())
     except FileNotFoundError:
         raise FileNotFoundError(f"There is no plan at {path}. Write one with Plan.save.") from None
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged, or is not a plan: {error}. {again}") from None
+        raise ValueError(f"{path} is damaged, or is not a plan: {error}. {AGAIN}") from None
     if not isinstance(content, dict) or content.get("kind") != _KIND:
         raise ValueError(f"{path} is not a jaxckpt plan. Name a file written by Plan.save.")
     version = content.get("format")
@@ -72,9 +54,17 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"{path} has plan format {version}, which is newer than this jaxckpt's {FORMAT}. "
             "Upgrade jaxckpt, or make the plan again."
         )
-    if content.pop("checksum", None) != _checksum(content):
-        raise ValueError(f"{path} is damaged or was edited: its checksum is wrong. {again}")
-    return {k: _decode(v) for k, v in content.items() if k not in ("kind", "format")}
+    if not _is_intact(content):
+        raise ValueError(f"{path} is damaged or was edited: its checksum is wrong. {AGAIN}")
+    fields = content if version == FORMAT else migrated(content)
+    return {k: _decode_or_none(v) for k, v in fields.items() if k not in ("kind", "format")}
+
+
+def _is_intact(content: dict[str, Any]) -> bool:
+    try:
+        return content.pop("checksum", None) == _checksum(content)
+    except RecursionError:
+        return False
 
 
 def _checksum(content: dict[str, Any]) -> str:
@@ -89,15 +79,20 @@ def _number(text: str) -> float:
 
 
 def _encode(value: Any) -> Any:
-    if tag := _TAGS.get(type(value)):
-        fields = {key: _encode(getattr(value, name)) for key, name in _STEPS[tag][1].items()}
-        return {tag: {key: item for key, item in fields.items() if item or key not in _OPTIONAL}}
+    if _CLASSES.get(name := type(value).__name__) is type(value):
+        return {name: {key: _encode(getattr(value, key)) for key in type(value).__match_args__}}
     return [_encode(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _decode_or_none(value: Any) -> Any:
+    try:
+        return _decode(value)
+    except (KeyError, TypeError):
+        return None  # Another version's class, or a field that ours lacks.
 
 
 def _decode(value: Any) -> Any:
     if isinstance(value, dict):
-        ((tag, fields),) = value.items()
-        cls, names = _STEPS[tag]
-        return cls(**{names[key]: _decode(item) for key, item in fields.items()})
+        ((name, fields),) = value.items()
+        return _CLASSES[name](**{key: _decode(item) for key, item in fields.items()})
     return tuple(map(_decode, value)) if isinstance(value, list) else value

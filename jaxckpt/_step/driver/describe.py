@@ -1,36 +1,64 @@
 """A choice in the user's terms: what it does, what lives where, and what fills the card."""
 
 import collections
+import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from jaxckpt._base.sizes import format_size
+import numpy as np
+
 from jaxckpt._base.sources import source_line
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.analysis.obstacles import obstacles
+from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._step import tuning
 from jaxckpt._step.driver.record import Rows
-from jaxckpt._step.driver.variants import AS_WRITTEN, PLAIN, Choice, Variants
-from jaxckpt._step.flow.ir import Loop, Pass, Unit, nodes_in
+from jaxckpt._step.driver.variants import Layout, Variants
+from jaxckpt._step.flow.ir import Flow, Loop, Pass, Unit, nodes_in
+from jaxckpt._step.flow.placement import Group, Placer
 from jaxckpt._step.parts import is_transposed
 
-_MOST_LINES = 5
+
+class Held(NamedTuple):
+    """An array on the card: what the user knows it as, its whole shape, and its bytes there."""
+
+    label: str
+    shape: tuple[int, ...]
+    size: int
 
 
 class Description:
-    """One choice for a step."""
+    """One choice for a step. Its flow is laid out only if something is asked that needs it."""
 
     def __init__(self, variants: Variants, choice: Choice) -> None:
         self._variants, self._choice = variants, choice
-        self._layout = variants.layout(choice.schedules, choice.mode)
-        self._flow, self._placer = self._layout.flow, self._layout.placer(choice.ahead)
-        self._parked = set() if choice.mode == AS_WRITTEN else self._placer.parked(choice.hosted)
-        self._timeline = self._placer.timeline(self._parked)
-        self._hosted = variants.program(choice).hosted
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return self._variants.layout(self._choice.schedules, self._choice.mode)
+
+    @property
+    def _flow(self) -> Flow:
+        return self._layout.flow
+
+    @property
+    def _placer(self) -> Placer:
+        return self._layout.placer(self._choice.ahead)
+
+    @functools.cached_property
+    def _parked(self) -> set[Group]:
+        return (
+            set() if self._choice.mode == AS_WRITTEN else self._placer.parked(self._choice.hosted)
+        )
+
+    @functools.cached_property
+    def _timeline(self) -> np.ndarray:
+        return self._placer.timeline(self._parked)
 
     def actions(self) -> Iterator[str]:
         if self._choice == PLAIN:
-            yield "runs the plain step"
+            yield explain.PLAIN_STEP
             return
         yield from self._variants.fused
         parts = zip(self._variants.parts.found, self._choice.schedules, strict=False)
@@ -38,6 +66,7 @@ class Description:
         yield from dict.fromkeys(itertools.chain.from_iterable(lines))
         if self._choice.mode == AS_WRITTEN:
             return
+        yield from self._layout.savings
         flow, early = self._flow, self._layout.early
         if any(v in flow.outputs and flow.is_large(v) for work in early for v in work.outs):
             yield "updates each layer's state inside the backward pass"
@@ -51,7 +80,7 @@ class Description:
 
     def places(self) -> Rows:
         """Each argument, and what is parked during the step, with its bytes on card and host."""
-        found = argument_places(self._variants, self._hosted)
+        found = argument_places(self._variants, self._variants.program(self._choice).hosted)
         phases = dict(self._phases())
         parked: collections.Counter[str] = collections.Counter()
         for group in (g for g in self._placer.groups if g in self._parked and not g.state):
@@ -104,24 +133,9 @@ class Description:
         lines = (obstacles(part.program.graph, schedule, least=True) for part, schedule in parts)
         return list(dict.fromkeys(itertools.chain.from_iterable(lines)))
 
-    def fills(self) -> list[str]:
-        """The largest things on the card at the estimated peak, one to a line."""
-        peak = int(self._timeline.argmax())
-        sizes = collections.Counter({
-            f"the argument {name}": card
-            for name, card, _ in argument_places(self._variants, self._hosted)
-        })  # fmt: skip
-        boundary, flow = self._variants.boundary, self._flow
-        parked = boundary.hosted_outputs(self._hosted)
-        for o in range(len(flow.outputs)):
-            if o not in boundary.reuses and o not in parked:
-                undonated = (
-                    f"the new {boundary.names[boundary.feeds.get(o, 0)]}"
-                    if o in boundary.feeds
-                    else ""
-                )
-                label = f"{undonated}, as the old is not donated" if undonated else "the results"
-                sizes[label] += boundary.out_size(o)
+    def temporaries(self) -> Iterator[Held]:
+        """What the card holds at the estimated peak, besides the step's arguments and results."""
+        flow, peak = self._flow, int(self._timeline.argmax())
         makers = {v: node for unit in flow.units for node in nodes_in(unit) for v in node.outs}
         makers |= {v: unit for unit in flow.units if isinstance(unit, Loop) for v in unit.outs}
         present = [(v, flow.local(v)) for v in self._layout.profile.inside.get(peak, ())]
@@ -129,11 +143,11 @@ class Description:
             stays = group.parked if group in self._parked else () if group.state else group.resident
             present += [(group.values[0], s.size) for s in stays if s.first <= peak <= s.last]
         for v, size in present:
-            maker = makers.get(v)
-            what = "a loop" if isinstance(maker, Loop) else maker and maker.op
-            where = _heaviest_line(maker) if maker else ""
-            sizes[f"{flow.values[v]} from {what} at {where}" if maker else "slices in use"] += size
-        return [f"{format_size(n)}: {label}" for label, n in sizes.most_common(_MOST_LINES) if n]
+            label, value = "slices in use", flow.values[v]
+            if maker := makers.get(v):
+                what = "a loop" if isinstance(maker, Loop) else maker.op
+                label = f"{value} from {what} at {_heaviest_line(maker)}"
+            yield Held(label, value.shape, size)
 
 
 def argument_places(variants: Variants, hosted: frozenset[int]) -> Rows:

@@ -95,9 +95,33 @@ class Fronts:
         return self._joined(self._any)
 
     @functools.cached_property
+    def _whole(self) -> list[list[Candidate]]:
+        return self._candidates(microbatches=False, offloaded=False)
+
+    @functools.cached_property
     def whole_batch(self) -> list[Point]:
         """Without micro-batches, so that each layer's gradient is complete when it is born."""
-        return self._joined(self._candidates(microbatches=False, offloaded=False))
+        return self._joined(self._whole)
+
+    def varied(self, room: float, *, microbatches: bool) -> list[Point]:
+        """The points in `room` that are worth timing, from the most promising.
+
+        The time model errs alike within a family of schemes, so the cheapest of each comes first,
+        even if it is not on the front.
+        """
+        parts = self._any if microbatches else self._whole
+        fitting = [[c for c in each if c.memory <= room] for each in parts]
+        if not all(fitting):
+            return []
+
+        def cheapest(family: str) -> Point:
+            return self._point(
+                [min(each, key=lambda c: (c.family != family, c.cost)) for each in fitting]
+            )
+
+        families = sorted({candidate.family for each in fitting for candidate in each})
+        leaders = sorted(map(cheapest, families), key=lambda point: point.cost)
+        return [*leaders, *self._joined(fitting)]
 
     @functools.cached_property
     def offloaded(self) -> list[Point]:
@@ -148,7 +172,13 @@ class Fronts:
         if tuning.OPTIMISM * self.whole_batch[-1].memory > min(room, least + self.gradients):
             return False
         layout = self._variants.layout(self.whole_batch[-1].schedules, ORDERED)
-        return any(any(map(layout.flow.is_large, work.outs)) for work in layout.early)
+        large = (any(map(layout.flow.is_large, work.outs)) for work in layout.early)
+        return any(large) or bool(layout.savings)
+
+    @functools.cached_property
+    def slices_update(self) -> bool:
+        """Whether ordering the step saves memory even with the schedules that need least."""
+        return bool(self._variants.layout(self.any_batch[-1].schedules, ORDERED).savings)
 
 
 def _is_nested(schedule: Schedule) -> bool:

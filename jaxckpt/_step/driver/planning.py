@@ -1,46 +1,49 @@
-"""From a traced step and its limits to a verified record."""
+"""From a traced step and its limits to a record that has been compiled as it will run."""
 
-import contextlib
 import dataclasses
 import functools
 import math
-import warnings
-from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from cachetools import LRUCache
-from jax.experimental import multihost_utils
 
+from jaxckpt._base.costs import flops
 from jaxckpt._base.errors import BudgetError
-from jaxckpt._base.memory import available_host_memory
 from jaxckpt._base.sizes import format_size
-from jaxckpt._planner.devices.placement import compile_only
-from jaxckpt._planner.driver.budget import Budget
-from jaxckpt._planner.ir.check import ScheduleError
-from jaxckpt._planner.store.cache import on_disk, remembered
+from jaxckpt._planner.devices.pinned import HostLimit
+from jaxckpt._planner.driver.budget import Budget, Request
+from jaxckpt._planner.driver.faults import described, tolerating
+from jaxckpt._planner.driver.judging import Trial
+from jaxckpt._planner.driver.planner import Planner, warn_of_replanning
+from jaxckpt._planner.driver.planning import forget as forget
+from jaxckpt._planner.driver.refusal import Floor, refusal_of_the_host
+from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.store.hashes import digest
-from jaxckpt._planner.store.identity import constants_of, contents_of, identify, toolchain
+from jaxckpt._planner.store.identity import Identity, constants_of, contents_of
+from jaxckpt._planner.store.record import Record
 from jaxckpt._step.driver.boundary import Boundary, is_on_host
+from jaxckpt._step.driver.constants import present_bytes
 from jaxckpt._step.driver.describe import Description, argument_places
+from jaxckpt._step.driver.floor import floor_of
 from jaxckpt._step.driver.record import StepRecord
-from jaxckpt._step.driver.refusal import refusal
-from jaxckpt._step.driver.request import Request
-from jaxckpt._step.driver.search import Search, Trial
+from jaxckpt._step.driver.search import REWRITTEN, StepSearch
 from jaxckpt._step.driver.tracing import SIGNATURE, listed
-from jaxckpt._step.driver.variants import PLAIN, Program, Variants
+from jaxckpt._step.driver.variants import Program, Variants
 
 
-class Planning:
-    """The plans of one traced step.
+class Planning(Planner):
+    """Plans one traced step. All that it holds on a device counts.
 
     Args:
         boundary: The step.
         request: Its limits.
         options: Its options of `jax.jit`.
         leaves: The arguments that it was first called with, which hold memory already.
+
+    Attributes:
+        on_host: The bytes per device of those arguments that are on the host.
+        host: What each host can hold.
     """
 
     def __init__(
@@ -50,196 +53,183 @@ class Planning:
         options: Mapping[str, Any],
         leaves: Sequence[Any],
     ) -> None:
-        self.boundary, self._request = boundary, request
-        separate = boundary.target.quirks.separate_host_memory
-        self._parks = request.offload is True or (request.offload == "auto" and separate)
-        self._searches: dict[bool, Search] = {}
+        super().__init__(target := boundary.target, request)
+        self.boundary, self._searches = boundary, dict[str, StepSearch]()
         given = (key for key in SIGNATURE if options.get(key) is not None)
         self._signature = tuple((key, listed(options[key])) for key in given)
-        # The bytes of arguments that are in place: off the host, and on it.
-        self._present = [0, 0]
-        for i in boundary.arrays:
-            if isinstance(leaves[i], jax.Array) and not boundary.target.chip:
-                self._present[is_on_host(leaves[i].sharding)] += boundary.size(i)
+        present = [i for i in boundary.arrays if isinstance(leaves[i], jax.Array)]
+        self.on_host = sum(boundary.size(i) for i in present if is_on_host(leaves[i].sharding))
+        on_card = sum(map(boundary.size, present)) - self.on_host + present_bytes(boundary.closed)
+        self._on_card = 0 if target.chip else on_card
+        self._parks = request.offload is True or (
+            request.offload == "auto" and target.quirks.separate_host_memory
+        )
+        # These agree among all processes, so they come before anything that only some may do.
+        self._capacity, self.host = target.capacity(), HostLimit(math.inf)
+        if self._parks or request.host is not None:
+            self.host = target.host_limit(request.host, self.on_host)
+
+    def identity(self) -> Identity:
+        return self._identity
 
     @functools.cached_property
-    def _types(self) -> str:
-        closed = self.boundary.closed
-        return digest([(a.shape, str(a.dtype)) for a in (*closed.in_avals, *closed.out_avals)])
-
-    @functools.cached_property
-    def _identity(self) -> str:
-        boundary = self.boundary
+    def _identity(self) -> Identity:
+        boundary, closed = self.boundary, self.boundary.closed
         shardings = [
             s and (getattr(s, "spec", ()), getattr(getattr(s, "mesh", None), "shape_tuple", ()))
             for s in (*boundary.in_shardings(()), *boundary.out_shardings)
         ]
-        return digest(
-            contents_of(boundary.closed.jaxpr),
-            constants_of(x for x in boundary.closed.consts if not isinstance(x, jax.Ref)),
-            (boundary.target.name, shardings, [sorted(side) for side in boundary.pinned]),
+        contents = digest(
+            contents_of(closed.jaxpr),
+            constants_of(x for x in closed.consts if not isinstance(x, jax.Ref)),
+            (shardings, [sorted(side) for side in boundary.pinned]),
             (boundary.donated, sorted(boundary.feeds.items()), boundary.names),
             (sorted(boundary.options.items()), list(boundary.marks.options.values())),
-            toolchain(),
         )
+        return Identity(contents, signature=_signature_of((*closed.in_avals, *closed.out_avals)))
 
-    def _search(self, rewrites: bool) -> Search:
-        if rewrites not in self._searches:
+    def search(self, variant: str) -> StepSearch:
+        if variant not in self._searches:
+            request, rewrites = self.request, variant == REWRITTEN
             variants = Variants(
-                self.boundary, self._request.options, parks=self._parks, rewrites=rewrites
+                self.boundary, request.options, parks=self._parks, rewrites=rewrites
             )
-            first = next(iter(self._searches.values()), None)
-            self._searches[rewrites] = Search(variants, self._request.offload is True, first)
-        return self._searches[rewrites]
+            original = self.search("") if rewrites else None
+            self._searches[variant] = StepSearch(variants, request.offload is True, original)
+        return self._searches[variant]
 
-    def program(self, record: StepRecord) -> Program:
-        return self._search(record._rewrites).variants.program(record._choice)
+    def searches(self) -> Iterator[StepSearch]:
+        yield (first := self.search(REWRITTEN))
+        # The compiler may refuse a fused kernel, as it does for a sharded sequence.
+        if first.faults:
+            yield self.search("")
 
-    def record(self) -> StepRecord:
-        """The plan, which is found only once.
+    def release(self) -> None:
+        """Frees the programs that were tried."""
+        for search in self._searches.values():
+            search.release()
+
+    def _surroundings(self) -> Hashable:
+        return self.target.name, len(self.target.hardware), self._capacity
+
+    def _plain_flops(self) -> int:
+        return flops(self.boundary.closed.jaxpr)
+
+    def _limit(self, budget: Budget) -> int | None:
+        if budget.size is not None:
+            self.search("").expect_to_fit(budget.size)
+        limit = super()._limit(budget)
+        return limit if limit is None else int(min(limit, self._capacity))
+
+    def _floor(self, least: Trial) -> Floor:
+        return floor_of(self.search(least.variant or REWRITTEN).variants, least, self.request)
+
+    def _refusal(self, budget: Budget, limit: int | None, host: float, least: Trial) -> Exception:
+        """The error for the host, if more of it would do, and else for the card."""
+        search, lean = self.search(least.variant or REWRITTEN), None
+        if host < math.inf:
+            with search.dropping():
+                lean = least if limit is None else search.leanest(limit)
+        if lean is None:
+            return super()._refusal(budget, limit, host, least)
+
+        def held() -> Iterator[str]:
+            for name, _, size in Description(search.variants, lean.choice).places():
+                yield from [f"{format_size(size * search.per_host)}: {name}"] if size else ()
+
+        return refusal_of_the_host(self.request, self.host, lean.host, described(held))
+
+    def choose(self, *, afresh: bool = False) -> Record:
+        """The plan for the request.
 
         Raises:
             BudgetError: No plan keeps the limits.
+            ValueError: The memory that was named is more than the device can give.
         """
-        request, host = self._request, self._host_limit()
-        budget = request.memory
+        budget, target, host = self.request.memory, self.target, self.host.size
         if budget.word == "auto":
-            budget = Budget(budget.given, size=self.boundary.target.free_memory(-self._present[0]))
-
-        def find(host: float) -> StepRecord:
-            asked = budget.size, budget.share, budget.word, host, request.offload, request.options
-            key, solve = (self._identity, asked, _version()), lambda: self._solve(budget, host)
-            return remembered(_records, key, lambda: on_disk(key, solve, StepRecord.load))
-
+            budget = dataclasses.replace(budget, size=target.free_memory(-self._on_card), word=None)
+        elif budget.size is not None:
+            target.check_memory(budget.size, str(budget))
         # What is free on the host changes from run to run, and seldom changes the plan.
-        found = None
-        with contextlib.suppress(*[BudgetError] * (host < math.inf)):
-            found = find(math.inf)
+        try:
+            found = self.find(budget, afresh=afresh)
+        except BudgetError:
+            if host == math.inf:
+                raise
+            found = None
         if found is None or found.host_memory > host:
-            found = find(host)
-        given = "auto" if request.host is None else request.host
-        asked = request.memory.word or found.budget, given, request.offload
-        options = dataclasses.astuple(request.options)
-        return dataclasses.replace(
-            found, _request=asked, _options=options, _signature=self._signature
-        )
+            found = self.find(budget, host, afresh=afresh)
+        if budget.word == "min":
+            target.check_memory(found.memory, f"The least memory, {format_size(found.memory)},")
+        return found
 
-    def _host_limit(self) -> float:
-        hardware = self.boundary.target.hardware
-        if self._request.host is not None:
-            return self._request.host
-        if compile_only(hardware[0]) or not self._parks:
-            return math.inf
-        free = available_host_memory() + self._present[1] * self._search(True).per_host
-        if len({device.process_index for device in hardware}) > 1:
-            # Every process must arrive at the same plan.
-            free = int(multihost_utils.process_allgather(np.int32(free >> 20)).min()) << 20
-        return free
-
-    def _solve(self, budget: Budget, host: float) -> StepRecord:
-        search = self._search(True)
-        with search.progress():
-            limit = budget.limit(search.baseline.memory)
-            found = search.least(host) if limit is None else search.within(limit, host)
-            # The compiler may refuse a fused kernel, as it does for a sharded sequence.
-            if search.has_failed and (found is None or found.choice == PLAIN):
-                search = self._search(False)
-                found = search.least(host) if limit is None else search.within(limit, host)
-            if found is None or found.host > host:
-                raise refusal(search, self._request, limit, host)
-            return self._described(search, found, found.memory if limit is None else limit)
-
-    def _described(self, search: Search, trial: Trial, limit: int) -> StepRecord:
-        choice, baseline, compiled = trial.choice, search.baseline, trial.compiled
-        timing = compiled.workload.timing(compiled.calibrate())
-        # The longer direction sets the time, as both run at once.
-        moving = max(timing.to_device, timing.to_host)
-        exposed = timing.seconds - timing.compute - timing.collectives
-        actions, timeline, graphs = ("runs the plain step",), (), ()
-        places = argument_places(search.variants, self.boundary.pinned[0])
-        if choice != PLAIN:
-            said = Description(search.variants, choice)
-            actions, places, timeline = tuple(said.actions()), said.places(), said.timeline()
-            graphs = _graphs(search)
-        return StepRecord(
-            budget=limit,
-            memory=trial.memory,
-            host_memory=trial.host,
-            baseline_memory=baseline.memory,
-            device=self.boundary.target.name,
-            actions=actions,
-            _request=(),
-            _signature=(),
-            _toolchain=toolchain(),
-            _types=self._types,
-            _identity=self._identity,
-            _graphs=graphs,
-            _choice=choice,
-            _rewrites=search.variants.rewrites,
-            _places=places,
-            _timeline=timeline,
-            seconds=timing.seconds,
-            baseline_seconds=baseline.compiled.forecast(),
-            overlapped_seconds=timing.overlapped,
-            transfer_seconds=(timing.to_device, timing.to_host),
-            hidden=float(np.clip(1 - exposed / moving, 0, 1)) if moving else 0.0,
-        )
-
-    def verified(self, saved: StepRecord) -> StepRecord:
+    def from_file(self, saved: Record) -> Record:
         """A saved plan with the compiler's figures here, or a new one if it does not carry over.
 
         Raises:
             ValueError: It is for other arguments or results.
         """
-        if saved._types != self._types:
+        if saved._identity.signature != self._identity.signature:
             raise ValueError(
                 "This plan doesn't match the step that it is applied to: the shapes or dtypes of "
                 "its arguments or results differ from those it was made for. Use jaxckpt.jit, "
                 "which plans for each shape."
             )
-        obstacle, search = "the step traces differently", self._search(saved._rewrites)
-        if saved._choice == PLAIN or saved._graphs == _graphs(search):
-            try:
-                trial = search.measure(saved._choice)
-            except ScheduleError as error:
-                obstacle = f"its schedule would give wrong gradients, as {error}"
-            else:
-                if trial.memory <= saved.budget and trial.host <= self._host_limit():
-                    if saved._identity == self._identity and saved.memory == trial.memory:
-                        return saved
-                    found = self._described(search, trial, saved.budget)
-                    return dataclasses.replace(
-                        found,
-                        _request=saved._request,
-                        _options=saved._options,
-                        _signature=self._signature,
-                    )
-                obstacle = (
-                    f"it needs {format_size(trial.memory)}, and {format_size(trial.host)} of the "
-                    f"host, here on {self.boundary.target.name}"
-                )
-        found = self.record()
-        warnings.warn(
-            f"This plan was made for {saved.device} with {saved._toolchain}, and does not carry "
-            f"over: {obstacle}. It was made again, and needs {format_size(found.memory)}.",
-            stacklevel=2,
+        asked = self.request.memory
+        if asked.size is not None:
+            self.target.check_memory(asked.size, f"The plan's {asked}")
+        # With "auto", the limit is what this device has free, whatever the plan's own had.
+        if (
+            asked.word == "auto"
+            and (free := self.target.free_memory(-self._on_card)) < saved.memory
+        ):
+            saved = dataclasses.replace(saved, budget=free)
+        bare = Record(**{f.name: getattr(saved, f.name) for f in dataclasses.fields(Record)})
+        found = self.carried_over(bare, self.host.size)
+        if isinstance(found, str):
+            warn_of_replanning(saved, found, again := self.choose())
+            return again
+        same = all(
+            getattr(saved, k) == getattr(found, k) for k in ("_identity", "_toolchain", "device")
         )
-        return found
+        return found if same else dataclasses.replace(found, **self._baseline_figures())
+
+    def compiled_to_run(self, record: Record) -> Record:
+        """A plan, compiled as it will run and checked again. If it fails that, another is found."""
+        while self.search("").runs:
+            trial = self.trial_of(record)
+            if trial.fits(record.budget, self.host.size):
+                return dataclasses.replace(record, **self.figures(trial))
+            # The trial now has this figure, so the search won't choose it again for this limit.
+            record = self.choose(afresh=True)
+        return record
+
+    def trial_of(self, record: Record) -> Trial:
+        """The trial of a plan's choice, compiled as it will run."""
+        return self.search(record._variant).adopt(record._choice or PLAIN, record.budget)
+
+    def describe(self, record: Record) -> StepRecord:
+        """A plan, with what it does in the user's terms."""
+        choice, variants = record._choice or PLAIN, self.search(record._variant).variants
+        said: dict[str, Any] = {"actions": (), "_timeline": (), "_signature": self._signature}
+        said["_places"] = argument_places(variants, variants.program(choice).hosted)
+        with tolerating("A plan can't be described in full"):
+            description = Description(variants, choice)
+            said["actions"] = tuple(description.actions())
+            if choice != PLAIN:
+                said |= {"_places": description.places(), "_timeline": description.timeline()}
+        return StepRecord(**record.fields() | said)
+
+    def record(self) -> StepRecord:
+        return self.describe(self.choose())
+
+    def verified(self, saved: Record) -> StepRecord:
+        return self.describe(self.from_file(saved))
+
+    def program(self, record: Record) -> Program:
+        return self.search(record._variant).variants.program(record._choice or PLAIN)
 
 
-def _graphs(search: Search) -> tuple[str, ...]:
-    return tuple(identify(part.program).fingerprint for part in search.variants.parts.found)
-
-
-_records = LRUCache[Hashable, StepRecord](64)
-
-
-def forget() -> None:
-    """Empties this process's cache of plans."""
-    _records.clear()
-
-
-@functools.cache
-def _version() -> str:
-    """A hash of this package's source, as the numbers in a choice depend on it."""
-    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+def _signature_of(avals: Sequence[Any]) -> str:
+    return digest([(aval.shape, str(aval.dtype)) for aval in avals])

@@ -9,138 +9,144 @@ that they are reported for. So a budget of exactly that much is kept.
 """
 
 import bisect
-import contextlib
 import functools
 import itertools
-import logging
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
-from jaxckpt._base.sizes import format_size
+from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.sizes import format_size, nbytes
 from jaxckpt._planner import tuning as planner_tuning
-from jaxckpt._planner.devices.trials import Compiled
-from jaxckpt._planner.ir.check import ScheduleError
+from jaxckpt._planner.devices.placement import compile_only
+from jaxckpt._planner.driver.faults import log
+from jaxckpt._planner.driver.judging import Search, Trial
+from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
+from jaxckpt._planner.store.hashes import digest
+from jaxckpt._planner.store.identity import fingerprint_of
 from jaxckpt._step import tuning
+from jaxckpt._step.driver.constants import closed_over_bytes, embedded_bytes
 from jaxckpt._step.driver.fronts import Fronts, Point
-from jaxckpt._step.driver.variants import (
-    AS_WRITTEN,
-    ORDERED,
-    PLAIN,
-    STREAMED,
-    TABLES,
-    Choice,
-    Variants,
-)
+from jaxckpt._step.driver.variants import ORDERED, STREAMED, TABLES, Program, Variants
 from jaxckpt._step.flow.placement import Placement
 
-log = logging.getLogger("jaxckpt.planner")
-# What JAX raises for a program that it can't trace, lower or compile.
-_FAULTS = (ScheduleError, TypeError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError)
-# A host has at most this many of the cards that can be named.
-_CARDS_PER_HOST = 8
+# The variant in which attention is fused, and gradients are reduced once over the devices.
+REWRITTEN = "rewritten"
 
 
-class Trial(NamedTuple):
-    """A choice with the compiler's figures: `memory` on each device, and `host` on each host."""
+class Built(NamedTuple):
+    """A choice as a program, as a jitted function, and traced and lowered from that."""
 
-    choice: Choice
-    memory: int
-    host: int
-    compiled: Compiled
-
-    @property
-    def seconds(self) -> float:
-        return self.compiled.seconds
+    program: Program
+    jitted: Any
+    jaxpr: Any
+    lowered: Any
 
 
-class Search:
-    """Finds programs for one step. Nothing is compiled twice.
+class StepSearch(Search):
+    """Finds programs for one step.
 
     Args:
         variants: The step's programs.
         always: Whether to park all that can be, even if less would do.
-        other: Another search of the same step, which has compiled the plain one.
+        original: The search of the step without rewrites, if `variants` has them.
+
+    Attributes:
+        runs: Whether the devices are attached, so that a program can be compiled to run.
     """
 
-    def __init__(self, variants: Variants, always: bool, other: "Search | None" = None) -> None:
+    def __init__(self, variants: Variants, always: bool, original: Search | None = None) -> None:
         self.variants, boundary = variants, variants.boundary
         target = boundary.target
+        super().__init__(target, REWRITTEN if original else "", original)
+        self.runs, self.per_host = not compile_only(target.hardware[0]), target.per_host
         self._always, self._apart = always, target.quirks.separate_host_memory
         self._parks = variants.parks or any(boundary.pinned)
-        self.has_failed = False
         self._fronts = Fronts(variants)
-        self._trials: dict[Choice, Trial | None] = {PLAIN: other.baseline} if other else {}
-        self._bar: tqdm | None = None
-        own = [d.process_index for d in target.hardware]
-        crowded = max(map(own.count, set(own)))
-        self.per_host = min(len(own), _CARDS_PER_HOST) if target.chip else crowded
+        self._built: dict[Choice, Built] = {}
+        self._embedded = embedded_bytes(boundary.closed)
         inputs, outputs = boundary.pinned if self._apart else ((), ())
-        self._held = boundary.ends(
+        self._held = closed_over_bytes(boundary.closed) + boundary.ends(
             set(boundary.arrays).difference(inputs),
             set(range(len(boundary.out_shardings))).difference(outputs),
         )
 
-    @contextlib.contextmanager
-    def progress(self) -> Iterator[None]:
-        """Shows each compile on stderr, once planning has taken a while."""
-        layout, delay = "jaxckpt: {desc} [{elapsed}]", planner_tuning.PATIENCE
-        with tqdm(
-            delay=delay, bar_format=layout, file=sys.stderr, leave=False, mininterval=0
-        ) as bar:
-            self._bar = bar
-            try:
-                yield
-            finally:
-                self._bar = None
+    def fingerprint(self) -> str:
+        return digest([fingerprint_of(part.program.graph) for part in self.variants.parts.found])
 
-    def measure(self, choice: Choice) -> Trial:
-        """Compiles a choice."""
-        if found := self._trials.get(choice):
-            return found
-        if self._bar is not None:
-            self._bar.set_description_str(f"compiling plan {len(self._trials) + 1}", refresh=False)
-            self._bar.update()
-        boundary, program = self.variants.boundary, self.variants.program(choice)
-        traced = boundary.trace(program.jitted(boundary), program.hosted)
+    def built(self, choice: Choice) -> Built:
+        """A choice, lowered. What is compiled from that serves its jitted function too."""
+        if choice not in self._built:
+            boundary, program = self.variants.boundary, self.variants.program(choice)
+            traced = boundary.trace(jitted := program.jitted(boundary), program.hosted)
+            self._built[choice] = Built(program, jitted, traced.jaxpr.jaxpr, traced.lower())
+        return self._built[choice]
+
+    def release(self) -> None:
+        """Frees the programs that were tried."""
+        self._built.clear()
+        self.trials.clear()
+
+    def _compile(self, choice: Choice, run_in: int | None) -> Trial:
+        boundary, (program, _, jaxpr, lowered) = self.variants.boundary, self.built(choice)
         types = [boundary.types[i] for i in boundary.arrays if i not in program.hosted]
-        compiled = boundary.target.measure(traced.lower(), traced.jaxpr.jaxpr, types)
+        room = None if run_in is None else run_in - self._embedded
+        compiled = self.target.measure(lowered, jaxpr, types, to_run=room is not None, limit=room)
         # A CPU's compiler reports no host bytes.
         state = boundary.ends(program.hosted, boundary.hosted_outputs(program.hosted))
         host = self.per_host * (compiled.host or state)
-        self._trials[choice] = found = Trial(choice, compiled.total, host, compiled)
-        sizes = format_size(found.memory), format_size(host)
-        log.info("%s: %s, %s on the host, and %.3g s", choice.mode, *sizes, found.seconds)
-        return found
+        return Trial(choice, compiled.total + self._embedded, host, compiled)
 
-    @functools.cached_property
-    def baseline(self) -> Trial:
-        """The step as the user wrote it."""
-        return self.measure(PLAIN)
+    def adopt(self, choice: Choice, limit: int) -> Trial:
+        return self.measure(choice, run_in=limit if self.runs else None)
 
-    def _trial(self, choose: Callable[[], Choice | None]) -> Trial | None:
-        choice = None
-        try:
-            choice = choose()
-            dropped = choice is None or (choice in self._trials and not self._trials[choice])
-            return None if dropped or choice is None else self.measure(choice)
-        except _FAULTS as error:
-            # The plain step compiles, so the fault is in this rewrite of it, and others remain.
-            log.warning("A plan was dropped: %s", error, exc_info=log.isEnabledFor(logging.INFO))
-            self.has_failed = True
-            self._trials.update({choice: None} if choice else {})
-            return None
+    def early(self, limit: int) -> int | None:
+        """The `run_in` of a choice that is likely to win.
+
+        On a CPU a trial takes half as long as a real compile, so it pays to start with that.
+        """
+        return limit if self.runs and self.target.quirks.assigns_buffers_before_llvm else None
+
+    def expect_to_fit(self, limit: int) -> None:
+        """Compiles the plain step as it will run, with no trial, if it is sure to fit."""
+        # With several processes that compile is shared, and one with a cached plan isn't here.
+        if not self.runs or self._always or jax.process_count() > 1:
+            return
+        if self._held + _all_results(self.variants.boundary.closed.jaxpr) <= limit:
+            self.measure(PLAIN, run_in=limit)
+
+    def rivals(self, best: Choice, hosted: Collection[int], limit: int) -> Iterator[Choice]:
+        """Other choices that may fit and be as fast as the `best`, whose inputs are `hosted`."""
+        if best.mode in (AS_WRITTEN, ORDERED):
+            gradients = self._fronts.gradients if best.mode == AS_WRITTEN else 0
+            room = (limit - self._held - gradients) / planner_tuning.OPTIMISM
+            points = self._fronts.varied(room, microbatches=best.mode == AS_WRITTEN)
+            choices = (best._replace(schedules=point.schedules) for point in points)
+        else:
+            points = (point for point in self._fronts.offloaded if point.memory <= limit)
+            choices = (self._with_state_of(best, hosted, point, limit) for point in points)
+        seen = {best.schedules}
+        for choice in choices:
+            if choice.schedules not in seen:
+                seen.add(choice.schedules)
+                yield choice
+
+    def _with_state_of(
+        self, best: Choice, hosted: Collection[int], point: Point, room: int
+    ) -> Choice:
+        """A point's choice that has the same inputs on the host as the `best`."""
+        layout = self.variants.layout(point.schedules, best.mode)
+        placer = layout.placer(best.ahead)
+        state = {v for group in placer.groups if group.state for v in group.values}
+        values = {*placer.within(room).hosted} - state | {layout.flow.inputs[i] for i in hosted}
+        return best._replace(schedules=point.schedules, hosted=tuple(sorted(values)))
 
     def within(self, limit: int, host: float = math.inf) -> Trial | None:
-        """The fastest program in `limit` bytes of each device, and `host` bytes of each host."""
-
         def fitting(trials: Iterable[Trial | None]) -> Trial | None:
-            kept = (t for t in trials if t and t.memory <= limit and t.host <= host)
+            kept = (t for t in trials if t and t.fits(limit, host))
             return min(kept, key=lambda trial: trial.seconds, default=None)
 
         if self._always:
@@ -148,12 +154,18 @@ class Search:
         if fitting([self.baseline]):
             return self.baseline
         found: list[Trial | None] = []
-        if self._held <= limit:
-            found.append(self._descend(self._fronts.any_batch, AS_WRITTEN, limit))
-        if self._may_gain(fitting(found)) and self._fronts.updates_early(limit - self._held):
-            found.append(self._descend(self._fronts.whole_batch, ORDERED, limit))
-        if self._parks and self._may_gain(fitting(found)):
-            found.append(self._fastest_placed(limit, host))
+        with self.dropping():
+            if self._held <= limit:
+                found.append(self._descend(self._fronts.any_batch, AS_WRITTEN, limit))
+        with self.dropping():
+            if self._may_gain(fitting(found)) and self._fronts.updates_early(limit - self._held):
+                found.append(self._descend(self._fronts.whole_batch, ORDERED, limit))
+        with self.dropping():
+            if self._held <= limit and not fitting(found) and self._fronts.slices_update:
+                found.append(self._descend(self._fronts.any_batch, ORDERED, limit))
+        with self.dropping():
+            if self._parks and self._may_gain(fitting(found)):
+                found.append(self._fastest_placed(limit, host))
         return (
             fitting(found)
             or fitting([self.leanest(limit)] if host < math.inf else [])
@@ -180,6 +192,7 @@ class Search:
         offset = floor + (self._fronts.gradients if mode == AS_WRITTEN else 0)
         if floor + tuning.OPTIMISM * (offset - floor + front[-1].memory) > limit:
             return None
+        run_in = self.early(limit)
         best, low, high, slope, aim = None, 0, len(front), 1.0, float(limit)
         for _ in range(tuning.MOST_TRIALS):
             fits = (i for i in range(low, high) if offset + slope * front[i].memory <= aim)
@@ -187,7 +200,7 @@ class Search:
             if index is None:
                 break
             point = front[index]
-            trial = self._trial(functools.partial(self._choice, point, mode))
+            trial = self.attempt(functools.partial(self._choice, point, mode), run_in=run_in)
             if trial and trial.memory <= limit:
                 best = trial if best is None or trial.seconds < best.seconds else best
                 dear = point.cost / (1 + tuning.WORTH_COMPILING)
@@ -209,7 +222,7 @@ class Search:
         fronts = self._fronts
         # Micro-batches read the weights again and again, which pays only if those are few.
         several = 2 * fronts.gradients < room and fronts.any_batch[-1].memory < room
-        for front in [fronts.offloaded, fronts.any_batch][: 1 + several]:
+        for front in [fronts.offloaded, fronts.any_batch] if several else [fronts.offloaded]:
             allowed = 0.0 if lean else self._allowance(front, mode, room)
             shares = list(tuning.SMALLER_SCHEDULES)
             for _ in range(tuning.MOST_LAYOUTS):
@@ -243,7 +256,7 @@ class Search:
     def _fastest_placed(self, limit: int, host: float) -> Trial | None:
         """As `_placed`, and then with the schedules that another one's error may have hidden."""
         best, mode = self._placed(limit, host), self._mode(limit)
-        tried = {choice.schedules for choice in self._trials if choice.mode == mode}
+        tried = {choice.schedules for choice in self.trials if choice.mode == mode}
         bar = self._fronts.cost(best.choice.schedules) if best else math.inf
         hopeful = [
             point
@@ -285,12 +298,12 @@ class Search:
             return choice if worth else None
 
         for _ in range(tuning.MOST_TRIALS):
-            if (trial := self._trial(choose)) is None or trial.choice in tried:
+            if (trial := self.attempt(choose)) is None or trial.choice in tried:
                 break
             tried.add(trial.choice)
             estimate, margin = estimates[trial.choice], tuning.MARGIN * limit
             log.info("estimated at %s and %.3g s", format_size(estimate.memory), estimate.seconds)
-            if trial.memory <= limit and trial.host <= host:
+            if trial.fits(limit, host):
                 best = trial if best is None or merit(trial) < merit(best) else best
                 promised = merit(estimate)
             else:
@@ -311,15 +324,18 @@ class Search:
     def _least_resident(self) -> Trial:
         fronts = self._fronts
         points = [(point, AS_WRITTEN) for point in fronts.smallest]
-        points += [(fronts.whole_batch[-1], ORDERED)] if fronts.updates_early(math.inf) else []
+        with self.dropping():
+            if fronts.updates_early(math.inf):
+                points.append((fronts.whole_batch[-1], ORDERED))
+            if fronts.slices_update:
+                points.append((fronts.any_batch[-1], ORDERED))
         best = self.baseline
         for point, mode in points:
             if self._held + tuning.OPTIMISM * point.memory < best.memory:
-                best = _smallest(best, self._trial(functools.partial(self._choice, point, mode)))
+                best = _smallest(best, self.attempt(functools.partial(self._choice, point, mode)))
         return best
 
     def least(self, host: float = math.inf) -> Trial:
-        """The program that needs least of the card, in `host` bytes of each host if any can."""
         if self._always:
             return self._least_of_all_parked()
         found = self._least_parked(host) if self._parks else None
@@ -337,19 +353,19 @@ class Search:
             # On a CPU, a temporary that is parked is only held twice.
             groups = (g for g in placer.groups if g.movable and (g.state or self._apart))
             choices.append(Choice(point.schedules, STREAMED, placer.estimate(set(groups)).hosted))
-        return _smallest(self.measure(choices[0]), self._trial(lambda: choices[1]))
+        return _smallest(self.measure(choices[0]), self.attempt(lambda: choices[1]))
 
     def _least_parked(self, host: float) -> Trial | None:
         """The least of a few schedules: XLA may store more of one that recomputes more."""
         points = (*self._fronts.offloaded[-tuning.MOST_LAYOUTS :], self._fronts.any_batch[-1])
         options: list[tuple[int, Choice]] = []
-        # A point that can't be laid out is dropped like one that can't be compiled.
         for point in points:
-            self._trial(lambda point=point: options.extend(self._lean_enough(point, host)))
+            with self.dropping():
+                options += self._lean_enough(point, host)
         best = None
         for memory, choice in sorted(options, key=lambda option: option[0]):
             if best is None or memory * (1 + tuning.WORTH_ANOTHER_SEARCH) < best.memory:
-                found = self._trial(lambda choice=choice: choice)
+                found = self.attempt(lambda choice=choice: choice)
                 if found and found.host <= host:
                     best = _smallest(found, best)
         return best
@@ -368,3 +384,9 @@ class Search:
 
 def _smallest(first: Trial, other: Trial | None) -> Trial:
     return other if other and other.memory < first.memory else first
+
+
+def _all_results(jaxpr: Any) -> int:
+    """The bytes of every value that a program computes, as if none were ever freed or fused."""
+    own = sum(nbytes(var.aval) for eqn in jaxpr.eqns for var in eqn.outvars)
+    return own + sum(_all_results(inner) for eqn in jaxpr.eqns for inner in inner_jaxprs(eqn))

@@ -10,6 +10,7 @@ from jax.core import eval_jaxpr
 from jax.ref import AbstractRef
 
 from jaxckpt._planner.costs.model import Roofline
+from jaxckpt._planner.devices.options import OVERLAPPING
 from jaxckpt._planner.driver import fusing
 from jaxckpt._planner.driver.budget import DEFAULTS, Options
 from jaxckpt._planner.driver.planning import Planning
@@ -17,56 +18,28 @@ from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.attention.rewrite import Fusion
 from jaxckpt._planner.frontend.program import Program as Gradient
 from jaxckpt._planner.ir.check import check
+from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.store.cache import remembered
 from jaxckpt._step.driver.boundary import Boundary, moved
 from jaxckpt._step.emit.step import run_flow
-from jaxckpt._step.flow.families import find_passes
+from jaxckpt._step.flow.arrange import arrange
+from jaxckpt._step.flow.cuts import weak_as
 from jaxckpt._step.flow.flatten import flatten
-from jaxckpt._step.flow.ir import Flow, Pass, is_heavy
-from jaxckpt._step.flow.order import drop_unread, order
+from jaxckpt._step.flow.ir import Flow, Pass
+from jaxckpt._step.flow.order import drop_unread
 from jaxckpt._step.flow.placement import Ends, Placer
 from jaxckpt._step.flow.profile import Profile
-from jaxckpt._step.flow.slicing import own_loops
 from jaxckpt._step.flow.transfers import Transfers
 from jaxckpt._step.parts import Parts
 
-# How far the step around its parts is rewritten. Each takes in those before it. Saved plans hold
-# these words.
-AS_WRITTEN = "as written"
+# The modes after `AS_WRITTEN`: how far the step around its parts is rewritten. Each takes in those
+# before it. Saved plans hold these words.
 ORDERED = "ordered"  # Each piece of the update runs as soon as it can.
 STREAMED = "streamed"  # Large pieces run in slices, so that their state can be on the host.
 TABLES = "tables"  # So do the gradient's own uses of the largest tables.
 
-# By default XLA's GPU scheduler has only two copies in flight, where a layer has a dozen. It counts
-# the stacks on the host as pressure on the card, and so starts copies late. And its estimator for
-# collectives would take a copy's latency for work.
-_OVERLAPPING = {
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_experimental_parallel_async_compute_limit": 256,
-    "xla_gpu_memory_limit_slop_factor": 100_000,
-    "xla_gpu_enable_analytical_sol_latency_estimator": False,
-}
-
 Schedules = tuple[Schedule, ...]
-
-
-class Choice(NamedTuple):
-    """One program for a step. The default is the plain one.
-
-    Attributes:
-        schedules: The schedule of each part, or nothing to leave them as they are.
-        hosted: The values of the flow that wait on the host.
-        ahead: Whether transfers run beside the work before their use.
-    """
-
-    schedules: Schedules = ()
-    mode: str = AS_WRITTEN
-    hosted: tuple[int, ...] = ()
-    ahead: bool = False
-
-
-PLAIN = Choice()
 
 
 class Layout:
@@ -74,37 +47,20 @@ class Layout:
 
     Attributes:
         early: The passes that run before the last gradient is known.
+        savings: What else saves memory with nothing on the host, as phrases for the user.
     """
 
     def __init__(self, flow: Flow, ends: Ends, costs: Roofline, mode: str) -> None:
-        self.flow, self.early = flow, list[Pass]()
+        self.flow, self.early, self.savings = flow, list[Pass](), list[str]()
         if mode != AS_WRITTEN:
-            self._arrange(ends, mode)
+            reuses = {flow.outputs[o]: flow.inputs[i] for o, i in ends.reuses.items()}
+            slicing = {"streamed": mode != ORDERED, "tables": mode == TABLES}
+            self.early, self.savings = arrange(flow, reuses, **slicing)
         drop_unread(flow)
         self.profile = Profile(flow, costs)
         self.placer = functools.cache(
             lambda ahead: Placer(flow, self.profile, ends, costs.speeds, ahead=ahead)
         )
-
-    def _arrange(self, ends: Ends, mode: str) -> None:
-        flow = self.flow
-        seeds = [v for v in (*flow.inputs, *flow.outputs) if flow.is_large(v)]
-        matrices = [v for v in flow.inputs if flow.is_large(v) and len(flow.values[v].shape) == 2]
-        largest = max([2 * flow.piece + 1, *(flow.values[v].size for v in matrices)])
-        tables = [v for v in matrices if mode == TABLES and flow.size(v) >= largest]
-        reuses = {flow.outputs[o]: flow.inputs[i] for o, i in ends.reuses.items()}
-        drop_unread(flow)
-        sunk = order(flow, *find_passes(flow, seeds, reuses, tables))
-        last = max((i for i, unit in enumerate(flow.units) if is_heavy(unit)), default=0)
-        ahead = (unit for unit in flow.units[:last] if isinstance(unit, Pass))
-        results = flow.planned.union(flow.outputs)
-        self.early = [*sunk, *(w for w in ahead if not results.isdisjoint((*w.ins, *w.made)))]
-        if mode != ORDERED:
-            flow.units = [
-                each
-                for unit in flow.units
-                for each in (own_loops(flow, unit) if isinstance(unit, Pass) else [unit])
-            ]
 
 
 class Program(NamedTuple):
@@ -209,10 +165,11 @@ class Variants:
             streamed = {i for i, v in enumerate(layout.flow.inputs) if v in values}
             transfers = Transfers(layout.flow, layout.profile.uses, values, ahead=choice.ahead)
             hinted = choice.ahead and bool(values) and self.boundary.target.platform == "gpu"
-            options = _OVERLAPPING if hinted else {}
+            options = OVERLAPPING if hinted else {}
             run = functools.partial(run_flow, transfers, hinted)
 
         def function(*inputs: Any) -> Sequence[Any]:
-            return run(*(moved(x, i in streamed) for i, x in enumerate(inputs)))
+            results = run(*(moved(x, i in streamed) for i, x in enumerate(inputs)))
+            return list(map(weak_as, results, self.boundary.closed.out_avals))
 
         return Program(function, self.boundary.pinned[0].union(streamed), choice == PLAIN, options)
