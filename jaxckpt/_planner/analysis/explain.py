@@ -135,11 +135,11 @@ def _survey(
             node = graph.nodes[step.node]
             assert node.loop is not None
             ahead, where = node.op == LOOP_FORWARD, graph.locate(node)
-            # The loop over stretches has the equation of the scan inside it.
+            # The loop over time blocks has the equation of the scan inside it.
             if ahead and any(
                 graph.nodes[n].eqn is node.eqn and graph.nodes[n].loop for n in node.half()[1]
             ):
-                found[f"runs the scan at {where} in {node.loop.length} stretches"].append(node)
+                found[f"runs the scan at {where} in {node.loop.length} time blocks"].append(node)
             elif ahead and (stride := step.segments[0].stride) > 1:
                 found[f"keeps one carry in {stride} of the scan at {where}"].append(node)
             # A scan's segments are alike, and a `cond` has one for each branch.

@@ -16,13 +16,13 @@ def timeline(graph: Graph, schedule: Schedule, costs: CostModel) -> tuple[tuple[
     """The (share of the time gone, bytes in use) at the start and end of each step."""
     steps = (*schedule.forward, *schedule.backward)
     points, done = [(0.0, 0)], 0.0
-    for work, start, end in _stretches(graph, steps, costs, _MOST_SLICES, graph.step.gradients):
+    for work, start, end in _intervals(graph, steps, costs, _MOST_SLICES, graph.step.gradients):
         points += [(done, max(start, 0)), (done + work, max(end, 0))]
         done += work
     return tuple((x / (done or 1), y) for x, y in dict.fromkeys(points))
 
 
-def _stretches(
+def _intervals(
     graph: Graph, steps: Sequence[Step], costs: CostModel, slices: int, keep: Iterable[int] = ()
 ) -> Iterator[tuple[float, int, int]]:
     """Each step's cost, and the bytes in use at its start and at its end."""
@@ -31,7 +31,7 @@ def _stretches(
         if isinstance(step, Chunk) and step.count <= slices:
             one = sliced(graph, step, step.size)
             around = size - usage(one, step.steps, costs).peak
-            inner = list(_stretches(one, step.steps, costs, slices // step.count))
+            inner = list(_intervals(one, step.steps, costs, slices // step.count))
             yield from ((w, around + start, around + end) for w, start, end in inner * step.count)
         elif isinstance(step, ScanPass):
             # A loop stacks up its residuals on the way there, and uses them up on the way back.

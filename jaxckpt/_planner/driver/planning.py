@@ -212,6 +212,7 @@ class GradientPlanner(Planner):
     def __init__(self, planning: Planning, target: Target, request: Request) -> None:
         super().__init__(target, request)
         self._planning, self._constants = planning, constants_of(target.constants.values())
+        self._searches: dict[str, GradientSearch] = {}
         self._setting = target.describe(), self._constants, toolchain()
 
     @functools.cached_property
@@ -229,7 +230,10 @@ class GradientPlanner(Planner):
             original = self.search("") if variant else None
             return GradientSearch(own.program, self.target, objective, variant, original)
 
-        return remembered(_searches, (self.key_of(variant), objective), make)
+        if variant not in self._searches:
+            key = _shared((self.key_of(variant), objective))
+            self._searches[variant] = remembered(_searches, key, make)
+        return self._searches[variant]
 
     def searches(self) -> Iterator[Search]:
         # Written out, attention can be sliced along its queries, which a kernel can't.
@@ -273,6 +277,14 @@ _searches = LRUCache[Hashable, GradientSearch](8)
 _verified = LRUCache[Hashable, Record](64)
 
 
+def _shared(key: Hashable) -> Hashable:
+    """The key of what holds a program, or None if that must not outlive its call.
+
+    A program's derivative rules may close over tracers, which JAX's leak checker would find.
+    """
+    return None if jax.config.values["jax_check_tracer_leaks"] else key
+
+
 def forget() -> None:
     """Empties the caches of this process."""
     for cache in (_plannings, _searches, records, _verified):
@@ -284,6 +296,6 @@ def planning_of(program: Program) -> Planning:
     # The step has no derivative rules left to run, but it does hold its host callbacks.
     key: Any = jaxpr_key(program.step, rules=program.has_effects)
     key = key and (key, program.parameters, program.readings)
-    found = remembered(_plannings, key, lambda: Planning(program))
+    found = remembered(_plannings, _shared(key), lambda: Planning(program))
     found.latest = program
     return found

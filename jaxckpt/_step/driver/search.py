@@ -56,6 +56,7 @@ class StepSearch(Search):
 
     Attributes:
         runs: Whether the devices are attached, so that a program can be compiled to run.
+        fronts: The schedules that it chooses from.
     """
 
     def __init__(self, variants: Variants, always: bool, original: Search | None = None) -> None:
@@ -65,7 +66,7 @@ class StepSearch(Search):
         self.runs, self.per_host = not compile_only(target.hardware[0]), target.per_host
         self._always, self._apart = always, target.quirks.separate_host_memory
         self._parks = variants.parks or any(boundary.pinned)
-        self._fronts = Fronts(variants)
+        self.fronts = Fronts(variants)
         self._built: dict[Choice, Built] = {}
         self._embedded = embedded_bytes(boundary.closed)
         inputs, outputs = boundary.pinned if self._apart else ((), ())
@@ -121,12 +122,12 @@ class StepSearch(Search):
     def rivals(self, best: Choice, hosted: Collection[int], limit: int) -> Iterator[Choice]:
         """Other choices that may fit and be as fast as the `best`, whose inputs are `hosted`."""
         if best.mode in (AS_WRITTEN, ORDERED):
-            gradients = self._fronts.gradients if best.mode == AS_WRITTEN else 0
+            gradients = self.fronts.gradients if best.mode == AS_WRITTEN else 0
             room = (limit - self._held - gradients) / planner_tuning.OPTIMISM
-            points = self._fronts.varied(room, microbatches=best.mode == AS_WRITTEN)
+            points = self.fronts.varied(room, microbatches=best.mode == AS_WRITTEN)
             choices = (best._replace(schedules=point.schedules) for point in points)
         else:
-            points = (point for point in self._fronts.offloaded if point.memory <= limit)
+            points = (point for point in self.fronts.offloaded if point.memory <= limit)
             choices = (self._with_state_of(best, hosted, point, limit) for point in points)
         seen = {best.schedules}
         for choice in choices:
@@ -156,13 +157,13 @@ class StepSearch(Search):
         found: list[Trial | None] = []
         with self.dropping():
             if self._held <= limit:
-                found.append(self._descend(self._fronts.any_batch, AS_WRITTEN, limit))
+                found.append(self._descend(self.fronts.any_batch, AS_WRITTEN, limit))
         with self.dropping():
-            if self._may_gain(fitting(found)) and self._fronts.updates_early(limit - self._held):
-                found.append(self._descend(self._fronts.whole_batch, ORDERED, limit))
+            if self._may_gain(fitting(found)) and self.fronts.updates_early(limit - self._held):
+                found.append(self._descend(self.fronts.whole_batch, ORDERED, limit))
         with self.dropping():
-            if self._held <= limit and not fitting(found) and self._fronts.slices_update:
-                found.append(self._descend(self._fronts.any_batch, ORDERED, limit))
+            if self._held <= limit and not fitting(found) and self.fronts.slices_update:
+                found.append(self._descend(self.fronts.any_batch, ORDERED, limit))
         with self.dropping():
             if self._parks and self._may_gain(fitting(found)):
                 found.append(self._fastest_placed(limit, host))
@@ -176,8 +177,8 @@ class StepSearch(Search):
         """Whether a program with more room for its parts could be faster."""
         if found is None:
             return True
-        cheapest = self._fronts.any_batch[0].cost
-        return self._fronts.cost(found.choice.schedules) > cheapest * (1 + tuning.WORTH_COMPILING)
+        cheapest = self.fronts.any_batch[0].cost
+        return self.fronts.cost(found.choice.schedules) > cheapest * (1 + tuning.WORTH_COMPILING)
 
     def _choice(self, point: Point, mode: str) -> Choice:
         if mode in (AS_WRITTEN, ORDERED):
@@ -189,7 +190,7 @@ class StepSearch(Search):
         """The cheapest point of a front that fits, with nothing parked or everything."""
         apart = mode not in (AS_WRITTEN, ORDERED) and self._apart
         floor = 0 if apart else self._held
-        offset = floor + (self._fronts.gradients if mode == AS_WRITTEN else 0)
+        offset = floor + (self.fronts.gradients if mode == AS_WRITTEN else 0)
         if floor + tuning.OPTIMISM * (offset - floor + front[-1].memory) > limit:
             return None
         run_in = self.early(limit)
@@ -213,13 +214,13 @@ class StepSearch(Search):
         return best
 
     def _all_parked(self, limit: int) -> Trial | None:
-        fronts = self._fronts
+        fronts = self.fronts
         first = fronts.offloaded if self._apart else fronts.whole_batch
         return self._descend(first, TABLES, limit) or self._descend(fronts.any_batch, TABLES, limit)
 
     def _options(self, room: float, mode: str, *, lean: bool) -> Iterator[tuple[Choice, Placement]]:
         """Placements in `room`, for the few schedules that are most likely to be the best."""
-        fronts = self._fronts
+        fronts = self.fronts
         # Micro-batches read the weights again and again, which pays only if those are few.
         several = 2 * fronts.gradients < room and fronts.any_batch[-1].memory < room
         for front in [fronts.offloaded, fronts.any_batch] if several else [fronts.offloaded]:
@@ -251,16 +252,16 @@ class StepSearch(Search):
         return roomy if any(each.memory <= roomy for each in cheaper) else room
 
     def _mode(self, limit: int) -> str:
-        return TABLES if self._fronts.table >= tuning.TABLE_SHARE * limit else STREAMED
+        return TABLES if self.fronts.table >= tuning.TABLE_SHARE * limit else STREAMED
 
     def _fastest_placed(self, limit: int, host: float) -> Trial | None:
         """As `_placed`, and then with the schedules that another one's error may have hidden."""
         best, mode = self._placed(limit, host), self._mode(limit)
         tried = {choice.schedules for choice in self.trials if choice.mode == mode}
-        bar = self._fronts.cost(best.choice.schedules) if best else math.inf
+        bar = self.fronts.cost(best.choice.schedules) if best else math.inf
         hopeful = [
             point
-            for point in self._fronts.offloaded[-tuning.MOST_LAYOUTS :]
+            for point in self.fronts.offloaded[-tuning.MOST_LAYOUTS :]
             if point.cost * (1 + tuning.WORTH_ANOTHER_SEARCH) < bar
             and point.schedules not in tried
             and self._least_of(point, mode, ahead=False) <= limit
@@ -322,7 +323,7 @@ class StepSearch(Search):
         return min(kept, key=lambda trial: (trial.host, trial.seconds), default=None)
 
     def _least_resident(self) -> Trial:
-        fronts = self._fronts
+        fronts = self.fronts
         points = [(point, AS_WRITTEN) for point in fronts.smallest]
         with self.dropping():
             if fronts.updates_early(math.inf):
@@ -344,7 +345,7 @@ class StepSearch(Search):
         return _smallest(self._least_resident(), found)
 
     def _least_of_all_parked(self) -> Trial:
-        fronts, choices = self._fronts, []
+        fronts, choices = self.fronts, []
         for point in (
             (fronts.offloaded if self._apart else fronts.whole_batch)[-1],
             fronts.any_batch[-1],
@@ -357,7 +358,7 @@ class StepSearch(Search):
 
     def _least_parked(self, host: float) -> Trial | None:
         """The least of a few schedules: XLA may store more of one that recomputes more."""
-        points = (*self._fronts.offloaded[-tuning.MOST_LAYOUTS :], self._fronts.any_batch[-1])
+        points = (*self.fronts.offloaded[-tuning.MOST_LAYOUTS :], self.fronts.any_batch[-1])
         options: list[tuple[int, Choice]] = []
         for point in points:
             with self.dropping():
