@@ -17,6 +17,7 @@ from jax.extend.core import Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt._base.costs import flops
+from jaxckpt._base.held import without_consts
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.frontend.attention.readings import Readings, readings_of
@@ -174,7 +175,7 @@ def trace(
         passed = _passed_through(forward.jaxpr, parameters)
         computed = [var for var, i in zip(forward.jaxpr.outvars, passed, strict=True) if i is None]
         info = forward.jaxpr.debug_info._replace(result_paths=("",) * len(computed))
-        jaxpr = forward.jaxpr.replace(outvars=computed, debug_info=info)
+        jaxpr = without_consts(forward.jaxpr.replace(outvars=computed, debug_info=info))
         program, rules_read = differentiate(jaxpr, parameters, with_value=with_value)
         if (closed_over := _closed_over(forward.consts, len(traced), given)) or rules_read:
             program = dataclasses.replace(program, readings=readings_of(jaxpr, closed_over))
