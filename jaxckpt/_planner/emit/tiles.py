@@ -193,7 +193,14 @@ def _scattered(node: Node, operands: list[Any], tile: Tile, apply: Apply) -> Seq
     if node.params["mode"] == lax.GatherScatterMode.CLIP:
         asked = jnp.clip(asked, 0, span.extent - 1)
     dropping = _with(node, mode=lax.GatherScatterMode.FILL_OR_DROP)
-    return apply(dropping, [table, replaced(asked - span.start), rows])
+    local = asked - span.start
+    if local.size > 1:
+        return apply(dropping, [table, replaced(local), rows])
+    # XLA drops a single row by writing back what it reads at the nearest place. In jax 0.10.2 it
+    # reads that from the whole array, outside the window. So this index must be in bounds.
+    nearest = jnp.clip(local, 0, span.length - 1)
+    (written,) = apply(dropping, [table, replaced(nearest), rows])
+    return [jnp.where((local == nearest).all(), written, table)]
 
 
 _PLACED = {
