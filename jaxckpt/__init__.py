@@ -9,20 +9,27 @@ from jaxckpt._checkpoint import checkpoint, name
 from jaxckpt._custom_vjp import custom_vjp, gradcheck
 from jaxckpt._loops import scan, while_loop
 from jaxckpt._planner import Frontier, Plan, frontier, grad, plan, value_and_grad
+from jaxckpt._planner.devices.pinned import raise_cap as _raise_cap
+from jaxckpt._planner.devices.running import OutOfMemoryError
 from jaxckpt._report import Report, report
 from jaxckpt._sequential import checkpoint_sequential
 from jaxckpt._sliceable import sliceable
 from jaxckpt._step import StepPlan, jit
 
+# XLA reads its cap on pinned host memory once, when JAX starts.
+_raise_cap()
+
 if TYPE_CHECKING:
+    from jaxckpt import equinox as equinox
+    from jaxckpt import keras as keras
     from jaxckpt import linen as linen
     from jaxckpt import models as models
     from jaxckpt import nnx as nnx
     from jaxckpt import parity as parity
     from jaxckpt import precision as precision
 else:
-    # These need Flax, optax or PyTorch, so each is imported when it is first used.
-    _LAZY = ("linen", "models", "nnx", "parity", "precision")
+    # These need Equinox, Flax, Keras, optax or PyTorch, so each is imported on first use.
+    _LAZY = ("equinox", "keras", "linen", "models", "nnx", "parity", "precision")
 
     def __getattr__(attribute: str) -> object:
         if attribute in _LAZY:
@@ -36,6 +43,7 @@ else:
 __all__ = [
     "BudgetError",
     "Frontier",
+    "OutOfMemoryError",
     "Plan",
     "Report",
     "StepPlan",

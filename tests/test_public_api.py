@@ -17,7 +17,7 @@ from jaxckpt._cli import main
 
 MODULES = ("", ".layers", ".linen", ".models", ".nnx", ".parity", ".policies", ".precision")
 # Their constructors take private types.
-ONLY_RETURNED = ("jaxckpt.Plan", "jaxckpt.Report")
+ONLY_RETURNED = ("jaxckpt.Plan", "jaxckpt.Report", "jaxckpt.StepPlan")
 PINNED = Path(__file__).with_name("public_api.json")
 
 

@@ -1,5 +1,8 @@
 """A whole training step in a named memory: outline, schedule, place, compile, verify."""
 
-from jaxckpt._step.api.jit import Step, StepPlan, jit, maker
+from jaxckpt._step.api.jit import Limits, Step, StepPlan, jit, with_shardings
+from jaxckpt._step.api.running import Moves
+from jaxckpt._step.api.stages import Adapted
+from jaxckpt._step.driver.trees import Filtered
 
-__all__ = ["Step", "StepPlan", "jit", "maker"]
+__all__ = ["Adapted", "Filtered", "Limits", "Moves", "Step", "StepPlan", "jit", "with_shardings"]

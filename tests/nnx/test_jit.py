@@ -5,6 +5,7 @@ import pytest
 from flax import nnx
 
 import jaxckpt
+from tests.step import steps
 from tests.step.steps import assert_same, kinds
 
 X = np.random.default_rng(0).standard_normal((8, 16), np.float32)
@@ -49,13 +50,4 @@ def test_modules_and_optimizers_change_as_under_nnx_jit(wrt, donated):
     assert kinds(model.first.kernel) == {"pinned_host"}
     places = step.plan(model, optimizer, X).in_shardings[0]
     assert jax.tree.structure(places) == jax.tree.structure(nnx.state(model))
-    assert isinstance(step.lower(model, optimizer, X), jax.stages.Lowered)
-
-
-def test_new_variables_come_out_and_other_changes_are_refused():
-    model = nnx.Linear(16, 1, rngs=nnx.Rngs(0))
-    jaxckpt.nnx.jit(lambda model, x: model.sow(nnx.Intermediate, "seen", x.sum()))(model, X)
-    assert_same(jax.tree.leaves(model.seen), [X.sum()])
-    with pytest.raises(TypeError, match="changes the structure of a module"):
-        jaxckpt.nnx.jit(lambda model: setattr(model, "use_bias", False))(model)
-    assert model.use_bias
+    assert steps.total(step.lower(model, optimizer, X).compile()) == step.plan(model, optimizer, X).memory

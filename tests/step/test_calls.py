@@ -70,7 +70,9 @@ def test_effects_happen_once_and_in_order():
         (lambda: jaxckpt.jit(scaled, plan="a.json"), TypeError, "plan is a str"),
         (lambda: jaxckpt.jit(scaled)(1.0, {"a": "b"}, 2), TypeError, r"x\['a'\] is a str"),
         (lambda: jaxckpt.jit(scaled, static_argnums=2)(1, 1, []), ValueError, "argument power"),
-        (lambda: jax.grad(jaxckpt.jit(jnp.sin))(1.0), TypeError, "outermost"),
+        (lambda: jaxckpt.jit(scaled, tune=-1), ValueError, "tune=-1"),
+        (lambda: jaxckpt.jit(scaled, skip_masked=0), TypeError, "skip_masked=0"),
+        (lambda: jaxckpt.jit(lambda p: p["a"] or 1)({"a": 1}), TypeError, r"argument p\['a'\]"),
     ],
 )
 def test_errors_name_the_argument(call, error, message):

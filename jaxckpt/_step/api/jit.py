@@ -1,30 +1,27 @@
 """`jit`, the `Step` that it returns, and a `StepPlan`."""
 
-import collections
 import dataclasses
 import functools
+import inspect
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, overload
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import jax
-from cachetools import LRUCache
-from jax.core import Tracer
 
 from jaxckpt._base.tables import Printable, Table
-from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.api.plans import READERS
-from jaxckpt._planner.devices.placement import sharding_of
 from jaxckpt._planner.devices.target import check_device
-from jaxckpt._planner.driver.budget import DEFAULTS, Options
-from jaxckpt._planner.store.cache import remembered
+from jaxckpt._planner.driver.budget import DEFAULTS, Options, parse_budget
+from jaxckpt._step.api import nested
+from jaxckpt._step.api.calls import Calls, has_symbolic_shapes
+from jaxckpt._step.api.planned import Planned
+from jaxckpt._step.api.stages import with_trees
 from jaxckpt._step.api.tables import tables_of
-from jaxckpt._step.driver.boundary import Boundary, is_on_host, settled
-from jaxckpt._step.driver.planning import Planning
 from jaxckpt._step.driver.record import SCOPE, StepRecord
 from jaxckpt._step.driver.request import Request
-from jaxckpt._step.driver.tracing import Call, Setting, Tracing
-from jaxckpt._step.driver.variants import Program
+from jaxckpt._step.driver.tracing import Tracing
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,7 +43,7 @@ class StepPlan(Printable, StepRecord):
         actions: What the plan does, in words.
     """
 
-    _shardings: Any = dataclasses.field(default=None, compare=False)
+    _shardings: "_Shardings | None" = dataclasses.field(default=None, compare=False)
 
     @property
     def in_shardings(self) -> tuple[Any, ...]:
@@ -64,7 +61,7 @@ class StepPlan(Printable, StepRecord):
                 "A plan from a file has no devices yet. Take the shardings from "
                 "plan.apply(step).plan(*args)."
             )
-        return self._shardings
+        return self._shardings.arranged()
 
     def apply(self, fun: Callable[..., Any], *, device: Any = None, **options: Any) -> "Step":
         """`jaxckpt.jit(fun, plan=self)`. Arguments are static and donated as they were.
@@ -80,207 +77,183 @@ class StepPlan(Printable, StepRecord):
 READERS[SCOPE] = StepPlan.of
 
 
-class _Planned:
-    """One traced step with its plan."""
+class _Shardings(NamedTuple):
+    """Where a plan's inputs live. They are arranged only on request, as not every pytree can.
 
-    def __init__(self, planning: Planning, record: StepRecord) -> None:
-        self.boundary = boundary = planning.boundary
-        self.program: Program = planning.program(record)
-        self.jitted = self.program.jitted(boundary)
-        shardings = boundary.in_tree.unflatten(boundary.in_shardings(self.program.hosted))
-        self.plan = StepPlan(**record.fields(), _shardings=shardings)
+    Attributes:
+        arrange: From the `leaves` to (args, kwargs).
+        reserve: Pins the host's memory in one piece, before people create their state in it.
+    """
 
+    leaves: Sequence[Any]
+    arrange: Callable[[Sequence[Any]], Any]
+    reserve: Callable[[], None]
 
-class _Runner:
-    """Runs a program on arguments that are where those of one call were."""
-
-    def __init__(
-        self,
-        boundary: Boundary,
-        program: Program,
-        jitted: Any,
-        leaves: Sequence[Any],
-        *,
-        moves: bool,
-    ) -> None:
-        self._tree, self._jitted = boundary.in_tree, jitted
-        shardings = boundary.in_shardings(program.hosted)
-        # If JAX would place the arguments in the same way, it is left to.
-        moves |= bool(program.hosted) or len(boundary.target.hardware) > 1
-
-        def is_misplaced(i: int) -> bool:
-            if (now := sharding_of(leaves[i])) is None:
-                return moves
-            there = is_on_host(now) == (i in program.hosted)
-            return not (there and now.is_equivalent_to(shardings[i], boundary.types[i].ndim))
-
-        self.misplaced = {i: shardings[i] for i in boundary.arrays if is_misplaced(i)}
-        self._donated = boundary.donated
-
-    def place(self, leaves: Sequence[Any]) -> list[Any]:
-        """The arguments, each where the program wants it."""
-        placed = list(leaves)
-        counts = collections.Counter(map(id, leaves)) if self.misplaced else {}
-        for i, sharding in self.misplaced.items():
-            x = leaves[i]
-            placed[i] = jax.device_put(x, sharding)
-            crosses = isinstance(x, jax.Array) and is_on_host(x.sharding) != is_on_host(sharding)
-            if crosses and self._donated[i] and counts[id(x)] == 1:
-                # It must not go on filling the memory that it has left.
-                placed[i].block_until_ready()
-                x.delete()
-        return placed
-
-    def __call__(self, placed: Sequence[Any]) -> Any:
-        args, kwargs = self._tree.unflatten(placed)
-        return self._jitted(*args, **kwargs)
+    def arranged(self) -> Any:
+        self.reserve()
+        return self.arrange(self.leaves)
 
 
-@jax.tree_util.register_static
-class _Context:
-    """Stands for the options of JAX that bear on a trace."""
+def with_shardings(plan: StepPlan, arrange: Callable[[Sequence[Any]], Any]) -> StepPlan:
+    """The plan of a wrapper, with its own way from each input's sharding to (args, kwargs)."""
+    assert plan._shardings
+    return dataclasses.replace(plan, _shardings=plan._shardings._replace(arrange=arrange))
 
 
-# JAX traces this again whenever one of those has changed, or its caches are cleared.
-_context = jax.jit(lambda: _Context())
-
-
-class Step:
+class Step(Calls):
     """A function that runs in a named memory. `jaxckpt.jit` makes it."""
 
     def __init__(
         self, tracing: Tracing, request: Request, device: Any, saved: StepRecord | None
     ) -> None:
         functools.update_wrapper(self, tracing.function, updated=())
-        self._tracing, self._device = tracing, device
-        self._request, self._saved = request, saved
-        self._plans: dict[Hashable, _Planned] = {}
-        self._runners = LRUCache[Hashable, _Runner](64)
+        if isinstance(tracing.function, types.FunctionType):
+            vars(self).update(vars(tracing.function) | vars(self))
+        super().__init__(tracing, request, device, saved)
+        self._plans = weakref.WeakKeyDictionary[Planned, tuple[StepRecord, StepPlan]]()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the step. Arguments may be anywhere, and results are where the next call wants them.
+    def __repr__(self) -> str:
+        return f"<jaxckpt.jit of {self._tracing.function!r}, {self._request}>"
 
-        Raises:
-            BudgetError: No plan keeps the limits. No argument has been touched.
-        """
-        if deferral.value is not None or jax.config.jax_disable_jit:
-            return self._tracing.function(*args, **kwargs)
-        call = self._tracing.split(args, kwargs)
-        runner = self._runner(call)
-        return runner(runner.place(call.leaves))
+    def __reduce__(self) -> tuple[Any, ...]:
+        tracing = self._tracing
+        given = tracing.function, tracing.options, tracing.forwards
+        return _unpickled, (given, self._request, self._device, self._saved)
 
-    def plan(self, *args: Any, **kwargs: Any) -> StepPlan:
+    def plan(self, /, *args: Any, **kwargs: Any) -> StepPlan:
         """The plan for these arguments, which may be `jax.ShapeDtypeStruct`s. Nothing is run.
 
         Raises:
             BudgetError: No plan keeps the limits.
         """
-        return self._planned(self._tracing.split(args, kwargs)).plan
-
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """The planned step, lowered for its device, with its arguments at `plan.in_shardings`."""
         planned = self._planned(self._tracing.split(args, kwargs))
-        return planned.boundary.trace(planned.jitted, planned.program.hosted).lower()
+        record, (known, plan) = planned.record(), self._plans.get(planned, (None, None))
+        if plan is None or known is not record:
+            boundary = planned.boundary
+            shardings = _Shardings(
+                boundary.in_shardings(planned.program.hosted),
+                boundary.in_tree.unflatten,
+                functools.partial(boundary.target.reserve_host, record.host_memory, 0),
+            )
+            plan = StepPlan(**record.fields(), _shardings=shardings)
+            self._plans[planned] = record, plan
+        return plan
 
-    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """The planned step, traced, with its arguments at `plan.in_shardings`.
+
+        Raises:
+            BudgetError: No plan keeps the limits.
+            ValueError: A memory is named, and the shapes are symbolic.
+        """
+        call, is_named = self._tracing.split(args, kwargs), self._request.memory.word != "auto"
+        is_symbolic = has_symbolic_shapes(call)
+        if is_symbolic and is_named:
+            raise ValueError(
+                f"{self._request} can't be kept for symbolic shapes, as the memory depends on "
+                "them. Give fixed shapes, or leave memory out."
+            )
+        if is_symbolic or (nested.is_transformed() and not is_named):
+            return self._tracing.stock.trace(*args, **kwargs)
+        planned = self._planned(call)
+        boundary = planned.boundary
+        return with_trees(boundary.trace(planned.jitted, planned.program.hosted), boundary)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """The planned step, lowered for its device, with its arguments at `plan.in_shardings`."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the result. Nothing is planned."""
-        call = self._tracing.split(args, kwargs)
-        boundary = self._tracing.trace(call, self._tracing.setting(call, self._device))
-        avals = boundary.closed.out_avals
-        return boundary.out_tree.unflatten(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
+        return self._tracing.stock.eval_shape(*args, **kwargs)
 
-    def place(self, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def dynamic_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """The `(args, kwargs)` without the static ones."""
+        return self._tracing.split(args, kwargs).dynamic
+
+    def place(self, /, *args: Any, **kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The `(args, kwargs)`, with each array moved to where the step wants it.
 
         A call moves them too, but every time. Place once what the step reads and doesn't return,
         such as frozen weights. Donated arguments that go to the host are consumed.
         """
         call = self._tracing.split(args, kwargs)
-        return call.arguments(self._runner(call).place(call.leaves))
-
-    def _planned(self, call: Call) -> _Planned:
-        _check_outermost(call)
-        setting = self._tracing.setting(call, self._device)
-        key = _context.eval_shape(), call.static, call.tree, setting.key
-        if key not in self._plans:
-            boundary = self._tracing.trace(call, setting)
-            planning = Planning(boundary, self._request, self._tracing.options, call.leaves)
-            record = planning.verified(self._saved) if self._saved else planning.record()
-            self._plans[key] = _Planned(planning, record)
-        return self._plans[key]
-
-    def _runner(self, call: Call) -> _Runner:
-        def make() -> _Runner:
-            planned, moves = self._planned(call), self._device is not None
-            boundary, jitted = planned.boundary, planned.jitted
-            if boundary.target.chip:
-                # A plan for a card that is only named runs on the devices that are attached.
-                boundary = _moved(boundary, self._tracing.setting(call, None))
-                jitted = planned.program.jitted(boundary)
-            moves |= "in_shardings" in self._tracing.options
-            return _Runner(boundary, planned.program, jitted, call.leaves, moves=moves)
-
-        _check_outermost(call)
-        try:
-            places = tuple((jax.typeof(x), sharding_of(x)) for x in call.leaves)
-        except TypeError:
-            return make()  # It says which argument is at fault.
-        key = _context.eval_shape(), call.static, call.tree, places
-        return remembered(self._runners, key, make)
+        return call.arguments(self._runner(call).place(self._tracing, call))
 
 
-def _moved(boundary: Boundary, setting: Setting) -> Boundary:
-    asked = boundary.out_shardings
-    here = settled([*asked, *(getattr(t, "sharding", None) for t in setting.types)], setting.target)
-    shardings = [
-        s and ours.with_memory_kind(s.memory_kind or "device")
-        for s, ours in zip(asked, here, strict=False)
-    ]
-    return dataclasses.replace(
-        boundary, target=setting.target, types=setting.types, out_shardings=shardings
-    )
+def _unpickled(given: tuple[Any, ...], *limits: Any) -> Step:
+    return Step(Tracing(*given), *limits)
 
 
-def _check_outermost(call: Call) -> None:
-    if any(isinstance(x, Tracer) for x in call.leaves):
-        raise TypeError(
-            "A jaxckpt.jit step was called under another JAX transformation, where its memory "
-            "can't be kept. Put jaxckpt.jit around the outermost function, or use step.eval_shape "
-            "for its shapes."
-        )
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The options that `jaxckpt.jit` and its stand-ins have beyond those of `jax.jit`, checked."""
 
+    request: Request
+    device: Any
+    saved: StepPlan | None
 
-def maker(
-    memory: Any,
-    host_memory: Any,
-    offload: Any,
-    device: Any,
-    plan: StepPlan | None,
-    choices: Options,
-    tune: int,
-) -> Callable[..., Step]:
-    """Checks the limits. The result takes a function, and its options of `jax.jit`."""
-    if plan is None:
-        request = Request.parse(memory, host_memory, offload, options=choices, tune=tune)
-    elif not isinstance(plan, StepPlan):
-        raise TypeError(f"plan is a {type(plan).__name__}. Give one that step.plan has made.")
-    elif (memory, host_memory, offload, choices) != ("auto", "auto", "auto", DEFAULTS):
-        raise ValueError(
-            "A plan has its own memory, host_memory, offload, fuse_attention and skip_masked. "
-            "Leave them out."
-        )
-    else:
-        request = Request.of(plan, tune=tune)
-    device = check_device(device)
+    @classmethod
+    def split(cls, options: Mapping[str, Any]) -> tuple["Limits", dict[str, Any]]:
+        """The limits among some options, and the other options."""
+        names = inspect.signature(cls.of).parameters
+        limits = cls.of(**{key: value for key, value in options.items() if key in names})
+        return limits, {key: value for key, value in options.items() if key not in names}
 
-    def make(fun: Callable[..., Any], options: Mapping[str, Any], hidden: str = "") -> Step:
-        signature = dict(plan._signature) if plan else {}
-        return Step(Tracing(fun, signature | dict(options), hidden), request, device, plan)
+    @classmethod
+    def of(
+        cls,
+        *,
+        memory: Any = "auto",
+        host_memory: Any = "auto",
+        offload: Any = "auto",
+        device: Any = None,
+        backend: str | None = None,
+        plan: StepPlan | None = None,
+        fuse_attention: Any = "auto",
+        skip_masked: Any = True,
+        tune: Any = 0,
+    ) -> "Limits":
+        choices = Options(fuse_attention=fuse_attention, skip_masked=skip_masked)
+        if plan is None:
+            request = Request.parse(memory, host_memory, offload, options=choices, tune=tune)
+        elif not isinstance(plan, StepPlan):
+            raise TypeError(f"plan is a {type(plan).__name__}. Give one that step.plan has made.")
+        elif (memory, host_memory, offload, choices) != ("auto", "auto", "auto", DEFAULTS):
+            raise ValueError(
+                "A plan has its own memory, host_memory, offload, fuse_attention and skip_masked. "
+                "Leave them out."
+            )
+        else:
+            request = Request.of(plan, tune=tune)
+        if backend is not None:
+            if device is not None:
+                raise ValueError("device and backend both say where to run. Give only device.")
+            device = jax.local_devices(backend=backend)[0]
+        return cls(request, check_device(device), plan)
 
-    return make
+    @property
+    def signature(self) -> dict[str, Any]:
+        """The options with which a saved plan made arguments static, or donated them."""
+        return dict(self.saved._signature) if self.saved else {}
+
+    def step(
+        self, fun: Callable[..., Any], options: Mapping[str, Any], forwards: Collection[int] = ()
+    ) -> Step:
+        """A step within these limits. `Tracing` describes the arguments."""
+        tracing = Tracing(fun, self.signature | dict(options), forwards)
+        return Step(tracing, self.request, self.device, self.saved)
+
+    def in_bytes(self, plan: StepPlan | None, *, less: int = 0) -> "Limits":
+        """For other steps than the one with this `plan`: a share becomes the bytes that it gave."""
+        request, budget = self.request, self.request.memory
+        size = plan.budget if plan and budget.share is not None else budget.size
+        if size is not None:
+            request = dataclasses.replace(request, memory=parse_budget(max(size - less, 0)))
+        return Limits(request, self.device, None)
 
 
 @overload
@@ -341,6 +314,16 @@ def jit(
         True
         >>> weights = step(weights, x)
     """
-    choices = Options(fuse_attention=fuse_attention, skip_masked=skip_masked)
-    make = maker(memory, host_memory, offload, device, plan, choices, tune)
-    return functools.partial(make, options=options) if fun is None else make(fun, options)
+    limits = Limits.of(
+        memory=memory,
+        host_memory=host_memory,
+        offload=offload,
+        device=device,
+        backend=options.pop("backend", None),
+        plan=plan,
+        fuse_attention=fuse_attention,
+        skip_masked=skip_masked,
+        tune=tune,
+    )
+    make = functools.partial(limits.step, options=options)
+    return make if fun is None else make(fun)

@@ -4,17 +4,20 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
+from jax.experimental.layout import Format
 from jax.extend.sharding import GSPMDSharding
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._planner.devices.placement import bytes_per_device
 from jaxckpt._planner.devices.target import Target
+from jaxckpt._step.driver.shardings import INFLUENCED, of_results
+from jaxckpt._step.driver.trees import Path
 from jaxckpt._step.parts import Marks
 
 HOST, CARD = "pinned_host", "device"
@@ -52,7 +55,29 @@ def settled(shardings: Sequence[Any], target: Target) -> list[Any]:
             spec.pop()
         return NamedSharding(ours(sharding.mesh), sharding.spec.update(partitions=spec))
 
-    return list(map(one, shardings))
+    return list(map(functools.cache(one), shardings))
+
+
+class Result(NamedTuple):
+    """How a step's result is put together.
+
+    Attributes:
+        tree: Its structure.
+        forwarded: For each leaf that is no output, in order, the input that it is.
+    """
+
+    tree: Any
+    forwarded: Mapping[int, int]
+
+    def leaves(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        if not self.forwarded:
+            return outputs
+        supply, forwarded = iter(outputs), self.forwarded
+        count = self.tree.num_leaves
+        return [inputs[forwarded[o]] if o in forwarded else next(supply) for o in range(count)]
+
+    def of(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        return self.tree.unflatten(self.leaves(outputs, inputs))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,11 +87,13 @@ class Boundary:
     Attributes:
         closed: Its jaxpr, traced with every input on the card.
         marks: The gradients in it.
-        in_tree: The structure of (args, kwargs), without the static ones.
         types: Each input's type, with its sharding on the card; or the input itself, for a ref.
+        committed: Whether the caller has tied it to its devices. If not, JAX places the inputs.
+        in_tree: The structure of (args, kwargs), without the static ones.
         names: Each input's argument, as the user knows it.
-        out_shardings: For each output, the sharding that the user asked for, or None.
         host_inputs: The inputs that the user put on the host.
+        in_layouts: For each input, the layout that the user asked for, or None.
+        out_shardings: For each output, the sharding that the user asked for, or None.
         options: The options that go to `jax.jit` as they are.
     """
 
@@ -74,14 +101,24 @@ class Boundary:
     closed: Any
     marks: Marks
     target: Target
-    in_tree: Any
-    out_tree: Any
     types: Sequence[Any]
+    committed: bool
+    in_tree: Any
+    in_paths: Sequence[Path]
     names: Sequence[str]
     donated: Sequence[bool]
-    out_shardings: Sequence[Any]
     host_inputs: frozenset[int]
+    in_layouts: Sequence[Any]
+    result: Result
+    out_paths: Sequence[Path]
+    out_shardings: Sequence[Any]
+    out_layouts: Sequence[Any]
     options: Mapping[str, Any]
+
+    @property
+    def result_avals(self) -> Sequence[Any]:
+        """The types of the result's leaves, with those that are forwarded."""
+        return self.result.leaves(self.closed.out_avals, self.closed.in_avals)
 
     @functools.cached_property
     def pinned(self) -> tuple[frozenset[int], frozenset[int]]:
@@ -124,11 +161,11 @@ class Boundary:
         An argument is paired with the part of the result that has most of its paths and types.
         """
         endings = collections.defaultdict(list)
-        for o, path in enumerate(paths_of(self.out_tree)):
+        for o, path in enumerate(self.out_paths):
             for cut in range(len(path) + 1):
                 endings[path[cut:], _kind(self.closed.out_avals[o])].append((path[:cut], o))
         matches: dict[Any, dict[int, int]] = collections.defaultdict(dict)
-        paths = paths_of(self.in_tree)
+        paths = self.in_paths
         for i in self.arrays:
             for start, o in endings[paths[i][2:], _kind(self.closed.in_avals[i])]:
                 # A bare array is like too many others, unless its buffer is given up.
@@ -170,6 +207,10 @@ class Boundary:
         shardings: list[Any] = [getattr(like, "sharding", None) for like in self.types]
         return [s.with_memory_kind(HOST) if i in hosted else s for i, s in enumerate(shardings)]
 
+    def is_placed(self, hosted: Collection[int]) -> bool:
+        """Whether a program says where its inputs are. If not, JAX places them as it likes."""
+        return self.committed or bool(hosted)
+
     def jitted(
         self,
         function: Callable[..., Any],
@@ -178,7 +219,7 @@ class Boundary:
         *,
         plain: bool,
     ) -> Any:
-        """A function of flat inputs, as a jitted function of the step's own arguments.
+        """A function from the inputs to a list of the outputs, jitted as the step is to run.
 
         Args:
             function: The function.
@@ -186,53 +227,79 @@ class Boundary:
             compiler: Options for the compiler, unless the user has others.
             plain: Whether it is the step as written, whose results XLA may shard as it likes.
         """
-        parked, places = self.hosted_outputs(hosted), self.in_shardings(())
+        parked = self.hosted_outputs(hosted)
 
-        def step(*args: Any, **kwargs: Any) -> Any:
-            outs = function(*jax.tree.leaves((args, kwargs)))
-            return self.out_tree.unflatten(moved(x, o in parked) for o, x in enumerate(outs))
+        def step(*inputs: Any) -> list[Any]:
+            return [moved(x, o in parked) for o, x in enumerate(function(*inputs))]
 
-        shardings = list(self.out_shardings)
-        for o, asked in enumerate(shardings):
-            several = len(self.target.hardware) > 1 and not plain
-            if asked is None and o in self.feeds and (several or o in parked):
-                asked = places[self.feeds[o]]
-            shardings[o] = asked and asked.with_memory_kind(HOST if o in parked else CARD)
-        if self.target.chip and self.anchor is None and not self.arrays:
-            first = next(o for o in range(len(shardings)) if o not in parked)
-            shardings[first] = self._concrete(shardings[first])
-        args, kwargs = self.in_tree.unflatten(self.donated)
         options = dict(self.options)
         theirs = options.pop("compiler_options", None) or {}
-        compiler = {**self.target.required_options, **compiler, **theirs}
-        if any(shardings):
-            options["out_shardings"] = self.out_tree.unflatten(shardings)
+        if self.is_placed(hosted) and not self.target.chip:
+            # So the executable that is checked serves committed and uncommitted arrays alike.
+            shardings = self.in_shardings(hosted)
+            options["in_shardings"] = tuple(map(_laid_out, shardings, self.in_layouts))
+        if any(shardings := self._out_shardings(hosted, plain=plain)):
+            options["out_shardings"] = list(map(_laid_out, shardings, self.out_layouts))
         step.__name__ = step.__qualname__ = self.name
         return jax.jit(
             step,
-            donate_argnums=[i for i, arg in enumerate(args) if any(jax.tree.leaves(arg))],
-            donate_argnames=[name for name, arg in kwargs.items() if any(jax.tree.leaves(arg))],
-            compiler_options=compiler or None,
+            donate_argnums=[i for i, donated in enumerate(self.donated) if donated],
+            compiler_options=self.target.run_options({**compiler, **theirs}) or None,
             **options,
         )
+
+    def _out_shardings(self, hosted: Collection[int], *, plain: bool) -> list[Any]:
+        """Each output's sharding, or None where XLA chooses.
+
+        A rewritten step may lead XLA to other choices than the plain one. So an output keeps the
+        sharding that the step gives it, and state that it gives none comes back as it went in.
+        """
+        parked, places = self.hosted_outputs(hosted), self.in_shardings(())
+        several = len(self.target.hardware) > 1
+        pins, named = several and not plain, self._named_results if several else {}
+        shardings = []
+        for o, sharding in enumerate(self.out_shardings):
+            own = named.get(o)
+            if sharding is None and own not in (None, INFLUENCED) and (pins or o in parked):
+                sharding = own
+            stays = o in parked or (pins and own is None and self.is_placed(hosted))
+            if sharding is None and o in self.feeds and stays:
+                sharding = places[self.feeds[o]]
+            shardings.append(sharding and sharding.with_memory_kind(HOST if o in parked else CARD))
+        if self.target.chip and self.anchor is None and not self.arrays:
+            first = next(o for o in range(len(shardings)) if o not in parked)
+            shardings[first] = self._concrete(shardings[first])
+        return shardings
+
+    @functools.cached_property
+    def _named_results(self) -> dict[int, Any]:
+        found = of_results(self.closed.jaxpr)
+        exact = {o: s for o, s in found.items() if s is not INFLUENCED}
+        spelled = settled([*exact.values(), *self.in_shardings(())], self.target)
+        return found | dict(zip(exact, spelled, strict=False))
 
     def placed_types(self, hosted: Collection[int]) -> list[Any]:
         """The types that a plan is lowered for."""
         types, shardings = list(self.types), self.in_shardings(hosted)
         if self.anchor is not None:
             shardings[self.anchor] = self._concrete(shardings[self.anchor])
+        is_placed = self.is_placed(hosted)
         for i in self.arrays:
-            types[i] = types[i].update(sharding=shardings[i])
+            like = types[i]
+            types[i] = jax.ShapeDtypeStruct(
+                like.shape,
+                like.dtype,
+                sharding=shardings[i] if is_placed else None,
+                weak_type=like.weak_type,
+            )
         return types
 
     def trace(self, jitted: Any, hosted: Collection[int]) -> Any:
-        args, kwargs = self.in_tree.unflatten(self.placed_types(hosted))
-        return jitted.trace(*args, **kwargs)
+        return jitted.trace(*self.placed_types(hosted))
 
     def run(self, jitted: Any, leaves: Sequence[Any]) -> Any:
         """The step's result, from what `jitted` made and from inputs that are in place."""
-        args, kwargs = self.in_tree.unflatten(leaves)
-        return jitted(*args, **kwargs)
+        return self.result.of(jitted(*leaves), leaves)
 
     def _concrete(self, sharding: Any) -> Any:
         """A sharding on the devices themselves: with no mesh, which could clash, if it can."""
@@ -250,11 +317,8 @@ def moved(x: Any, to_host: bool) -> Any:
     return x if there else jax.device_put(x, space)
 
 
-def paths_of(tree: Any) -> list[tuple[Any, ...]]:
-    """The key path of each leaf of a structure."""
-    return [
-        path for path, _ in jax.tree.flatten_with_path(tree.unflatten([0] * tree.num_leaves))[0]
-    ]
+def _laid_out(sharding: Any, layout: Any) -> Any:
+    return sharding if layout is None else Format(layout, sharding)
 
 
 def _kind(aval: Any) -> Any:

@@ -3,17 +3,24 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.api_util import shaped_abstractify
+from jax.core import ShapedArray
+from jax.sharding import NamedSharding
 
 from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import devices_of, sharding_of
 from jaxckpt._planner.devices.target import Target, target_of
-from jaxckpt._step.driver.boundary import Boundary, is_on_host, paths_of, settled
+from jaxckpt._step.driver import lost_updates
+from jaxckpt._step.driver.boundary import Boundary, Result, is_on_host, settled
+from jaxckpt._step.driver.shardings import Asked, asked_of, on_devices
+from jaxckpt._step.driver.trees import Named, flatten_with_paths
 from jaxckpt._step.parts import Marks
 
 # These say how a call's arguments divide. Tracing takes them, and a plan remembers them.
@@ -26,11 +33,13 @@ class Call(NamedTuple):
 
     Attributes:
         static: The static ones, by position or name.
-        tree: The structure of the others, as (args, kwargs).
+        dynamic: The others, as (args, kwargs).
+        tree: Their structure.
         leaves: Their leaves.
     """
 
     static: tuple[tuple[int | str, type, Hashable], ...]
+    dynamic: tuple[tuple[Any, ...], Mapping[str, Any]]
     tree: Any
     leaves: list[Any]
 
@@ -45,13 +54,27 @@ class Call(NamedTuple):
                 kwargs[key] = x
         return tuple(args), kwargs
 
+    def keys(self) -> list[int | str]:
+        """The position or the name of the argument that each leaf is in."""
+        (args, kwargs), static = self.dynamic, {key for key, _, _ in self.static}
+        positions = itertools.islice((i for i in itertools.count() if i not in static), len(args))
+        parts = (part for side in self.tree.children() for part in side.children())
+        pairs = zip((*positions, *sorted(kwargs)), parts, strict=True)
+        return [key for key, part in pairs for _ in range(part.num_leaves)]
+
 
 class Setting(NamedTuple):
-    """Where a call runs, and its inputs' types there. Calls with the same `key` share a plan."""
+    """Where a call runs, and its inputs' types there. Calls with the same `key` share a trace.
+
+    Attributes:
+        committed: Whether anything ties the call to those devices. If not, its results are free to
+            move too, as those of `jax.jit` are.
+    """
 
     target: Target
     types: tuple[Any, ...]
-    host_inputs: frozenset[int]
+    asked: tuple[Asked, ...]
+    committed: bool
 
     @property
     def key(self) -> Hashable:
@@ -60,10 +83,23 @@ class Setting(NamedTuple):
 
 
 class Tracing:
-    """A function with `jax.jit`'s options, and perhaps a static keyword that is `hidden` in it."""
+    """A function with `jax.jit`'s options.
+
+    Args:
+        function: The function.
+        options: The options.
+        forwards: If its result is a tuple, the parts of it in which an input that is unchanged and
+            not donated is handed back as it is. Anywhere else it is copied, as by `jax.jit`.
+
+    Attributes:
+        stock: `jax.jit` of the function, with the same options.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], options: Mapping[str, Any], hidden: str
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any],
+        forwards: Collection[int] = (),
     ) -> None:
         if not callable(function):
             raise TypeError(f"The step must be a function, not a {type(function).__name__}.")
@@ -73,155 +109,230 @@ class Tracing:
                 f"jaxckpt.jit has no option {unknown[0]!r}. Besides its own, it takes these of "
                 f"jax.jit: {', '.join(known)}."
             )
-        self.function, self.options = function, options
-        self.name = getattr(function, "__name__", "step")
-        self._jit = functools.partial(jax.jit, **{k: options[k] for k in SIGNATURE if k in options})
-        self._jit(function)  # Bad options are reported now.
-        self._hidden = hidden
-        try:
-            parameters = inspect.signature(function).parameters.values()
-        except (TypeError, ValueError):
-            parameters = ()
-        self._names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        numbers, names = (options.get(key) for key in SIGNATURE[:2])
-        self._static: set[int | str] = {*listed(numbers), *listed(names), hidden}
-        if numbers is None or names is None:
-            either = (p for p in enumerate(parameters) if p[1].kind == p[1].POSITIONAL_OR_KEYWORD)
-            for i, parameter in either:
-                if not self._static.isdisjoint((i, parameter.name)):
-                    self._static |= {i, parameter.name}
-
-    def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        chosen = self._static
-        static: dict[int | str, Any] = {
-            i: x for i, x in enumerate(args) if i in chosen or i - len(args) in chosen
+        # An iterator of names can be read only once.
+        options = {
+            key: listed(value) if key in SIGNATURE else value
+            for key, value in options.items()
+            if value is not None
         }
-        static |= {name: kwargs[name] for name in sorted(kwargs) if name in chosen}
-        for key, x in static.items():
-            try:
-                hash(x)
-            except TypeError:
-                raise ValueError(
-                    f"The static argument {self._label(key)} is a {type(x).__name__}, which can't "
-                    "be hashed. Pass a hashable value, such as a tuple, or don't make it static."
-                ) from None
-        leaves, tree = jax.tree.flatten((
-            tuple(x for i, x in enumerate(args) if i not in static),
-            {name: x for name, x in kwargs.items() if name not in static},
-        ))  # fmt: skip
-        return Call(tuple((key, type(x), x) for key, x in static.items()), tree, leaves)
+        self.function, self.options, self.forwards = function, options, forwards
+        self.stock = jax.jit(function, **options)
+        named = function.func if isinstance(function, functools.partial) else function
+        self.name = getattr(function, "__name__", None) or getattr(named, "__name__", "step")
+        try:
+            self._parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            self._parameters = []
+        self._static, self._donated = self._chosen("static"), self._chosen("donate")
+
+    def _chosen(self, option: str) -> set[int | str]:
+        """The positions and names of the static or donated arguments. Each implies the other."""
+        numbers, names = (self.options.get(f"{option}_{key}") for key in ("argnums", "argnames"))
+        chosen = {*listed(numbers), *listed(names)}
+        if numbers is None or names is None:
+            for i, parameter in enumerate(self._parameters):
+                is_either = parameter.kind == parameter.POSITIONAL_OR_KEYWORD
+                if is_either and not chosen.isdisjoint((i, parameter.name)):
+                    chosen |= {i, parameter.name}
+        return chosen
+
+    def split(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        """Sets the static arguments apart. Every call does this, so it must be quick."""
+        static = []
+        if chosen := self._static:
+            count = len(args)
+            positions = [i for i in range(count) if i in chosen or i - count in chosen]
+            static = [(i, type(args[i]), args[i]) for i in positions]
+            args = tuple(x for i, x in enumerate(args) if i not in positions)
+            if names := sorted(chosen.intersection(kwargs)):
+                static += [(name, type(kwargs[name]), kwargs[name]) for name in names]
+                kwargs = {name: x for name, x in kwargs.items() if name not in chosen}
+            for key, _, x in static:
+                self._check_hashable(key, x)
+        leaves, tree = jax.tree_util.tree_flatten(dynamic := (args, kwargs))
+        return Call(tuple(static), dynamic, tree, leaves)
+
+    def _check_hashable(self, key: int | str, x: Any) -> None:
+        try:
+            hash(x)
+        except TypeError:
+            raise ValueError(
+                f"The static argument {self._label(key)} is a {type(x).__name__}, which can't "
+                "be hashed. Pass a hashable value, such as a tuple, or don't make it static."
+            ) from None
 
     def _label(self, key: int | str) -> str:
         if isinstance(key, str):
             return key
-        return self._names[key] if key < len(self._names) else f"args[{key}]"
+        names = [p.name for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return names[key] if key < len(names) else f"args[{key}]"
 
-    def _arguments(self, call: Call) -> list[str]:
-        """The argument that each leaf is in."""
-        static = {key for key, _, _ in call.static}
-        count = len(call.tree.children()[0].children()) + len(static)
-        positions = [i for i in range(count) if i not in static]
-        return [
-            self._label(place.key if side.idx else positions[place.idx])
-            for side, place, *_ in paths_of(call.tree)
-        ]
+    def describe(self, call: Call, i: int) -> str:
+        """A leaf as the user knows it, such as `params['w']`."""
+        path = flatten_with_paths(call.dynamic)[0][i]
+        return self._label(call.keys()[i]) + jax.tree_util.keystr(path[2:])
 
-    def setting(self, call: Call, device: Any) -> Setting:
-        """Finds where a call runs."""
+    def _avals(self, call: Call) -> list[Any]:
         avals = []
         for i, x in enumerate(call.leaves):
             try:
-                avals.append(jax.typeof(x))
+                avals.append(shaped_abstractify(x))
             except TypeError:
-                path = jax.tree_util.keystr(paths_of(call.tree)[i][2:])
                 raise TypeError(
-                    f"{self._arguments(call)[i]}{path} is a {type(x).__name__}, not an array. "
+                    f"{self.describe(call, i)} is a {type(x).__name__}, not an array. "
                     "Name its argument in static_argnums or static_argnames."
                 ) from None
-        positional, _ = call.tree.children()
-        asked = self._shardings("in_shardings", positional)
-        asked += [None] * (len(avals) - len(asked))
-        shardings = [s or sharding_of(x) for s, x in zip(asked, call.leaves, strict=True)]
-        platforms = [{d.platform for d in devices_of(s)[:1]} for s in shardings]
-        if set().union(*platforms) - {"cpu"}:
+            except OverflowError as error:
+                raise OverflowError(f"{self.describe(call, i)} is too large: {error}") from None
+        return avals
+
+    def setting(self, call: Call, device: Any, inside: Iterable[Any] = ()) -> Setting:
+        """Finds where a call runs. `inside` has any shardings that the step itself names."""
+        avals = self._avals(call)
+        asked = asked_of(self.options, "in_shardings", call.dynamic[0])
+        asked += [Asked()] * (len(avals) - len(asked))
+        shardings = [a.sharding or sharding_of(x) for a, x in zip(asked, call.leaves, strict=True)]
+        platforms = {s: {d.platform for d in devices_of(s)[:1]} for s in set(shardings)}
+        if set().union(*platforms.values()) - {"cpu"}:
             # What waits in the CPU backend goes where the rest is.
-            shardings = [
-                None if "cpu" in p else s for s, p in zip(shardings, platforms, strict=True)
-            ]
-        wanted = jax.tree.leaves(self.options.get("out_shardings"))
-        places = [*shardings, *(s for s in map(_resolved, wanted) if s is not None)]
+            shardings = [None if "cpu" in platforms[s] else s for s in shardings]
+        wanted = map(Asked.of, jax.tree.leaves(self.options.get("out_shardings")))
+        places = [*shardings, *(a.sharding for a in wanted)]
+        has_mesh = not jax.sharding.get_abstract_mesh().empty
+        committed = device is not None or has_mesh or any(s is not None for s in places)
+        places += inside
         spread = {s.num_devices: s for s in places if s is not None}.values()
         probes = [jax.ShapeDtypeStruct((), "int32", sharding=_whole(s)) for s in spread]
         target = target_of(probes, device, arguments=len(probes))
         types = tuple(
-            x
-            if isinstance(x, jax.Ref)
-            else jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=s, weak_type=aval.weak_type)
+            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=s, weak_type=aval.weak_type)
+            if isinstance(aval, ShapedArray)
+            else x
             for x, aval, s in zip(call.leaves, avals, settled(places, target), strict=False)
         )
-        hosted = frozenset(i for i, s in enumerate(asked) if is_on_host(s))
-        return Setting(dataclasses.replace(target, types=(), absent=0), types, hosted)
-
-    def _shardings(self, option: str, tree: Any) -> list[Any]:
-        """An option's sharding, or None, for each leaf of a structure."""
-        given = self.options.get(option)
-        given = tuple(given) if isinstance(given, list) and option == "in_shardings" else given
-        prefixes, structure = jax.tree.flatten(given, is_leaf=lambda x: x is None)
-        try:
-            parts = structure.flatten_up_to(tree.unflatten([0] * tree.num_leaves))
-        except ValueError as error:
-            what = "arguments that are not static" if option == "in_shardings" else "result"
-            raise ValueError(f"{option} must be a tree prefix of the {what}: {error}") from None
-        pairs = zip(map(_resolved, prefixes), parts, strict=True)
-        return [sharding for sharding, part in pairs for _ in jax.tree.leaves(part)]
+        target = dataclasses.replace(target, types=(), absent=0)
+        return Setting(target, types, tuple(asked), committed)
 
     def trace(self, call: Call, setting: Setting) -> Boundary:
         """Runs the function once, abstractly."""
-        (args, kwargs), marks = call.arguments(setting.types), Marks()
-        hidden = {self._hidden: kwargs.pop(self._hidden)} if self._hidden else {}
-        function = functools.partial(self.function, **hidden)
-        with deferral(marks), naming_modules():
-            traced = self._jit(functools.update_wrapper(function, self.function)).trace(
-                *args, **kwargs
+        keys, in_paths = call.keys(), flatten_with_paths(call.dynamic)[0]
+        donated, marks = [key in self._donated for key in keys], Marks()
+        labels = {key: self._label(key) for key in set(keys)}
+        seen: dict[str, Any] = {}
+
+        def run(inputs: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+            """The result, and the parameters that it may have lost."""
+            args, kwargs = call.arguments(inputs)
+            given = {
+                labels[key]: args[key] if isinstance(key, int) else kwargs[key] for key in labels
+            }
+            before = lost_updates.parameters(given)
+            result = self.function(*args, **kwargs)
+            return result, lost_updates.unreturned(before, given, result)
+
+        def flat(inputs: Sequence[Any]) -> Named:
+            result, suspects = run(inputs)
+            paths, leaves, tree = flatten_with_paths(result)
+            asked = asked_of(self.options, "out_shardings", result)
+            kept = {id(x): i for i, x in enumerate(inputs) if not donated[i]}
+            forwarded = {
+                o: kept[id(x)]
+                for o, (path, x) in enumerate(zip(paths, leaves, strict=True))
+                if id(x) in kept and self._may_forward(path, asked[o], setting.asked[kept[id(x)]])
+            }
+            outputs = [o for o in range(len(leaves)) if o not in forwarded]
+            seen.update(
+                result=Result(tree, forwarded),
+                paths=[paths[o] for o in outputs],
+                asked=[asked[o] for o in outputs],
+                suspects=list(suspects),
             )
-        asked = self._shardings("out_shardings", traced.out_tree)
-        given = [getattr(like, "sharding", None) for like in setting.types]
-        out_shardings = [
-            s and (ours.with_memory_kind(s.memory_kind) if is_on_host(s) else ours)
-            for s, ours in zip(asked, settled([*asked, *given], setting.target), strict=False)
-        ]
-        return Boundary(
-            self.name,
-            traced.jaxpr,
-            marks,
-            setting.target,
-            call.tree,
-            traced.out_tree,
-            setting.types,
-            self._arguments(call),
-            [info.donated for info in jax.tree.leaves(traced.args_info)],
-            out_shardings,
-            setting.host_inputs,
-            {key: self.options[key] for key in _PASSED_ON if key in self.options},
+            return Named(seen["paths"], (leaves[o] for o in outputs))
+
+        with deferral(marks), naming_modules():
+            closed = self._jaxpr(flat, call, in_paths, setting.types)
+        if seen["suspects"]:
+            updates = self._jaxpr(lambda xs: [*run(xs)[1].values()], call, in_paths, setting.types)
+            lost_updates.check(self.name, seen["suspects"], updates.jaxpr)
+        if not setting.committed and (inside := list(on_devices(closed))):
+            setting = self.setting(call, None, inside)
+        boundary = Boundary(
+            name=self.name,
+            closed=closed,
+            marks=marks,
+            target=setting.target,
+            types=setting.types,
+            committed=setting.committed,
+            in_tree=call.tree,
+            in_paths=in_paths,
+            names=[labels[key] for key in keys],
+            donated=donated,
+            host_inputs=frozenset(i for i, a in enumerate(setting.asked) if is_on_host(a.sharding)),
+            in_layouts=[a.layout for a in setting.asked],
+            result=seen["result"],
+            out_paths=seen["paths"],
+            out_shardings=[a.sharding for a in seen["asked"]],
+            out_layouts=[a.layout for a in seen["asked"]],
+            options={key: self.options[key] for key in _PASSED_ON if key in self.options},
         )
+        return placed(boundary, setting)
+
+    def jit_flat(self, function: Callable[..., Any], call: Call, boundary: Boundary) -> Any:
+        """A function from a step's inputs to its outputs, under the shardings that were asked."""
+        asked = [a.sharding for a in asked_of(self.options, "in_shardings", call.dynamic[0])]
+        asked += [None] * (len(call.leaves) - len(asked))
+        return jax.jit(function, in_shardings=asked, out_shardings=list(boundary.out_shardings))
+
+    def _may_forward(self, path: Sequence[Any], out: Asked, given: Asked) -> bool:
+        return bool(self.forwards) and path[0].idx in self.forwards and out in (Asked(), given)
+
+    def _jaxpr(
+        self, flat: Callable[..., Any], call: Call, paths: Sequence[Any], types: Sequence[Any]
+    ) -> Any:
+        """Traces a function of the leaves, under the name and the arguments' names of the step."""
+        members: dict[int | str, list[int]] = {}
+        for i, key in enumerate(call.keys()):
+            members.setdefault(key, []).append(i)
+
+        def named(key: int | str) -> Named:
+            own = members.get(key, ())
+            return Named((paths[i][2:] for i in own), (types[i] for i in own))
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return flat(jax.tree.leaves((args, kwargs)))
+
+        static = [key for key, _, _ in call.static]
+        count = len(call.dynamic[0]) + sum(isinstance(key, int) for key in static)
+        names = (*call.dynamic[1], *(key for key in static if isinstance(key, str)))
+        functools.update_wrapper(step, self.function, updated=())
+        step.__name__ = self.name
+        return jax.jit(step).trace(*map(named, range(count)), **{k: named(k) for k in names}).jaxpr
+
+
+def placed(boundary: Boundary, setting: Setting) -> Boundary:
+    """The same step in a setting, with the shardings that were asked of its results spelled so."""
+    asked = boundary.out_shardings
+    given = [getattr(like, "sharding", None) for like in setting.types]
+    shardings = [
+        s and (ours.with_memory_kind(s.memory_kind) if is_on_host(s) else ours)
+        for s, ours in zip(asked, settled([*asked, *given], setting.target), strict=False)
+    ]
+    return dataclasses.replace(
+        boundary,
+        target=setting.target,
+        types=setting.types,
+        committed=setting.committed,
+        out_shardings=shardings,
+    )
 
 
 def listed(given: Any) -> tuple[Any, ...]:
     """An option that is one position or name, several, or None."""
-    return () if given is None else (given,) if isinstance(given, int | str) else tuple(given)
-
-
-def _resolved(given: Any) -> Any:
-    if given is None or isinstance(given, Sharding):
-        return given
-    if not isinstance(given, PartitionSpec):
-        raise TypeError(
-            f"in_shardings and out_shardings hold {given!r}. Give shardings, PartitionSpecs or "
-            "None. Layouts are not supported."
-        )
-    if (mesh := jax.sharding.get_mesh()).empty:
-        raise ValueError(f"{given} needs a mesh. Give a NamedSharding, or use jax.set_mesh.")
-    return NamedSharding(mesh, given)
+    if given is None:
+        return ()
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    return tuple(x if isinstance(x, str) else operator.index(x) for x in given)
 
 
 def _whole(sharding: Any) -> Any:
