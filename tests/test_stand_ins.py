@@ -19,6 +19,8 @@ KEY = jax.random.key(1, impl="unsafe_rbg")  # It compiles faster than the defaul
 # Ours, theirs, and our released names for their first arguments.
 PAIRS = {
     "checkpoint": (jaxckpt.checkpoint, jax.checkpoint, ()),
+    "grad": (jaxckpt.grad, jax.grad, ("loss",)),
+    "value_and_grad": (jaxckpt.value_and_grad, jax.value_and_grad, ("loss",)),
     "scan": (jaxckpt.scan, lax.scan, ()),
     "while_loop": (jaxckpt.while_loop, lax.while_loop, ("cond", "body", "init")),
     "linen": (jaxckpt.linen.checkpoint, nn.remat, ()),

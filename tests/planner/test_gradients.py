@@ -264,3 +264,23 @@ def test_a_cotangent_is_transposed_apart_from_its_arithmetic_only_if_it_is_store
     quirks = quirks_of()
     found = barriers(lambda w, x: jnp.tanh(jnp.sin(x @ w[0]) @ w[1]).mean(), first, second)
     assert bool(found) == (quirks.slow_fused_transposes and quirks.barriers_hold)
+
+
+@pytest.mark.parametrize("options", [{}, {"budget": "1GiB"}])
+def test_integer_inputs_and_holomorphic_losses(options):
+    def loss(p, scale, z):
+        return jnp.sin(p["w"] * z).sum() * p["n"] * scale, p["n"] + 1
+
+    def both(*args, **flags):
+        ours = jaxckpt.value_and_grad(fun=loss, argnums=(0, 2), has_aux=True, **flags, **options)
+        found, expected = ours(*args), jax.value_and_grad(loss, (0, 2), True, **flags)(*args)
+        assert jax.tree.structure(found) == jax.tree.structure(expected)
+        for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            assert (jnp.shape(a), jnp.result_type(a)) == (jnp.shape(b), jnp.result_type(b))
+            if jnp.result_type(a) != jax.dtypes.float0:
+                np.testing.assert_allclose(a, b, rtol=1e-5)
+
+    both({"w": jnp.arange(3.0), "n": jnp.int32(2)}, 0.5, 2.0, allow_int=True)
+    both({"w": jnp.arange(3.0) * 1j, "n": 1 + 2j}, 0.5, 0.3 - 1j, holomorphic=True)
+    with pytest.raises(TypeError, match="complex"):
+        jaxckpt.grad(jnp.sin, holomorphic=True, **options)(1.0)

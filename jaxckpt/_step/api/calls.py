@@ -23,7 +23,7 @@ from jaxckpt._step.api.running import Runner
 from jaxckpt._step.driver.boundary import Boundary
 from jaxckpt._step.driver.record import StepRecord
 from jaxckpt._step.driver.request import Request
-from jaxckpt._step.driver.tracing import Call, Tracing, placed
+from jaxckpt._step.driver.tracing import Call, Setting, Tracing, placed
 
 
 @jax.tree_util.register_static
@@ -174,18 +174,19 @@ class Calls:
             if obstacle := nested.obstacle(boundary):
                 nested.warn(tracing.name, self._request, obstacle)
                 return tracing.stock(*args, **kwargs)
-            inner[key] = boundary, self._transformable(boundary, call)
+            inner[key] = boundary, self._transformable(boundary, setting)
         boundary, function = inner[key]
         return boundary.run(function, call.leaves)
 
-    def _transformable(self, boundary: Boundary, call: Call) -> Callable[..., Any]:
+    def _transformable(self, boundary: Boundary, setting: Setting) -> Callable[..., Any]:
         # Where the arguments and results live is for the outer program to say.
         request = dataclasses.replace(self._request, offload=False, tune=0)
         with jax.core.eval_context():
             planned = Planned(boundary, request, self._tracing.options, boundary.types, None)
         again = functools.partial(_calls, request=request, device=self._device)
         function = nested.transformable(boundary, planned.program.function, request, again)
-        return self._tracing.jit_flat(function, call, boundary)
+        given = [asked.sharding for asked in setting.asked]
+        return jax.jit(function, in_shardings=given, out_shardings=list(boundary.out_shardings))
 
 
 def _calls(function: Callable[..., Any], request: Request, device: Any) -> Calls:

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.api_util import shaped_abstractify
 
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._planner.devices.placement import sharding_of
 from jaxckpt._step.api.planned import Planned
-from jaxckpt._step.driver.boundary import Boundary, is_on_host
+from jaxckpt._step.driver.boundary import Boundary, as_argument, is_on_host
 from jaxckpt._step.driver.tracing import Call, Tracing
 
 
@@ -168,7 +169,7 @@ def _misplaced(boundary: Boundary, hosted: frozenset[int], leaves: Sequence[Any]
         if like.sharding is None:
             return False
         # The type has the mesh and the memory space. JAX itself copies what is not committed.
-        if jax.typeof(x) != jax.typeof(like):
+        if jax.typeof(x) != shaped_abstractify(as_argument(like)):
             return True
         now = sharding_of(x)
         return now is not None and not now.is_equivalent_to(like.sharding, like.ndim)

@@ -295,7 +295,7 @@ class Boundary:
         return types
 
     def trace(self, jitted: Any, hosted: Collection[int]) -> Any:
-        return jitted.trace(*self.placed_types(hosted))
+        return jitted.trace(*map(as_argument, self.placed_types(hosted)))
 
     def run(self, jitted: Any, leaves: Sequence[Any]) -> Any:
         """The step's result, from what `jitted` made and from inputs that are in place."""
@@ -315,6 +315,15 @@ def moved(x: Any, to_host: bool) -> Any:
     space = jax.memory.Space.Host if to_host else jax.memory.Space.Device
     there = not isinstance(aval := jax.typeof(x), ShapedArray) or aval.memory_space == space
     return x if there else jax.device_put(x, space)
+
+
+def as_argument(like: Any) -> Any:
+    """A type that traces as the array would. With no mesh, a struct drops its memory space."""
+    sharding = getattr(like, "sharding", None)
+    is_struct = isinstance(like, jax.ShapeDtypeStruct)
+    if is_struct and is_on_host(sharding) and not isinstance(sharding, NamedSharding):
+        return jax.typeof(like).update(memory_space=jax.memory.Space.Host)
+    return like
 
 
 def _laid_out(sharding: Any, layout: Any) -> Any:

@@ -20,17 +20,26 @@ class Asked(NamedTuple):
     layout: Any = None
 
     @classmethod
-    def of(cls, given: Any) -> "Asked":
+    def of(cls, given: Any, mesh: Any) -> "Asked":
         if isinstance(given, Format):
-            return cls(cls.of(given.sharding).sharding, given.layout)
+            return cls(cls.of(given.sharding, mesh).sharding, given.layout)
         if not isinstance(given, PartitionSpec):
             return cls(given)
-        if (mesh := jax.sharding.get_mesh()).empty:
+        if mesh.empty:
             raise ValueError(f"{given} needs a mesh. Give a NamedSharding, or use jax.set_mesh.")
         return cls(NamedSharding(mesh, given))
 
 
-def asked_of(options: Mapping[str, Any], option: str, tree: Any) -> list[Asked]:
+def ambient_mesh() -> Any:
+    """The mesh of `jax.set_mesh`. Inside a jit, JAX tells only its shape."""
+    try:
+        mesh = jax.sharding.get_mesh()
+    except ValueError:
+        mesh = None
+    return jax.sharding.get_abstract_mesh() if mesh is None or mesh.empty else mesh
+
+
+def asked_of(options: Mapping[str, Any], option: str, tree: Any, mesh: Any) -> list[Asked]:
     """What an option asks of each leaf of the positional arguments, or of the result."""
     given = options.get(option)
     if isinstance(given, list) and option == "in_shardings":
@@ -41,7 +50,7 @@ def asked_of(options: Mapping[str, Any], option: str, tree: Any) -> list[Asked]:
     except ValueError as error:
         what = "arguments that are not static" if option == "in_shardings" else "result"
         raise ValueError(f"{option} must be a tree prefix of the {what}: {error}") from None
-    pairs = zip(map(Asked.of, prefixes), parts, strict=True)
+    pairs = zip((Asked.of(prefix, mesh) for prefix in prefixes), parts, strict=True)
     return [asked for asked, part in pairs for _ in jax.tree.leaves(part)]
 
 

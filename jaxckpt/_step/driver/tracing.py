@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.api_util import shaped_abstractify
 from jax.core import ShapedArray
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.api.gradients import deferral
@@ -19,7 +19,7 @@ from jaxckpt._planner.devices.placement import devices_of, sharding_of
 from jaxckpt._planner.devices.target import Target, target_of
 from jaxckpt._step.driver import lost_updates
 from jaxckpt._step.driver.boundary import Boundary, Result, is_on_host, settled
-from jaxckpt._step.driver.shardings import Asked, asked_of, on_devices
+from jaxckpt._step.driver.shardings import Asked, ambient_mesh, asked_of, on_devices
 from jaxckpt._step.driver.trees import Named, flatten_with_paths
 from jaxckpt._step.parts import Marks
 
@@ -188,18 +188,19 @@ class Tracing:
 
     def setting(self, call: Call, device: Any, inside: Iterable[Any] = ()) -> Setting:
         """Finds where a call runs. `inside` has any shardings that the step itself names."""
-        avals = self._avals(call)
-        asked = asked_of(self.options, "in_shardings", call.dynamic[0])
+        avals, mesh = self._avals(call), ambient_mesh()
+        asked = asked_of(self.options, "in_shardings", call.dynamic[0], mesh)
         asked += [Asked()] * (len(avals) - len(asked))
         shardings = [a.sharding or sharding_of(x) for a, x in zip(asked, call.leaves, strict=True)]
         platforms = {s: {d.platform for d in devices_of(s)[:1]} for s in set(shardings)}
         if set().union(*platforms.values()) - {"cpu"}:
             # What waits in the CPU backend goes where the rest is.
             shardings = [None if "cpu" in platforms[s] else s for s in shardings]
-        wanted = map(Asked.of, jax.tree.leaves(self.options.get("out_shardings")))
-        places = [*shardings, *(a.sharding for a in wanted)]
-        has_mesh = not jax.sharding.get_abstract_mesh().empty
-        committed = device is not None or has_mesh or any(s is not None for s in places)
+        wanted = jax.tree.leaves(self.options.get("out_shardings"))
+        places = [*shardings, *(Asked.of(given, mesh).sharding for given in wanted)]
+        if isinstance(mesh, Mesh) and not mesh.empty:
+            places.append(NamedSharding(mesh, jax.P()))
+        committed = device is not None or not mesh.empty or any(s is not None for s in places)
         places += inside
         spread = {s.num_devices: s for s in places if s is not None}.values()
         probes = [jax.ShapeDtypeStruct((), "int32", sharding=_whole(s)) for s in spread]
@@ -218,6 +219,7 @@ class Tracing:
         keys, in_paths = call.keys(), flatten_with_paths(call.dynamic)[0]
         donated, marks = [key in self._donated for key in keys], Marks()
         labels = {key: self._label(key) for key in set(keys)}
+        mesh = ambient_mesh()
         seen: dict[str, Any] = {}
 
         def run(inputs: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
@@ -233,7 +235,7 @@ class Tracing:
         def flat(inputs: Sequence[Any]) -> Named:
             result, suspects = run(inputs)
             paths, leaves, tree = flatten_with_paths(result)
-            asked = asked_of(self.options, "out_shardings", result)
+            asked = asked_of(self.options, "out_shardings", result, mesh)
             kept = {id(x): i for i, x in enumerate(inputs) if not donated[i]}
             forwarded = {
                 o: kept[id(x)]
@@ -276,12 +278,6 @@ class Tracing:
             options={key: self.options[key] for key in _PASSED_ON if key in self.options},
         )
         return placed(boundary, setting)
-
-    def jit_flat(self, function: Callable[..., Any], call: Call, boundary: Boundary) -> Any:
-        """A function from a step's inputs to its outputs, under the shardings that were asked."""
-        asked = [a.sharding for a in asked_of(self.options, "in_shardings", call.dynamic[0])]
-        asked += [None] * (len(call.leaves) - len(asked))
-        return jax.jit(function, in_shardings=asked, out_shardings=list(boundary.out_shardings))
 
     def _may_forward(self, path: Sequence[Any], out: Asked, given: Asked) -> bool:
         return bool(self.forwards) and path[0].idx in self.forwards and out in (Asked(), given)
