@@ -184,10 +184,9 @@ def test_a_loss_scale_from_outside_still_protects_float16():
     assert_close(actual, expected, 1e-2)
 
 
-def test_gradients_that_were_not_planned_are_right_and_come_with_a_warning():
+def test_gradients_that_were_not_planned_are_right():
     planned = jaxckpt.plan(loss, WEIGHTS, X, budget="75%").apply(loss)
-    with pytest.warns(UserWarning, match="the budget is not kept"):
-        assert_close(jax.grad(planned, (0, 1))(WEIGHTS, X), jax.grad(loss, (0, 1))(WEIGHTS, X))
+    assert_close(jax.grad(planned, (0, 1))(WEIGHTS, X), jax.grad(loss, (0, 1))(WEIGHTS, X))
 
 
 def test_effects_happen_once():

@@ -8,8 +8,8 @@ import pytest
 from jax import numpy as jnp
 
 import jaxckpt
-from jaxckpt._step.driver import planning
-from jaxckpt._step.driver.search import Search
+from jaxckpt._planner.driver import planning
+from jaxckpt._step.driver.search import StepSearch
 from tests.step import steps
 from tests.step.steps import DONATE, OPTIMIZERS
 
@@ -125,7 +125,7 @@ def test_plans_are_saved_loaded_and_cached(tmp_path, monkeypatch):
 
     planning.forget()
     with monkeypatch.context() as patch:
-        patch.delattr(Search, "within")
+        patch.delattr(StepSearch, "within")
         assert make().plan(*args) == plan
         step = loaded.apply(function)
         assert step.plan(*args).in_shardings == plan.in_shardings

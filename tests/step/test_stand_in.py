@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import operator
 import pickle
 import warnings
 import weakref
@@ -27,7 +28,7 @@ STACK = np.random.default_rng(2).standard_normal((4, 4, 4), np.float32) / 4
 
 
 def update(w, x):
-    return w - jax.grad(lambda w: jnp.mean((jnp.tanh(x @ w) @ w.T) ** 2))(w)
+    return w - 0.01 * jax.grad(lambda w: jnp.mean((jnp.tanh(x @ w) @ w.T) ** 2))(w)
 
 
 def layers(w, x):
@@ -69,19 +70,20 @@ def long_ways(monkeypatch):
 def test_calls_and_lower_compile_nothing_that_planning_did(function, w, options, long_ways):
     step, x = jaxckpt.jit(function, donate_argnums=0, **options), jnp.asarray(X)
     plan, state = step.plan(w, x), jnp.asarray(w)
-    jax.device_put(jnp.copy(state), plan.in_shardings[0])  # A transfer may compile too.
+    (_, x), _ = step.place(jnp.copy(state), x)
     with compiles() as seen:
         for _ in range(5):
             state = step(state, x)
         assert total(step.lower(w, x).compile()) == plan.memory
     assert not seen
     assert len(long_ways) <= 3
-    assert_same(state, functools.reduce(jax.jit(function), [x] * 5, w))
+    assert_same(state, functools.reduce(jax.jit(function), [X] * 5, w))
+    assert step.eval_shape(state, x).shape == w.shape
 
 
 def test_the_shortcut_is_never_taken_for_other_arguments(long_ways):
     def function(x, y, *, power=1):
-        return (x * y) ** power + jnp.arange(1.0).astype(jnp.result_type(float))[0] * 0 == 0, x * y
+        return (x * y) ** power
 
     half, one = jnp.ones(2, jnp.float16), jnp.float32(3)
     ours, stock = (jit(function, static_argnames="power") for jit in (jaxckpt.jit, jax.jit))
@@ -93,7 +95,7 @@ def test_the_shortcut_is_never_taken_for_other_arguments(long_ways):
         ((half,), {"y": one, "power": 2}),
     ]
     for args, kwargs in [call for call in calls for _ in range(3)]:
-        found, expected = ours(*args, **kwargs)[1], stock(*args, **kwargs)[1]
+        found, expected = ours(*args, **kwargs), stock(*args, **kwargs)
         assert (jax.typeof(found), found.committed) == (jax.typeof(expected), expected.committed)
     # Two shapes in turn both take it.
     ours(half, one), long_ways.clear()
@@ -135,7 +137,7 @@ class Checked:
 @pytest.mark.parametrize("options", [{}, {"offload": True, "donate_argnums": 0}])
 def test_a_pytree_is_only_ever_built_from_arrays(options):
     step, state = jaxckpt.jit(lambda p, x: Checked(layers(p.w, x)), **options), Checked(STACK)
-    assert "runs" in str(step.plan(state, X)) or options
+    assert "What lives where" in str(step.plan(state, X))
     for _ in range(3):
         state = step(state, X)
     assert_same(state.w, functools.reduce(jax.jit(layers), [X] * 3, STACK))
@@ -159,8 +161,8 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_under_another_transformation(name):
     expected = TRANSFORMS[name](jax.jit(update))
-    warns = pytest.warns(UserWarning, match="differentiated") if name in ("grad", "jvp") else None
-    with warns or warnings.catch_warnings(action="error"):
+    warns = pytest.warns(UserWarning, match="differentiated")
+    with warns if name in ("grad", "jvp") else warnings.catch_warnings(action="error"):
         assert_same(TRANSFORMS[name](jaxckpt.jit(update, memory="1GiB")), expected)
     with warnings.catch_warnings(action="error"):
         assert_same(TRANSFORMS[name](jaxckpt.jit(update)), expected)
@@ -213,8 +215,8 @@ def test_layouts_backends_and_iterators_as_options():
 
 
 def test_a_step_can_be_copied_and_forgets_on_request():
-    for step in map(pickle.loads, [pickle.dumps(jaxckpt.jit(np.transpose, memory="1GiB"))]):
-        assert_same(copy.deepcopy(step)(W), W.T)
+    step = pickle.loads(pickle.dumps(jaxckpt.jit(operator.neg, memory="1GiB")))
+    assert_same(copy.deepcopy(step)(W), -W)
     traces = []
     step = jaxckpt.jit(lambda x: traces.append(1) or x)
     step(W), step(W), step(W), step.clear_cache(), step(W)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import Tracer
 
 from jaxckpt._planner.api.widening import with_complex_output, with_integer_inputs
 from jaxckpt._planner.devices.target import check_device, target_of
@@ -167,7 +168,9 @@ def _within(budget: Budget, call: Call, device: Any, options: Options) -> Callab
     target = dataclasses.replace(target, runs=not traced and device is None)
     record = planning.record(target, budget, options)
     if record._schedule is None:
-        return plain_step(program.step, program.outputs) if traced else planning.plain
+        # The cached step has the derivative rules of an earlier call, which a transform would use.
+        transformed = traced or any(isinstance(x, Tracer) for x in call.inputs)
+        return plain_step(program.step, program.outputs) if transformed else planning.plain
     step = planning.variant(record._variant).step(record._schedule, target.quirks)
     return as_step(step, program.step, program.outputs, DerivedPlanner.of(record, device))
 

@@ -17,12 +17,12 @@ from cachetools import LRUCache
 
 from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import sharding_of
+from jaxckpt._planner.driver.budget import Request
 from jaxckpt._step.api import nested
-from jaxckpt._step.api.planned import Planned
 from jaxckpt._step.api.running import Runner
 from jaxckpt._step.driver.boundary import Boundary
+from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.record import StepRecord
-from jaxckpt._step.driver.request import Request
 from jaxckpt._step.driver.tracing import Call, Setting, Tracing, placed
 
 
@@ -80,13 +80,14 @@ class Calls:
     ) -> None:
         self._tracing, self._device = tracing, device
         self._request, self._saved = request, saved
-        self.clear_cache()
+        self._contexts = weakref.WeakKeyDictionary[_Context, _Known]()
+        self._guesses: dict[Hashable, _Guesses] = {}
 
     def clear_cache(self) -> None:
         """Forgets this step's traces and executables."""
+        self._contexts.clear()
+        self._guesses.clear()
         self._tracing.stock.clear_cache()
-        self._contexts = weakref.WeakKeyDictionary[_Context, _Known]()
-        self._guesses: dict[Hashable, _Guesses] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the step. Arguments may be anywhere, and results are where the next call wants them.

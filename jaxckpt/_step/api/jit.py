@@ -12,19 +12,20 @@ import jax
 
 from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.api.plans import READERS
+from jaxckpt._planner.devices.placement import sharding_of
 from jaxckpt._planner.devices.target import check_device
-from jaxckpt._planner.driver.budget import DEFAULTS, Options, parse_budget
+from jaxckpt._planner.driver.budget import DEFAULTS, Options, Request, parse_budget
 from jaxckpt._step.api import nested
 from jaxckpt._step.api.calls import Calls, has_symbolic_shapes
-from jaxckpt._step.api.planned import Planned
 from jaxckpt._step.api.stages import with_trees
 from jaxckpt._step.api.tables import tables_of
+from jaxckpt._step.driver.boundary import is_on_host
+from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.record import SCOPE, StepRecord
-from jaxckpt._step.driver.request import Request
 from jaxckpt._step.driver.tracing import Tracing
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class StepPlan(Printable, StepRecord):
     """A way to run a whole step in a named memory. `step.plan` makes it, and printing it reports.
 
@@ -39,6 +40,7 @@ class StepPlan(Printable, StepRecord):
         overlapped_seconds: `seconds`, if transfers always ran beside arithmetic.
         transfer_seconds: The time of its copies to the card, and of those to the host.
         hidden: The share of the longer of those that the step does not wait for.
+        extra_flops: The share of matmul and convolution FLOPs that is added; 0.12 is 12% more.
         device: The kind of device that the figures are for.
         actions: What the plan does, in words.
     """
@@ -168,7 +170,15 @@ class Step(Calls):
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the result. Nothing is planned."""
-        return self._tracing.stock.eval_shape(*args, **kwargs)
+        call = self._tracing.split(args, kwargs)
+        if not any(is_on_host(sharding_of(x)) for x in call.leaves):
+            return self._tracing.stock.eval_shape(*args, **kwargs)
+        # The step is written for arrays on the card, and JAX would trace it for those on the host.
+        boundary = self._tracing.trace(call, self._tracing.setting(call, self._device))
+        return boundary.result.tree.unflatten(
+            jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+            for aval in boundary.result_avals
+        )
 
     def dynamic_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """The `(args, kwargs)` without the static ones."""

@@ -15,8 +15,8 @@ from jax.core import eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
+from jaxckpt._planner.driver.budget import Request
 from jaxckpt._step.driver.boundary import Boundary
-from jaxckpt._step.driver.request import Request
 
 with jax.core.eval_context():
     _TOP_LEVEL = get_opaque_trace_state()

@@ -11,8 +11,8 @@ from jax.api_util import shaped_abstractify
 
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._planner.devices.placement import sharding_of
-from jaxckpt._step.api.planned import Planned
 from jaxckpt._step.driver.boundary import Boundary, as_argument, is_on_host
+from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.tracing import Call, Tracing
 
 
@@ -77,6 +77,7 @@ class Runner:
                 self.shortcut = program if self._is_pure and not self._misplaced else None
             else:
                 program = planned.executable
+            assert program
             outputs = program(*leaves)
         self._has_run = True
         return self.boundary.result.of(outputs, leaves)
@@ -86,7 +87,7 @@ class Runner:
         """Moves the leaves. If the block fails, the error has the copies of those consumed."""
         given, leaves, target = call.leaves, list(call.leaves), self.boundary.target
         if not self._has_run and not self._is_named:
-            reserve_host(self._planned, given)
+            self._planned.reserve_host()
         if not self._misplaced:
             with target.explaining():
                 yield leaves
@@ -132,18 +133,6 @@ class Runner:
             old, leaves[i] = leaves[i], jax.device_put(leaves[i], sharding)
             if moves and _crosses(old, sharding):
                 moves.found[id(old)] = old, leaves[i]
-
-
-def reserve_host(planned: Planned, leaves: Sequence[Any]) -> None:
-    """Pins the host memory that a plan needs. Some of the `leaves` may be in it already."""
-    boundary = planned.boundary
-    if boundary.target.platform == "gpu" and not boundary.target.chip:
-        present = (i for i in boundary.arrays if leaves and _is_pinned(leaves[i]))
-        boundary.target.reserve_host(planned.record().host_memory, sum(map(boundary.size, present)))
-
-
-def _is_pinned(x: Any) -> bool:
-    return isinstance(x, jax.Array) and is_on_host(x.sharding)
 
 
 def _crosses(x: Any, sharding: Any) -> bool:
