@@ -63,7 +63,7 @@ def test_devices_that_no_argument_names(by):
     }[by]
     ours, x = jaxckpt.jit(step, memory="1GiB"), jnp.asarray(X)
     with jax.set_mesh(spread().mesh if by == "set_mesh" else None):
-        expected = jax.jit(step)(x)
-        for found in ours(x), ours(x), ours(x), ours(frozen):
+        for given in x, x, x, frozen:
+            found, expected = ours(given), jax.jit(step)(given)
             assert found.sharding.is_equivalent_to(expected.sharding, 2)
     assert_same(found, expected)

@@ -67,7 +67,9 @@ def on_devices(closed: Any) -> Iterator[Sharding]:
             found += _named_by(eqn)
             consts += inner_consts(eqn.params.values())
             jaxprs += inner_jaxprs(eqn)
-    found += map(sharding_of, consts)
+    # Otherwise JAX copies closed-over arrays into the program, wherever they were.
+    if jax.config.jax_use_simplified_jaxpr_constants:
+        found += map(sharding_of, consts)
     return (s for s in found if isinstance(s, Sharding) and devices_of(s))
 
 
