@@ -22,7 +22,9 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # A shard is held in memory while it is written.
 SHARD_SIZE = 4 * 10**9
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+# How the name of a folder begins while files are written into it.
+SCRATCH = ".jaxckpt-saving-"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -198,7 +200,7 @@ def staged(folder: Source) -> Iterator[Path]:
     """Yields a scratch folder, whose files move into `folder` only if the block succeeds."""
     folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as name:
         scratch = Path(name)
         yield scratch
         written = {path.name: path for path in scratch.iterdir()}
@@ -213,6 +215,6 @@ def staged(folder: Source) -> Iterator[Path]:
     if WEIGHTS in written or INDEX in written:
         # An earlier model's weights would be read in place of these.
         for path in folder.iterdir():
-            is_weights = path.name in (WEIGHTS, INDEX) or _SHARD.fullmatch(path.name)
+            is_weights = path.name in (WEIGHTS, INDEX) or SHARD.fullmatch(path.name)
             if is_weights and path.name not in written:
                 path.unlink()

@@ -1,25 +1,29 @@
 """From a conversation to tokens, through the tokenizer's own template, with its replies marked.
 
-A reply is what the template adds to the prompt that the model would be given for it. Most templates
-only ever append, and then a conversation is one example. Some rewrite earlier turns, as Qwen3's
-drops their reasoning. A new example starts there, so each reply follows the prompt that it would
-follow in use.
+A reply is what the template adds to the prompt that the model would be given for it. If it makes
+"<user>2+2<bot>" of a question, and "<user>2+2<bot>4<end>" once that is answered, the reply is
+"4<end>". Most templates only ever append, and then a conversation is one example. Some rewrite
+earlier turns, as Qwen3's drops their reasoning. A new example starts there, so each reply follows
+the prompt that it would follow in use.
 """
 
 import datetime
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxckpt._base.errors import import_extra
+from jaxckpt._cli.records import Conversation, Message, spelled
 from jaxckpt._cli.tokens import Tokenizer
 
-Message = dict[str, Any]
 # transformers' own tag, which marks replies and renders its content.
 _GENERATION = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+# The characters before a point whose tokens may change with what follows it.
+_CONTEXT = 64
 
 
 class Example(NamedTuple):
@@ -27,6 +31,13 @@ class Example(NamedTuple):
 
     tokens: np.ndarray
     scored: np.ndarray
+
+
+class Passage(NamedTuple):
+    """The text of one example. For each reply to learn, by its message's position, its span."""
+
+    text: str
+    replies: dict[int, tuple[int, int]]
 
 
 class Chat:
@@ -53,20 +64,135 @@ class Chat:
             raise ValueError(f"the model's chat template can't be read ({error})") from error
         self._encode = tokenizer.encode
 
-    def examples(self, messages: list[Message], tools: Any = None) -> Iterator[Example]:
-        """The conversation up to its last reply, as one example or several."""
-        text, replies = "", []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" or index == 0:
-                continue
+    def examples(self, conversation: Conversation, most: int, remarks: list[str]) -> list[Example]:
+        """The conversation up to its last reply to learn, as one example or several.
+
+        Args:
+            conversation: It has a reply to learn.
+            most: The most tokens that will be kept of an example.
+            remarks: What the template leaves out is added to these.
+        """
+        passages = self._passages(conversation, most)
+        last = max(passages[-1].replies)
+        messages, learned, tools = conversation
+        read = Conversation(messages[: last + 1], [i for i in learned if i <= last], tools)
+        self._check_tool_calls(read)
+        remarks += (f"Unused by the chat template, {what}" for what in self._unused(read, passages))
+        return [self.example(passage) for passage in passages]
+
+    def example(self, passage: Passage, context: int = _CONTEXT) -> Example:
+        """A passage's tokens. One that spans the start of a reply is scored."""
+        tokens = self._encode(passage.text)
+        points = [point for span in passage.replies.values() for point in span]
+        positions = self._positions(passage.text, tokens, points, context)
+        if positions is None:
+            return self.example(passage, len(passage.text))
+        scored = np.zeros(len(tokens), bool)
+        for start, end in zip(positions[::2], positions[1::2], strict=True):
+            scored[start:end] = True
+        return Example(tokens, scored)
+
+    def each_after_its_prompt(self, conversation: Conversation, most: int | None) -> list[Passage]:
+        """Renders each reply's whole prompt, until one has more than `most` tokens."""
+        (messages, learned, tools), passages = conversation, []
+        for index in learned:
             prompt = self._render(messages[:index], tools, prompt=True)
-            reply = _reply(prompt, self._render(messages[: index + 1], tools), message)
-            if not prompt.startswith(text):
-                yield self._example(text, replies)
-                replies = []
-            text = prompt + reply
-            replies.append((len(prompt), len(text)))
-        yield self._example(text, replies)
+            text = prompt + _reply(
+                prompt, self._render(messages[: index + 1], tools), messages[index]
+            )
+            continues = passages and prompt.startswith(passages[-1].text)
+            earlier = passages.pop().replies if continues else {}
+            passages.append(Passage(text, earlier | {index: (len(prompt), len(text))}))
+            if most is not None and len(prompt) > most and len(self._encode(prompt)) > most:
+                break
+        return passages
+
+    def _passages(self, conversation: Conversation, most: int | None = None) -> list[Passage]:
+        try:
+            appended = self._appended(conversation)
+        except ValueError:  # The template may refuse an exchange that is out of its place.
+            appended = None
+        return [appended] if appended else self.each_after_its_prompt(conversation, most)
+
+    def _appended(self, conversation: Conversation) -> Passage | None:
+        """The one passage of a template that only appends, in time linear in its length.
+
+        Each exchange is rendered after the first alone, which shows what it adds. If those pieces
+        don't make up the whole conversation's text, the template is of another kind.
+        """
+        messages, tools = conversation.messages[: conversation.learned[-1] + 1], conversation.tools
+        ends = [i + 1 for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+        opening, opened = [], ""
+        pieces, spans, size = [], {}, 0
+        for start, end in itertools.pairwise([0, *ends]):
+            prompt = self._render(opening + messages[start : end - 1], tools, prompt=True)
+            answered = self._render(opening + messages[start:end], tools)
+            if not (prompt.startswith(opened) and answered.startswith(prompt)):
+                return None
+            pieces.append(answered[len(opened) :])
+            size += len(pieces[-1])
+            spans[end - 1] = size - (len(answered) - len(prompt)), size
+            if start == 0:
+                opening, opened = messages[:end], answered
+        text = "".join(pieces)
+        if len(pieces) > 2 and text != self._render(messages, tools):
+            return None
+        return Passage(text, {index: spans[index] for index in conversation.learned})
+
+    def _check_tool_calls(self, conversation: Conversation) -> None:
+        """Gives each call a name of its own, and looks for those in what the template makes."""
+        messages, marks = list(conversation.messages), {}
+        for index, message in enumerate(messages):
+            calls = []
+            for call in message.get("tool_calls", ()):
+                marks[mark := f"jaxckpt_call_{len(marks)}_"] = index
+                calls.append(call | {"name": mark, "function": call["function"] | {"name": mark}})
+            if calls:
+                messages[index] = message | {"tool_calls": calls}
+        if not marks:
+            return
+        text = "".join(p.text for p in self._passages(conversation._replace(messages=messages)))
+        for mark in re.findall(r"jaxckpt_call_\d+_", text):
+            marks.pop(mark, None)
+        if marks:
+            raise ValueError(
+                f'the model\'s chat template leaves out the "tool_calls" of message '
+                f"{min(marks.values()) + 1}. Use a model that calls tools, or write the calls in "
+                'the "content"'
+            )
+
+    def _unused(self, conversation: Conversation, passages: list[Passage]) -> Iterator[str]:
+        """The fields without which the template makes the same text."""
+        messages = conversation.messages
+        without: dict[str, Conversation] = {}
+
+        def try_without(what: str, change: Callable[[Message], Message]) -> None:
+            if (changed := list(map(change, messages))) != messages:
+                without[what] = conversation._replace(messages=changed)
+
+        if conversation.tools:
+            without['"tools"'] = conversation._replace(tools=None)
+        names = {name for message in messages for name in message}
+        for name in sorted(names - {"role", "content", "tool_calls"}):
+            try_without(
+                f"{spelled(name)} of a message",
+                lambda m, name=name: {key: m[key] for key in m if key != name},
+            )
+        for role in sorted({message["role"] for message in messages} - {"user", "assistant"}):
+            try_without(
+                f"{role} messages",
+                lambda m, role=role: m | {"content": ""} if m["role"] == role else m,
+            )
+        try_without(
+            '"content" beside "tool_calls"',
+            lambda m: m | {"content": ""} if "tool_calls" in m else m,
+        )
+        for what, other in without.items():
+            try:
+                if self._passages(other) == passages:
+                    yield what
+            except ValueError:
+                pass  # The template needs it.
 
     def _render(self, messages: list[Message], tools: Any, *, prompt: bool = False) -> str:
         try:
@@ -76,18 +202,30 @@ class Chat:
         except Exception as error:  # A template can raise anything.
             raise ValueError(f"the model's chat template refuses it ({error})") from error
 
-    def _example(self, text: str, replies: list[tuple[int, int]]) -> Example:
-        tokens = self._encode(text)
+    def _positions(
+        self, text: str, tokens: np.ndarray, points: list[int], context: int
+    ) -> list[int] | None:
+        """For each of some rising points, how many tokens it has in common with the text before.
 
-        def position(characters: int) -> int:
-            """How many tokens lie wholly before this point. One may span it."""
-            before = self._encode(text[:characters])[: len(tokens)]
-            return int(np.append(before != tokens[: len(before)], True).argmax())
+        The tokens of the text before a point are those for the point before, with the last
+        `context` characters and the new ones encoded again. The last point is the text's end, so
+        it shows whether that context was enough. If not, the result is None.
+        """
+        whole, before, positions = tokens.tolist(), [], [0]
+        for previous, point in itertools.pairwise([0, *points]):
+            start = max(previous - context, 0)
+            old, new = (self._encode(text[start:end]).tolist() for end in (previous, point))
+            same = _in_common(old, new, 0)
+            kept = max(len(before) - (len(old) - same), 0)
+            before[kept:] = new[same:]
+            positions.append(_in_common(before, whole, min(kept, positions[-1])))
+        return positions[1:] if before == whole else None
 
-        scored = np.zeros(len(tokens), bool)
-        for start, end in replies:
-            scored[position(start) : position(end)] = True
-        return Example(tokens, scored)
+
+def _in_common(a: list[int], b: list[int], known: int) -> int:
+    """The length of the common start of two lists, which is at least `known`."""
+    end = min(len(a), len(b))
+    return next((at for at in range(known, end) if a[at] != b[at]), end)
 
 
 def _reply(prompt: str, whole: str, message: Message) -> str:

@@ -1,16 +1,18 @@
 """The checkpoints of a run, in the folder `checkpoints` of its output.
 
-`run.json` says which run they belong to, and beside it Orbax keeps the latest step. A kill at any
-moment leaves a folder that can be resumed:
+`run.json` describes the run, and `steps/40` holds its arrays after step 40. A file is removed only
+if `run.json` lists it. A kill at any moment leaves a folder that can be resumed, as step 60 is
+saved in this order:
 
-- `run.json` is written whole, before any step, and only once an earlier run's steps are gone.
-- Orbax renames a step into place when it is complete, and only then deletes the one before.
-- The run is marked as finished after its model is saved, and before its last step is deleted.
+1. The arrays are written to `steps/60.jaxckpt-tmp`.
+2. `run.json` lists their files too, and the folder is renamed to `steps/60`.
+3. `run.json` names step 60, and then the files of step 40 are removed.
+
+The run is marked as finished after its model is saved, and before its last step is removed.
 """
 
+import contextlib
 import datetime
-import functools
-import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,153 +20,176 @@ from typing import Any
 
 import jax
 
-from jaxckpt._base.files import replacing
 from jaxckpt._cli import processes
+from jaxckpt._cli.arrays import read_arrays, write_arrays
+from jaxckpt._cli.run_record import RunRecord, read_record
 
-FORMAT = 1
+_UNFINISHED = ".jaxckpt-tmp"
+_RATE = "--learning-rate"
 
 
 class Checkpoints:
-    """Where a run saves its progress.
+    """Where a run saves its progress. Only the first process changes the record or removes files.
 
     Attributes:
-        date: The day on which the run began, which some chat templates print.
-        finished: Whether the run that is resumed has already saved its model.
+        resuming: Whether there is a run to go on with.
+        record: That run's record, or else a new one.
     """
 
     def __init__(self, output: Path, *, resume: bool, overwrite: bool) -> None:
         self.folder = output.absolute() / "checkpoints"
-        self._record, self._steps = self.folder / "run.json", self.folder / "steps"
-        stored = self._read() if self._record.exists() and (resume or not overwrite) else None
-        if stored and not resume and not stored["finished"] and self._has_a_step():
+        self._path, self._steps = self.folder / "run.json", self.folder / "steps"
+        stored = read_record(self._path, _files_in(self._steps)) if self._path.exists() else None
+        if stored and stored.step and not (stored.finished or resume or overwrite):
             raise FileExistsError(
                 f"{output} holds the checkpoint of an unfinished run. Pass --resume to go on with "
                 "it, or --overwrite to start again."
             )
-        self._resumed = stored if resume else None
-        self._options: dict[str, Any] = {}
-        self._begun = self.resuming
-        self.finished = bool(self._resumed and self._resumed["finished"])
-        self.date = self._resumed["date"] if self._resumed else datetime.date.today()
+        if stored and resume:
+            self.record = stored
+        else:
+            # The earlier run's files go once this one begins.
+            self.record = RunRecord(datetime.date.today(), files=stored.files if stored else [])
+        self.resuming = self._begun = self.record is stored
+        self.record.may_replace |= overwrite
 
-    @property
-    def resuming(self) -> bool:
-        """Whether there is a run to go on with, so that what is in the output is its own."""
-        return self._resumed is not None
+    def check_nothing_in_the_way(self) -> None:
+        """Refuses a folder that has other files where this run may put a step."""
+        found = [path for path in (self.folder, self._steps) if path.is_file()]
+        for name in sorted(set(_files_in(self._steps)) - set(self.record.files)):
+            if name.partition("/")[0].isdigit():
+                found.append(self._steps / name)
+        if found:
+            raise FileExistsError(
+                f"{found[0]} is not this run's, and is where it keeps its checkpoints. Move that "
+                "away, or name another --output."
+            )
 
-    def claim(self, options: Mapping[str, Any]) -> None:
-        """Takes the options that decide the weights, which must be those of a resumed run."""
-        self._options = dict(options)
-        before = self._resumed["options"] if self._resumed else self._options
-        changes = [
-            f"{name} was {_shown(before.get(name))}, and is now {_shown(value)}"
+    def claim(self, options: Mapping[str, Any]) -> list[str]:
+        """Takes the options that decide the weights, and returns notes on any change.
+
+        Those of a resumed run must stay the same, unless it has diverged.
+        """
+        record, before = self.record, self.record.options
+        record.options = dict(options)
+        diverged = record.may_have_diverged and not record.finished
+        if not self.resuming or (diverged and not record.step):
+            return []
+        changes = {
+            name: f"{name} was {_shown(before.get(name))}, and is now {_shown(value)}"
             for name, value in options.items()
             if before.get(name) != value
-        ]
+        }
+        notes = [changes.pop(_RATE)] if diverged and options[_RATE] < before[_RATE] else []
         if changes:
             raise ValueError(
                 f"--resume needs the options of the run in {self.folder.parent}: "
-                f"{'; '.join(changes)}. Use those, or start again with --overwrite and no --resume."
+                f"{'; '.join(changes.values())}. Use those, or start again with --overwrite and "
+                "no --resume."
             )
+        return notes
+
+    def reclaimable_bytes(self) -> int:
+        """The size of the files that this run will remove."""
+        names = set(_files_in(self._steps)).intersection(self.record.files)
+        paths = [self._steps / name for name in names]
+        for folder in self._unfinished():
+            paths += folder.rglob("*")
+        return sum(path.lstat().st_size for path in paths)
 
     def begin(self) -> None:
-        """Makes the folder this run's, unless it already is."""
-        if not self._begun:
-            self._begun = True
-            if jax.process_index() == 0:
-                self._record.unlink(missing_ok=True)
-                self._delete_steps()
-                self._write(finished=False)
-            processes.wait_for_all()
+        """Makes the folder this run's."""
+        self._begun = True
+        self._prune()
+        processes.wait_for_all()
+
+    def note(self, **fields: Any) -> None:
+        """Changes the record. It is written only if the run has begun to use the folder."""
+        vars(self.record).update(fields)
+        if self._begun and jax.process_index() == 0:
+            self.record.write(self._path)
 
     def save(self, step: int, tree: Any) -> None:
         """Saves arrays from wherever they live, in place of the step before."""
+        if step == self.record.step:
+            return
         self.begin()
-        if step != self._manager.latest_step():
-            self._manager.save(step, args=_orbax().args.StandardSave(_by_name(tree)), force=True)
-
-    def latest(self) -> int:
-        """The step to go on from, which is 0 if none was saved."""
-        return (self._manager.latest_step() or 0) if self.resuming and self._has_a_step() else 0
-
-    def restore(self, step: int, like: Any) -> Any:
-        """Reads a step's arrays straight into the shardings of `like`."""
-        wanted = _by_name(like)
+        scratch = self._steps / f"{step}{_UNFINISHED}"
         try:
-            found = self._manager.restore(step, args=_orbax().args.StandardRestore(wanted))
+            parts = write_arrays(scratch, tree)
+            if jax.process_index() == 0:
+                self._move_into_place(scratch, step)
         except Exception as error:  # Orbax and TensorStore share no base class.
-            reason = str(error).strip().partition("\n")[0][:200]
-            raise ValueError(
-                f"Step {step} in {self.folder} can't be read ({reason}). Restore the folder from "
-                "a copy, or start again with --overwrite and no --resume."
+            shutil.rmtree(scratch, ignore_errors=True)
+            kept = f"after step {self.record.step}" if self.record.step else "from the start"
+            raise OSError(
+                f"Step {step} can't be saved in {self.folder} ({_reason(error)}). Make room "
+                f"there, and pass --resume to go on {kept}."
             ) from error
-        return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
+        self.record.step, self.record.parts = step, parts
+        self._prune()
+        processes.wait_for_all()
+
+    def restore(self, like: Any) -> Any:
+        """Reads the checkpoint's arrays into the shardings of `like`."""
+        step = self.record.step
+        try:
+            return read_arrays(self._steps / str(step), like, self.record.parts)
+        except Exception as error:  # Orbax and TensorStore share no base class.
+            raise ValueError(
+                f"Step {step} in {self.folder} can't be read ({_reason(error)}). Restore the "
+                "folder from a copy, or start again with --overwrite and no --resume."
+            ) from error
 
     def finish(self) -> None:
         """Once the model is saved: frees the disk, and leaves a record that --resume accepts."""
+        if self._begun or self._path.exists():
+            self.record.finished, self.record.step, self.record.parts = True, 0, {}
+            self._prune()
+
+    def _move_into_place(self, scratch: Path, step: int) -> None:
+        target = self._steps / str(step)
+        if target.is_file() or _files_in(target):
+            raise FileExistsError(f"{target} has files that are not this run's")
+        self.note(files=self.record.files + [f"{step}/{name}" for name in _files_in(scratch)])
+        scratch.rename(target)
+
+    def _prune(self) -> None:
+        """Writes the record, and removes the files that it lists but no longer needs."""
         if jax.process_index() > 0:
             return
-        if self._begun:
-            self._write(finished=True)
-            for scratch in self.folder.parent.glob(".saving-*"):
-                shutil.rmtree(scratch)
-        elif self._record.exists():
-            self._record.unlink()
-        else:
-            return
-        self._delete_steps()
+        self.record.write(self._path)
+        ours = set(_files_in(self._steps)).intersection(self.record.files)
+        step = self.record.step
+        kept = {name for name in ours if step and name.startswith(f"{step}/")}
+        for name in ours - kept:
+            (self._steps / name).unlink()
+        for top in {name.partition("/")[0] for name in set(self.record.files) - kept}:
+            _remove_empty_folders(self._steps / top)
+        for folder in self._unfinished():
+            shutil.rmtree(folder)
+        with contextlib.suppress(OSError):
+            self._steps.rmdir()
+        self.record.files = sorted(kept)
+        self.record.write(self._path)
 
-    @functools.cached_property
-    def _manager(self) -> Any:
-        # Saving in the background would hold a second copy of the state.
-        options = _orbax().CheckpointManagerOptions(
-            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-        )
-        return _orbax().CheckpointManager(self._steps, options=options)
-
-    def _has_a_step(self) -> bool:
-        return any(path.name.isdigit() for path in self._steps.glob("*"))
-
-    def _delete_steps(self) -> None:
-        if self._steps.exists():
-            shutil.rmtree(self._steps)
-
-    def _read(self) -> dict[str, Any]:
-        fix = "Start again with --overwrite and no --resume."
-        try:
-            stored = json.loads(self._record.read_bytes())
-            if stored["format"] == FORMAT:
-                date = datetime.date.fromisoformat(stored["date"])
-                return {
-                    "date": date,
-                    "finished": stored["finished"],
-                    "options": {**stored["options"]},
-                }
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{self._record} is damaged ({error!r}). {fix}") from error
-        raise ValueError(
-            f"{self._record} has format {stored['format']!r}, and this jaxckpt reads format "
-            f"{FORMAT}. Resume it with the version that wrote it."
-        )
-
-    def _write(self, *, finished: bool) -> None:
-        stored = {"format": FORMAT, "date": self.date.isoformat(), "finished": finished}
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self._record) as scratch:
-            scratch.write_text(json.dumps(stored | {"options": self._options}, indent=2) + "\n")
+    def _unfinished(self) -> list[Path]:
+        return list(self._steps.glob(f"*{_UNFINISHED}"))
 
 
-def _orbax() -> Any:
-    # It takes seconds and memory to import, which a run that never saves shouldn't spend.
-    import orbax.checkpoint
-
-    return orbax.checkpoint
+def _files_in(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return [path.relative_to(folder).as_posix() for path in paths]
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
-    """The leaves by their paths, so that the files don't depend on optax's classes."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): x for path, x in leaves}
+def _remove_empty_folders(top: Path) -> None:
+    for path in (*sorted(top.rglob("*"), reverse=True), top):
+        with contextlib.suppress(OSError):
+            path.rmdir()
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 def _shown(value: Any) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jaxckpt._cli import parity, plan, train
 from jaxckpt._cli.interrupts import Interrupted
+from jaxckpt._planner.devices.running import OutOfMemoryError
 
 # A subcommand is a module with a one-line docstring, `add_arguments(parser)` and `run(args)`.
 _COMMANDS = {"train": train, "plan": plan, "parity": parity}
@@ -24,10 +25,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         _COMMANDS[args.command].run(args)
-    except (OSError, ValueError, ImportError, FloatingPointError) as error:
+    except (OSError, ValueError, ImportError, FloatingPointError, OutOfMemoryError) as error:
         if args.traceback:
             raise
         print(f"jaxckpt {args.command}: error: {error}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        if args.traceback:
+            raise
+        print(f"jaxckpt {args.command}: error: the host is out of memory.", file=sys.stderr)
         return 1
     except Interrupted as stop:
         print(f"jaxckpt {args.command}: interrupted {stop}", file=sys.stderr)

@@ -26,7 +26,7 @@ class _Size(NamedTuple):
 
 
 def fit(problem: Problem, args: argparse.Namespace) -> Any:
-    """Prints and returns the plan at the given sizes, or at the largest that fit."""
+    """Prints and returns the plan at the given sizes, or the largest that fit, set in `args`."""
     unit = problem.layout.mesh.size
     batch = problem.layout.batch_size(args.batch_size, 1 if args.longest_context else 8)
     size, plan_at = (
@@ -42,12 +42,13 @@ def fit(problem: Problem, args: argparse.Namespace) -> Any:
         limit = problem.limit if args.longest_context is True else args.longest_context
         sizes = [size._replace(length=n) for n in round_sizes(_SHORTEST, limit or _SHORTEST)]
         size = _search("Longest context", sizes, plan_at, lambda at: f"{at.length:,} tokens")
+    args.batch_size, args.seq_len = size
     print(describe(args.model, problem, size.batch, size.length), flush=True)
     plan = plan_at(size)
     if isinstance(plan, jaxckpt.BudgetError):
         raise plan
     print(f"\n{plan}\n")
-    host = f", and {format_size(plan.host_memory)} on the host" * bool(plan.host_memory)
+    host = f", and {format_size(plan.host_memory)} on the host" if plan.host_memory else ""
     print(f"It fits: {format_size(plan.memory)} on the device{host}")
     print_speed(plan, size.batch * size.length if size.length else None)
     return plan
@@ -96,5 +97,6 @@ def _search(
         return True
 
     found = last_that_fits(fits, sizes)
-    print(f"{title}: {said(found) + ' or more' * (found == sizes[-1]) if found else 'none'}\n")
+    more = " or more" if found == sizes[-1] else ""
+    print(f"{title}: {said(found) if found else 'none'}{more}\n")
     return found or sizes[0]

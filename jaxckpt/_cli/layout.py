@@ -94,3 +94,9 @@ def place(tree: Any, shardings: Any) -> Any:
 def put(tree: Any, sharding_of: Callable[[Any], Sharding]) -> Any:
     """`place`, with each array's sharding following from its shape."""
     return place(tree, jax.tree.map(sharding_of, tree))
+
+
+def alias(x: jax.Array) -> jax.Array:
+    """The same buffers as a new array. A copy that is made on the host goes when that does."""
+    shards = [shard.data for shard in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards)

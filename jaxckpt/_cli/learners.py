@@ -36,8 +36,12 @@ class Learner(Protocol):
 
     def shapes(self) -> Weights: ...
 
-    def load(self, places: Weights, seed: int) -> Weights:
-        """The first weights, with the shardings `places`."""
+    def load_trained(self, places: Any, seed: int) -> Any:
+        """The first values of the trained weights, with the shardings `places`."""
+        ...
+
+    def load_frozen(self, places: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The frozen weights, which are all that a resumed run reads of the model."""
         ...
 
     def logits(self, params: Any, tokens: Any, key: Any, *frozen: Any) -> Any:
@@ -61,12 +65,15 @@ class GPT2Learner:
     def shapes(self) -> Weights:
         return jax.eval_shape(self._new, 0), ()
 
-    def load(self, places: Weights, seed: int) -> Weights:
+    def load_trained(self, places: Any, seed: int) -> Any:
         if self.origin is None:
             params = jax.jit(self._new)(seed)
         else:
             params = GPT2.from_pretrained(self.origin.source, revision=self.origin.revision)[1]
-        return place(params, places[0]), ()
+        return place(params, places)
+
+    def load_frozen(self, places: tuple[Any, ...]) -> tuple[Any, ...]:
+        return ()
 
     def logits(self, params: Any, tokens: Any, key: Any, *frozen: Any) -> Any:
         return self.model.apply({"params": params}, tokens, train=key is not None, rngs=key)
@@ -100,18 +107,22 @@ class LlamaLearner:
         shapes = self.model.shapes()
         return (shapes["lora"], (shapes["params"],)) if self.model.lora else (shapes["params"], ())
 
-    def load(self, places: Weights, seed: int) -> Weights:
-        model = self.model
-        _, params = Llama.from_pretrained(
+    def load_trained(self, places: Any, seed: int) -> Any:
+        if self.model.lora:
+            return place(self.model.init_adapter(jax.random.key(seed)), places)
+        return self._pretrained(places)
+
+    def load_frozen(self, places: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(self._pretrained, places))
+
+    def _pretrained(self, places: Any) -> Any:
+        return Llama.from_pretrained(
             self.origin.source,
             revision=self.origin.revision,
-            shardings=places[1][0] if model.lora else places[0],
-            param_dtype=model.param_dtype,
-            bits=model.bits,
-        )
-        if not model.lora:
-            return params, ()
-        return place(model.init_adapter(jax.random.key(seed)), places[0]), (params,)
+            shardings=places,
+            param_dtype=self.model.param_dtype,
+            bits=self.model.bits,
+        )[1]
 
     def logits(self, params: Any, tokens: Any, key: Any, *frozen: Any) -> Any:
         variables = {"params": frozen[0], "lora": params} if frozen else {"params": params}

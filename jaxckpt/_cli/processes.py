@@ -12,6 +12,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxckpt._cli.layout import alias
+
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "JAX_LOCAL_DEVICE_IDS")
+# The bytes that pass through each device at a time, when the weights are collected.
+_GATHERED = 64 << 20
+
 
 def join(args: argparse.Namespace) -> list[Any]:
     """Meets the other processes, if there are any, and returns the devices to train on."""
@@ -44,10 +50,14 @@ def _connect(address: str, processes: int, index: int) -> None:
     # That is right only where a node has several processes.
     nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", processes))
     alone = nodes >= processes and os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "1") == "1"
+    # Processes on one machine would each open every GPU. Unless the user has shared them out, each
+    # takes the one with its number. This has no effect on a CPU or a TPU.
+    takes_one = local and alone and processes > 1 and not any(map(os.environ.get, _VISIBLE_GPUS))
     jax.distributed.initialize(
         address,
         processes,
         index,
+        local_device_ids=[index] if takes_one else None,
         cluster_detection_method="deactivate" if alone else None,
         coordinator_bind_address=bind,
     )
@@ -103,11 +113,37 @@ def _from_each_process(numbers: int | list[int]) -> np.ndarray:
 
 
 def fetch(tree: Any) -> Any:
-    """Whole copies of sharded arrays, in main memory. Every process must call this."""
+    """Whole copies of sharded arrays, in the first process's main memory. Every one must call it.
 
-    def whole(x: jax.Array) -> np.ndarray:
-        if x.is_fully_addressable or x.is_fully_replicated:
-            return np.asarray(x)
-        return np.asarray(multihost_utils.process_allgather(x, tiled=True))
+    The others get None for each array, as several of them may share a host.
+    """
+
+    def whole(x: jax.Array) -> np.ndarray | None:
+        if not x.is_fully_addressable and not x.is_fully_replicated:
+            return _gathered(alias(x))
+        return np.asarray(x) if jax.process_index() == 0 else None
 
     return jax.tree.map(whole, tree)
+
+
+def _gathered(x: jax.Array) -> np.ndarray | None:
+    """Sends each shard in small pieces, from NumPy.
+
+    Gathering `x` itself would put all of it on every card or, if it is on the host, in every
+    card's pinned memory.
+    """
+    places = x.sharding.devices_indices_map(x.shape)
+    devices = sorted(places, key=lambda device: (device.process_index, device.id))
+    # For each of a process's shards, the devices that hold the one of that rank in each process.
+    ranks = np.reshape(np.array(devices), (jax.process_count(), -1)).T
+    shards = sorted(x.addressable_shards, key=lambda shard: shard.device.id)
+    whole = np.empty(x.shape, x.dtype) if jax.process_index() == 0 else None
+    size = max(_GATHERED // (x.dtype.itemsize * jax.process_count()), 1)
+    for shard, holders in zip(shards, ranks, strict=True):
+        ours = np.asarray(shard.data).reshape(-1)
+        for at in range(0, len(ours), size):
+            pieces = multihost_utils.process_allgather(ours[at : at + size])
+            if whole is not None:
+                for device, piece in zip(holders, pieces, strict=True):
+                    whole[places[device]].flat[at : at + size] = piece
+    return whole

@@ -12,6 +12,7 @@ import jaxckpt
 from jaxckpt._base.sizes import format_size
 from jaxckpt._cli.fitting import fit
 from jaxckpt._cli.largest import largest
+from jaxckpt._cli.plan_sizes import save_with_sizes
 from jaxckpt._cli.problems import Problem, describe, problem_of
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.devices.placement import bytes_per_device
@@ -89,7 +90,10 @@ def size_up(args: argparse.Namespace, kind: str) -> None:
         args.budget = args.budget or "auto"
         plan = _plan_gradient(problem, budget, args)
     if output:
-        plan.save(output)
+        if kind == "text":
+            save_with_sizes(plan, output, args)
+        else:
+            plan.save(output)
         print(f"\nSaved to {output}")
 
 
@@ -98,6 +102,7 @@ def _plan_gradient(problem: Problem, budget: Budget, args: argparse.Namespace) -
         step = _largest_step(problem, args)
     else:
         step = _Step(problem, problem.layout.batch_size(args.batch_size, 8), args)
+    args.batch_size, args.seq_len = step.batch, problem.length
     print(describe(args.model, problem, step.batch, problem.length))
     print(f"Parameters, gradients and optimizer: {format_size(step.resident)} per device")
     if budget.word == "auto" and step.budget == 0:

@@ -21,8 +21,10 @@ FILES = (
     "generation_config.json",
 )
 # Tokenizers need about a hundred times the text's size, so they get it in pieces. No token spans
-# the end of a word.
-_PIECE = re.compile(r".{65536}.*?\S(?=[ \n])|.+", re.DOTALL)
+# the end of a word. A million characters with no such place are cut all the same.
+_PIECE = re.compile(r".{65536}.{0,1000000}?\S(?=[ \n])|.{1,1000000}", re.DOTALL)
+# Some tokenizers put a space before each piece, so a document is cut only if it is longer.
+_LONGEST_WHOLE = 1_000_000
 
 
 class Tokenizer:
@@ -59,9 +61,16 @@ class Tokenizer:
         end = self.special_tokens.get("eos_token", "\n")
         if not self.files:
             return self.encode(text + end)
-        tokens, ending = self._ids(text, special=True), self.encode(end)
-        ended = np.array_equal(tokens[-len(ending) :], ending)
-        return tokens if ended else np.concatenate([tokens, ending])
+        ending = self.encode(end)
+
+        def unclosed(tokens: np.ndarray) -> np.ndarray:
+            body = len(tokens) - len(ending)
+            return tokens[:body] if np.array_equal(tokens[body:], ending) else tokens
+
+        first = _PIECE.match(text) if len(text) > _LONGEST_WHOLE else None
+        cut = first.end() if first else len(text)
+        pieces = unclosed(self._ids(text[:cut], special=True)), unclosed(self.encode(text[cut:]))
+        return np.concatenate([*pieces, ending])
 
     @functools.cached_property
     def special_tokens(self) -> dict[str, str]:

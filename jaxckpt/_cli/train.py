@@ -1,6 +1,7 @@
 """Train or fine-tune a language model on texts or conversations, within a memory limit."""
 
 import argparse
+import codecs
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from jaxckpt._cli.options import (
     number,
     whole,
 )
+from jaxckpt._cli.plan_sizes import take_sizes
 
 # The defaults that depend on whether the model is new or pretrained.
 _NEW: dict[str, Any] = {
@@ -48,15 +50,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "min, auto, or none to train without a plan (default for a GPT-2: 50%%, or min if "
         "that is more)",
     )
-    add("--plan", Path, "FILE", "a plan that `jaxckpt plan` saved, in place of a limit")
+    add("--plan", Path, "FILE", "a plan that `jaxckpt plan` saved, in place of a limit and sizes")
     add(
         "--text",
         Path,
-        "FILE",
-        'plain text, or a .jsonl file of records with "text" or "messages" (default: '
-        "Python's language reference)",
+        "PATH",
+        "plain text; texts or conversations in JSON Lines, JSON, CSV or Parquet, perhaps in gzip; "
+        "or a folder of such files (default: Python's language reference)",
     )
-    add("--encoding", str, "NAME", "the text's encoding, if not UTF-8, UTF-16 or UTF-32")
+    add("--encoding", _encoding, "NAME", "the text's encoding, if not UTF-8, UTF-16 or UTF-32")
+    text = "how to read --text (default: by its suffix, or by how it begins)"
+    parser.add_argument("--format", choices=("text", "json", "csv", "parquet"), help=text)
     add("--pretrained", str, "MODEL", "a hub name or a folder (default: a new byte-level model)")
     add_pretrained(parser)
     positive = number(float, "a positive number", lambda x: 0 < x < math.inf)
@@ -69,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--held-out", whole, "N", "sequences to hold out (default: a twentieth, at most 32)")
     add("--eval-every", count, "N", "also print the held-out loss every N steps")
     add("--steps", count, "N", "optimizer steps")
+    add("--epochs", positive, "X", "in place of --steps, how often to go through the data")
     add("--batch-size", count, "N", "sequences in a step, on all devices together")
     add(
         "--seq-len",
@@ -78,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "longest conversation up to 2048)",
     )
     add("--learning-rate", positive, "RATE", "AdamW's peak rate")
-    add("--dtype", str, "DTYPE", "compute in f32, bf16 or fp16 (default: f32)", default="f32")
+    add("--dtype", str, "DTYPE", "compute in f32, bf16 or fp16 (default: f32)")
     add("--layers", count, "N", "blocks of a new model")
     width = number(int, "a positive multiple of 32", lambda n: n > 0 and n % 32 == 0)
     add("--width", width, "N", "features of a new model, 32 to a head")
@@ -95,6 +100,11 @@ def run(args: argparse.Namespace) -> None:
     """Fills in the defaults and trains."""
     if args.pretrained is not None and (args.layers or args.width):
         raise ValueError("--layers and --width size a new model. Drop them, or drop --pretrained.")
+    if args.epochs and args.steps:
+        raise ValueError("--epochs doesn't go with --steps. Drop one of them.")
+    if args.plan and not (args.budget or args.memory or args.host_memory):
+        take_sizes(args.plan.expanduser(), args)
+    args.dtype = args.dtype or "f32"
     defaults = dict(_NEW if args.pretrained is None else _PRETRAINED)
     defaults |= _LORA if args.lora_rank else {}
     batch_size = defaults.pop("batch_size")
@@ -104,6 +114,7 @@ def run(args: argparse.Namespace) -> None:
     check_pairs(
         args,
         needs=(
+            ("--format", "--text"),
             ("--revision", "--pretrained"),
             ("--lora-alpha", "--lora-rank"),
             ("--save-every", "--output"),
@@ -115,3 +126,11 @@ def run(args: argparse.Namespace) -> None:
     from jaxckpt._cli.training import train
 
     train(args, batch_size)
+
+
+def _encoding(name: str) -> str:
+    try:
+        # A byte-order mark is dropped in any case.
+        return codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is unknown. Try utf-8 or cp1252.") from None

@@ -1,11 +1,15 @@
 """A tiny chat model, and conversations for it."""
 
+import datetime
 import json
 import string
 
 import jax
 import numpy as np
 
+from jaxckpt._cli.corpus import tokenized
+from jaxckpt._cli.notes import Notes
+from jaxckpt._cli.sources import Source
 from jaxckpt.models import Llama, LlamaConfig
 from tests.models.helpers import LLAMA
 
@@ -28,8 +32,8 @@ def save_tokenizer(folder, template=TEMPLATE):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def save_model(folder):
-    model = Llama(LlamaConfig(**LLAMA | {"max_position_embeddings": 64}))
+def save_model(folder, **sizes):
+    model = Llama(LlamaConfig(**LLAMA | {"max_position_embeddings": 64} | sizes))
     rng = np.random.default_rng(0)
 
     def draw(path, like):
@@ -53,3 +57,19 @@ SUMS = [{"messages": turns(f"{a}+{b}", f"it is {a + b}")} for a in range(8) for 
 
 def decode(tokens):
     return "".join(VOCABULARY[token] for token in tokens)
+
+
+def read_corpus(path, tokenizer, today=None, *, most=2048, **options):
+    """The tokens of a file of records, and what a run would say about it."""
+    notes = Notes()
+    records = Source(path, **options).read(notes)
+    today = today or datetime.date.today()
+    return tokenized(records, path, tokenizer, notes, today=today, most=most), notes.lines()
+
+
+def marked(corpus, conversation=0):
+    """Each example of a conversation, with its scored tokens in capitals."""
+    return [
+        "".join(decode([t]).upper() if s else decode([t]) for t, s in zip(*example, strict=True))
+        for example in corpus.conversations[conversation][1]
+    ]

@@ -31,6 +31,7 @@ def fine_tune(base, *options):
     return train("--pretrained", base, *common, *options)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:This plan was made for")
 def test_a_plan_from_a_config_trains_an_adapter_as_no_plan_does(base, tmp_path, monkeypatch):
     shutil.copy(base / "config.json", tmp_path)
@@ -46,9 +47,9 @@ def test_a_plan_from_a_config_trains_an_adapter_as_no_plan_does(base, tmp_path, 
     options = ["--plan", path, "--output", tmp_path / "planned", "--resume"]
     with monkeypatch.context() as patch:
         signal_at(patch, 2, signal.SIGINT)
-        status, first = fine_tune(base, *LORA, *options)
+        status, first = fine_tune(base, *options)
     assert status == 130 and f"-> {format_size(plan.memory)}" in first, first
-    second = fine_tune(base, *LORA, *options)
+    second = fine_tune(base, *options)
     np.testing.assert_allclose(losses(0, first) + losses(*second), losses(*plain), atol=1e-4)
     before, after = held_out_losses(first)[0], held_out_losses(second[1])[-1]
     np.testing.assert_allclose([before, after], held_out_losses(plain[1]), atol=1e-4)
@@ -57,12 +58,14 @@ def test_a_plan_from_a_config_trains_an_adapter_as_no_plan_does(base, tmp_path, 
     model = Llama.from_pretrained(base)[0]
     found, expected = (model.load_adapter(tmp_path / name)[1] for name in ("planned", "plain"))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-3), found, expected)
+    plan.save(path)  # It has no sizes now.
     status, printed = fine_tune(
         base, *LORA, "--batch-size", "4", *options[:2], "--output", tmp_path / "no"
     )
-    assert status == 1 and "--plan was made for another step" in printed
+    assert status == 1 and "--plan was made for another step. Give" in printed
 
 
+@pytest.mark.slow
 def test_all_weights_are_trained_in_the_memory_that_there_is(base, tmp_path):
     done = fine_tune(base, *SIZES, "--held-out", "0", "--dtype", "fp16", "--output", tmp_path)
     assert losses(*done)[-1] < losses(*done)[0] - 0.5 and "runs the plain step" in done[1]

@@ -1,4 +1,5 @@
 import shutil
+import types
 from pathlib import Path
 
 import jax
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from jaxckpt._cli.saving import check_output, save
+from jaxckpt._cli.saving import check_output, check_space, reserved, save
 from jaxckpt.models import GPT2, GPT2Config
 
 MODEL = GPT2(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
@@ -67,5 +68,37 @@ def test_an_adapter_and_a_whole_model_never_share_a_folder(tmp_path):
 
 def test_an_output_under_a_file(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(NotADirectoryError, match="is a file"):
-        check_output(tmp_path / "file" / "model", overwrite=True)
+    with (
+        pytest.raises(NotADirectoryError, match="is a file"),
+        reserved(tmp_path / "file" / "model"),
+    ):
+        pass
+
+
+def test_reserving_a_folder_removes_only_what_a_killed_save_left(tmp_path):
+    for name in (".jaxckpt-saving-x1y2z3", ".saving-mine"):
+        (tmp_path / name).mkdir()
+    (tmp_path / ".jaxckpt.lock").touch()
+    with reserved(tmp_path), reserved(tmp_path / "a" / "b"):
+        pass
+    assert [path.name for path in tmp_path.iterdir()] == [".saving-mine"]
+
+
+def test_shards_without_their_index_are_a_model_too(tmp_path):
+    (tmp_path / "model-00001-of-00002.safetensors").touch()
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        check_output(tmp_path, overwrite=False)
+
+
+@pytest.mark.parametrize(
+    ("saves", "freed", "needed"), [(0, 0, 10), (1, 0, 40), (5, 0, 60), (5, 30, 30)]
+)
+def test_the_disk_must_hold_a_checkpoint_beside_the_next(
+    tmp_path, monkeypatch, saves, freed, needed
+):
+    usage = types.SimpleNamespace(free=needed)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    check_space(tmp_path, model=10, checkpoint=30, saves=saves, freed=freed)
+    usage.free -= 1
+    with pytest.raises(OSError, match=f"has {needed - 1} B of free disk space"):
+        check_space(tmp_path, model=10, checkpoint=30, saves=saves, freed=freed)

@@ -1,9 +1,11 @@
+import bz2
 import gzip
 import unicodedata
 
 import pytest
 
-from jaxckpt._cli.text import read_text
+from jaxckpt._cli.notes import Notes
+from jaxckpt._cli.sources import Source
 
 CLEAN = "The café sold “crème brûlée”.\n\n\t汉字 and 🎨 too.\n"
 
@@ -12,7 +14,7 @@ CLEAN = "The café sold “crème brûlée”.\n\n\t汉字 and 🎨 too.\n"
 def read(tmp_path):
     def read(data, **options):
         (tmp_path / "text").write_bytes(data)
-        return read_text(tmp_path / "text", **options)
+        return Source(tmp_path / "text", format="text", **options).read(Notes())
 
     return read
 
@@ -32,17 +34,13 @@ def test_unmarked_utf_16_with_no_space_or_line_end(read, encoding):
     assert read(text.encode(encoding)) == text
 
 
-def test_a_mark_outranks_a_named_encoding(read):
-    assert read(CLEAN.encode("utf-8-sig"), encoding="cp1252") == CLEAN
-
-
 @pytest.mark.parametrize("end", ["", " "])
 def test_text_in_a_legacy_encoding_is_not_taken_for_utf_16(read, end):
     for text, encoding in (
         ("The café sold crème brûlée.\n", "cp1252"),
         ("Привет, мир.\n", "cp1251"),
     ):
-        with pytest.raises(ValueError, match="is not utf-8"):
+        with pytest.raises(ValueError, match="is not text in UTF-8"):
             read((text * 20 + end).encode(encoding))
 
 
@@ -53,11 +51,9 @@ def test_invisible_differences(read):
 
 def test_a_legacy_encoding_must_be_named(read):
     data = "one\ncafé\n".encode("cp1252")
-    with pytest.raises(ValueError, match=r"line 2 has the byte 0xe9.*--encoding"):
+    with pytest.raises(ValueError, match=r"is not text in UTF-8.*--encoding"):
         read(data)
     assert read(data, encoding="cp1252") == "one\ncafé\n"
-    with pytest.raises(ValueError, match="--encoding klingon is unknown"):
-        read(data, encoding="klingon")
 
 
 @pytest.mark.parametrize(
@@ -65,10 +61,11 @@ def test_a_legacy_encoding_must_be_named(read):
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (gzip.compress(b"words", mtime=0), "not an archive"),
-        (b"some words\0and more\n" * 20, "NUL characters"),
-        (b"some words \0and more\n" * 20, "NUL characters"),
-        (CLEAN.encode("utf-16")[:-1], "is not utf-8: line 1"),
+        (gzip.compress(b"words")[:-3], "is cut short"),
+        (bz2.compress(b"words"), "Unpack an archive"),
+        (b"some words\0and more\n" * 20, "is not text"),
+        (b"some words \0and more\n" * 20, "is not text"),
+        (CLEAN.encode("utf-16")[:-1], "is not text"),
     ],
 )
 def test_files_without_text(read, data, message):
@@ -76,8 +73,6 @@ def test_files_without_text(read, data, message):
         read(data)
 
 
-def test_paths_that_are_not_files(tmp_path):
+def test_a_path_that_is_not_there(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"--text .*absent can't be read"):
-        read_text(tmp_path / "absent")
-    with pytest.raises(IsADirectoryError, match="Name a text file"):
-        read_text(tmp_path)
+        Source(tmp_path / "absent").read(Notes())

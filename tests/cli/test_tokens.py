@@ -1,10 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 
 from jaxckpt._cli.text import builtin_text
 from jaxckpt._cli.tokens import Tokenizer
 from jaxckpt.models._files import Origin
+from tests.cli.chatting import save_tokenizer
 
 
 @pytest.fixture
@@ -53,3 +55,17 @@ def test_tokenizing_in_pieces_gives_the_tokens_of_transformers():
     name, text = "distilbert/distilgpt2", builtin_text()
     found = Tokenizer(Origin(name), 50257).encode(text)
     assert found.tolist() == transformers.AutoTokenizer.from_pretrained(name)(text).input_ids
+
+
+def test_a_long_document_reaches_the_tokenizer_in_pieces(tmp_path, monkeypatch):
+    save_tokenizer(tmp_path)
+    tokenizer, sizes = Tokenizer(Origin(tmp_path), 50), []
+
+    def ids(text, *, special):
+        sizes.append(len(text))
+        return np.ones(1, int) if text == "</s>" else np.frombuffer(text.encode(), np.uint8)
+
+    monkeypatch.setattr(tokenizer, "_ids", ids)
+    text = "two words\n" * 20_000 + "x" * 2_500_000
+    assert tokenizer.encode_document(text).astype(np.uint8).tobytes() == text.encode() + b"\1"
+    assert max(sizes) <= 1_000_000

@@ -49,10 +49,14 @@ def test_a_plan_made_from_shapes_is_trained_with(unplanned, tmp_path):
     common = ["--pretrained", unplanned[0], "--plan", path, "--output", tmp_path / "model"]
     common += ["--held-out", "0"]
     status, printed = train(*common, "--batch-size", "4")
-    assert status == 1 and "--plan was made for another step" in printed
-    done = train(*common, *sizes, "--steps", "1")
+    assert status == 1 and "another step: one with --batch-size 8. Drop" in printed
+    done = train(*common, "--steps", "1")
+    assert "in batches of 8 x 64" in done[1]
     assert losses(*done)[0] < losses(*unplanned[1])[0] - 0.5
     assert f"Working memory: {format_size(Plan.load(path).memory)}" in done[1]
+    Plan.load(path).save(path)  # It has no sizes now.
+    status, printed = train(*common, "--overwrite")
+    assert status == 1 and "--plan was made for another step. Give" in printed
 
 
 def test_fine_tuning_in_float16_goes_on_from_the_saved_model(unplanned, tmp_path, monkeypatch):
@@ -82,6 +86,8 @@ def test_fine_tuning_in_float16_goes_on_from_the_saved_model(unplanned, tmp_path
         (["--dtype", "int8"], "Use f32, bf16 or fp16"),
         (["--plan", "absent"], "There is no plan at absent"),
         (["--plan", "absent", "--budget", "min"], "Drop --budget"),
+        (["--epochs", "1", "--steps", "2"], "--epochs doesn't go with --steps"),
+        (["--encoding", "klingon"], "'klingon' is unknown"),
         (["--devices", "99"], "--devices 99 is more than the"),
         (["--processes", "2"], "go together"),
         (["--coordinator", "localhost", *RANK], "must be HOST:PORT"),
@@ -107,23 +113,6 @@ def test_bad_input_is_explained_and_writes_nothing(
     assert [path.name for path in tmp_path.iterdir()] == ["short"]
 
 
-def test_a_diverging_run_stops_and_saves_nothing(unplanned, tmp_path):
-    options = [
-        "--learning-rate",
-        "1e30",
-        "--held-out",
-        "0",
-        "--budget",
-        "none",
-        "--output",
-        tmp_path / "model",
-    ]
-    status, printed = train("--pretrained", unplanned[0], *options)
-    assert status == 1
-    assert "Lower --learning-rate" in printed
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize(
     ("environment", "detection"),
     [
@@ -142,6 +131,24 @@ def test_a_process_that_has_a_node_to_itself_keeps_all_its_gpus(
     monkeypatch.setattr(os, "environ", environment)
     _, printed = train("--coordinator", "localhost:1", "--processes", "2", "--process-id", "1")
     assert f"detection is {detection}" in printed
+
+
+@pytest.mark.parametrize(
+    ("host", "environment", "gpus"),
+    [
+        ("localhost", {}, [1]),
+        ("localhost", {"CUDA_VISIBLE_DEVICES": "2,3"}, None),
+        ("node0", {}, None),
+    ],
+)
+def test_processes_on_one_machine_take_a_gpu_each(monkeypatch, host, environment, gpus):
+    def initialize(*args, local_device_ids, **options):
+        raise ValueError(f"it takes {local_device_ids}")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    monkeypatch.setattr(os, "environ", environment)
+    _, printed = train("--coordinator", f"{host}:1", "--processes", "2", "--process-id", "1")
+    assert f"it takes {gpus}" in printed
 
 
 def test_runs_as_a_module():

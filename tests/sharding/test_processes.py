@@ -12,8 +12,8 @@ from jax import P
 from jax.sharding import NamedSharding
 
 import jaxckpt
+from jaxckpt._cli import processes as cli_processes
 from jaxckpt._planner.devices import target
-from jaxckpt._step.driver import planning
 from tests.cli.running import TINY, assert_same_weights, losses, train, trained_alone
 from tests.planner.checks import assert_close, compiled_step, memory
 from tests.sharding import layouts
@@ -44,6 +44,7 @@ def in_two_processes(command):
     return outputs
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_each_other_and_with_one_device(tmp_path):
     """One test for the library and the command, as starting the processes is most of its cost."""
     module = ["-m", "tests.sharding.test_processes"]
@@ -54,6 +55,7 @@ def test_two_processes_agree_with_each_other_and_with_one_device(tmp_path):
     assert {key for key in plan if plan[key] != other[key]} <= {
         "seconds",
         "baseline_seconds",
+        "overlapped_seconds",
         "checksum",
     }
     assert plan["budget"] == pytest.approx(2 << 20, rel=0.1)
@@ -80,6 +82,15 @@ def check_training(address, index, folder):
     assert status == 1 and ("Process 1 could not start", "absent can't")[index] in printed, printed
 
 
+def check_gathering(index):
+    """Weights that are on the host, in pieces that don't divide a shard."""
+    whole = np.arange(24, dtype=np.float32).reshape(2, 4, 3)
+    place = NamedSharding(layouts.mesh_of((2, 1)), P(None, "data"), memory_kind="pinned_host")
+    cli_processes._GATHERED = 40
+    found = cli_processes.fetch(jax.make_array_from_callback(whole.shape, place, whole.__getitem__))
+    np.testing.assert_array_equal(found, whole if index == 0 else None)
+
+
 def check_planning(index, folder):
     mesh = layouts.mesh_of((2, 1))
 
@@ -99,13 +110,14 @@ def check_planning(index, folder):
     # A whole step, where only the first host has too little free for the weights.
     gradient = jaxckpt.value_and_grad(layouts.loss)
     whole = jaxckpt.jit(lambda *args: gradient(*args)[1], memory="1GiB", offload=True)
-    planning.available_host_memory = lambda: (0, 400)[index] << 20
+    target.available_host_memory = lambda: (0, 400)[index] << 20
     with pytest.raises(jaxckpt.BudgetError, match='host_memory="auto" of 0 B'):
         whole(*args)
-    planning.available_host_memory = lambda: 400 << 20
+    target.available_host_memory = lambda: 400 << 20
     assert_close(jax.tree.map(np.asarray, whole(*args)), layouts.on_one_device()[1])
 
 
 if __name__ == "__main__":
     check_training(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
+    check_gathering(int(sys.argv[2]))
     check_planning(int(sys.argv[2]), Path(sys.argv[3]))
