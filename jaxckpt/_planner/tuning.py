@@ -123,6 +123,10 @@ SHORT_STRETCH = 1 / 4
 EXACT_STAGES = 14
 # Points of a subproblem this close in memory are one. It bounds a front at a few hundred points.
 CHAIN_TOLERANCE = 0.004
+# A chain of more blocks than this tries fewer stretches, and has this many times that tolerance.
+LONG_CHAIN, LONG_CHAIN_TOLERANCE = 144, 2
+# The cells of its grid have a multiple of this many blocks, which most layers' counts divide.
+CELL_UNIT = 12
 # Forward passes in a schedule, on average. Recomputing from the start each time would make the
 # program quadratically long. A chain shorter than `SHORT_CHAIN` is cheap to compile anyway.
 MOST_PASSES, SHORT_CHAIN = 4, 8
