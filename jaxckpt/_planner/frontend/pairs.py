@@ -12,9 +12,10 @@ Neither changes a graph without such a conflict, and each is about linear in the
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from jaxckpt._planner import tuning
+from jaxckpt._planner.frontend.builder import Builder
+from jaxckpt._planner.frontend.rewriting import Halves
 from jaxckpt._planner.ir import decisions, ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import is_linear
@@ -23,12 +24,9 @@ from jaxckpt._planner.ir.linearity import is_linear
 Add = Callable[[Node], int]
 
 
-class Halves(NamedTuple):
-    """The nodes of a step in order, of which `boundary` are forward, and its results."""
-
-    nodes: list[int]
-    boundary: int
-    results: list[int]
+def untangled(builder: Builder, step: Halves) -> Halves:
+    """`step` after both rewrites."""
+    return oriented(builder.graph, distributed(builder.graph, step, builder.copy), builder.copy)
 
 
 class _Writer:

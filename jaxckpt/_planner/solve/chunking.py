@@ -1,5 +1,8 @@
 """Running the parts of a node list that hold its largest values in slices.
 
+    h = gelu(x @ up);  y = h @ down       the region around `h` runs on slices of its rows, so
+                                          only `x` and `y` are whole
+
 The largest value that needn't be whole is the center of a region, which takes in the large values
 next to it. Each of its axes is tried, and the one that needs the least memory wins. If none has
 slices enough, tiles are tried. If large values are still whole, so are several passes. What is left
@@ -11,7 +14,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
@@ -144,16 +147,39 @@ class Chunker:
         graph, found = self._graph, dict[int, Region]()
         if any(graph.nodes[n].paired for n in core):
             return []
-        options = {"keep": keep, "devices": self._settings.devices, "floor": floor}
+        proof = functools.partial(
+            prove, graph, nodes, core, keep=keep, devices=self._settings.devices
+        )
         for tiled in (False, True):
             for axis, extent in enumerate(graph.values[center].shape):
                 if extent > 1 and axis not in found:
-                    region = prove(graph, nodes, core, (center, axis), tiled=tiled, **options)
+                    along = functools.partial(proof, (center, axis), tiled=tiled)
+                    region = along(floor=floor)
                     if region and center not in region.chunk.outputs:
-                        found[axis] = region
+                        found[axis] = self._extended(region, along)
             if any(self._divides_well(region, center) for region in found.values()):
                 break
         return list(found.values())
+
+    def _extended(self, region: Region, along: Callable[..., Region | None]) -> Region:
+        """A region, with its smaller neighbours too if they leave much less to be put together.
+
+        The messages on a graph's edges are narrower than the hidden layer that makes them, but
+        they need never be whole either, as all that follows is their sum at each node.
+        """
+        graph = self._graph
+
+        def assembled(region: Region) -> int:
+            return graph.working_size(region.chunk.assembled)
+
+        read_later = {v for n in region.after for v in graph.nodes[n].ins}
+        large = [
+            graph.values[v].elements
+            for v in read_later.intersection(region.chunk.assembled)
+            if graph.sizes[v] >= self._least
+        ]
+        wider = along(floor=tuning.REGION_SHARES[0] * min(large)) if large else None
+        return wider if wider and 2 * assembled(wider) < assembled(region) else region
 
     def _divides_well(self, region: Region, center: int) -> bool:
         """Whether a region has slices enough, and leaves nothing whole that tiles might not."""

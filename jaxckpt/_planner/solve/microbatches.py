@@ -1,5 +1,8 @@
 """Running the whole step on one slice of the examples at a time.
 
+    for rows in slices:
+        loss += f(w, x[rows]);  gradient += grad(f)(w, x[rows])
+
 The axis of the examples is not given. Each axis of the largest product is followed through the
 step, and the one that takes in most of its work wins. A slice is then solved as a step of its own.
 Its backward half runs before the loss is returned, on a cotangent of 1.
@@ -38,7 +41,7 @@ def widest_region(
     keep: Iterable[int],
     settings: Settings,
 ) -> Region | None:
-    """The region of `nodes` that takes in most `heavy` ones, and then has the most slices."""
+    """The region of `nodes` that takes in most `heavy` ones, and then is the best to slice."""
     forward = set(graph.step.forward)
     # A `shard_map` or a `cond` may give nothing but the loss, so its products count too.
     ahead = [n for n in heavy if n in forward]
@@ -53,10 +56,11 @@ def widest_region(
         for axis in range(len(graph.values[start].shape))
     )
 
-    def merit(region: Region) -> tuple[float, int]:
-        return round(
-            len(set(heavy).intersection(region.inside)) / len(heavy), 1
-        ), region.chunk.units
+    def merit(region: Region) -> tuple[float, bool, int]:
+        share = len(set(heavy).intersection(region.inside)) / len(heavy)
+        # Slices of a last layer's features are many, but leave all that it computes whole.
+        whole = max((graph.working_size([v]) for v in region.chunk.assembled), default=0)
+        return round(share, 1), whole < graph.sizes[start], region.chunk.units
 
     return max(filter(None, regions), key=merit, default=None)
 

@@ -2,7 +2,11 @@
 
 A first pass keeps only what the loss reads, such as the embeddings of a contrastive loss. Once the
 loss has given their gradients, a second pass runs each micro-batch forward again and back. That
-costs one forward pass.
+costs one forward pass:
+
+    z = [encode(x[i]) for i in slices]
+    dz = grad(loss)(z)
+    g = sum(pull_back(encode, x[i], dz[i]) for i in slices)
 """
 
 import dataclasses
@@ -80,9 +84,9 @@ def _scheme(
         # The loss shrinks as the micro-batches do, as far as it can.
         share = max(losses[0].memory / chunk.count, losses[-1].memory)
         there, back = next(each for each in losses if each.memory <= share).build()
-        return Schedule(
-            (*first.before, ahead, *there), (*back, *second.before, chunk, *second.after)
-        )
+        # If only the gradient is wanted, the first pass may have nothing to give.
+        forward = (*first.before, ahead, *there) if bare else (*first.before, *there)
+        return Schedule(forward, (*back, *second.before, chunk, *second.after))
 
     return Microbatches(graph, second, around, "micro-batches in two passes")
 

@@ -20,7 +20,7 @@ from jax.core import ShapedArray
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner.emit.machine import Machine
-from jaxckpt._planner.frontend.flatten import Flattener
+from jaxckpt._planner.frontend.flatten import graph_of
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.ops import SUM, Split
 from jaxckpt._planner.ir.schedule import Chunk
@@ -39,7 +39,7 @@ def _traced(primitive: Any, params: Any, context: Any, avals: tuple[Any, ...]) -
 
     # A graph's last input is the cotangent of a loss, for which this one has no use.
     jaxpr = jax.make_jaxpr(step)(*avals, ShapedArray((), np.float32)).jaxpr
-    return Flattener(jaxpr, len(jaxpr.outvars)).graph
+    return graph_of(jaxpr, len(jaxpr.outvars))
 
 
 def _graph(flow: Flow, node: Node) -> Graph:

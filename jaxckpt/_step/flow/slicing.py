@@ -1,6 +1,5 @@
-"""What the emitter and the driver use of slicing."""
+"""What the emitter uses of `cuts.py`."""
 
 from jaxckpt._step.flow.cuts import filled, typed
-from jaxckpt._step.flow.grafts import own_loops
 
-__all__ = ["filled", "own_loops", "typed"]
+__all__ = ["filled", "typed"]
