@@ -79,7 +79,7 @@ def run(step, args, count=3):
     return params, state, value
 
 
-def assert_same(found, expected, tolerance=2e-4):
+def assert_same(found, expected, tolerance=2e-4, floor=0):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for (path, a), b in zip(
         jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
@@ -88,7 +88,7 @@ def assert_same(found, expected, tolerance=2e-4):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), name
         a, b = a.astype(float), b.astype(float)
         scale = np.abs(b[np.isfinite(b)]).max(initial=0)
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=name)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale + floor, err_msg=name)
 
 
 def total(compiled):

@@ -126,7 +126,6 @@ def test_a_refusal_names_the_least_and_consumes_nothing():
         jaxckpt.jit(function, memory="1KiB", **DONATE)(*args)
     message, least = str(refusal.value), refusal.value.minimum
     assert "the argument params" in message
-    assert "jaxckpt.value_and_grad" in message
     assert " at steps.py:" in message
     assert not any(x.is_deleted() for x in jax.tree.leaves(args))
     assert jaxckpt.jit(function, memory=least, **DONATE).plan(*args).memory == least

@@ -1,0 +1,117 @@
+"""A random step under a random schedule, order and placement, against `jax.jit`."""
+
+import random
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pytest
+from jax import numpy as jnp
+from jax.sharding import Mesh, NamedSharding
+
+from jaxckpt._step.driver.describe import Description
+from jaxckpt._step.driver.fronts import Fronts
+from jaxckpt._step.driver.variants import AS_WRITTEN, ORDERED, STREAMED, TABLES, Choice
+from tests.step import steps
+from tests.step.fuzz.programs import WIDTH, random_step
+
+
+class Outcome(NamedTuple):
+    """All that a caller can see of two steps."""
+
+    results: Any
+    types: list
+    shardings: list
+    deleted: list
+    log: list
+
+
+def _plain(x):
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def _observed(step, function, arguments, place):
+    """Runs two steps. `place` puts arguments where `function` wants them."""
+    step.log.clear()
+    *state, others = jax.tree.map(lambda x: x.copy(), arguments)
+    for _ in range(2):
+        given = place((*state, others))
+        *state, values = function(*given)
+        state = state[::-1] if step.swapped else state
+    jax.effects_barrier()
+    results = state, values
+    leaves = jax.tree.leaves(results)
+    return Outcome(
+        jax.tree.map(_plain, results),
+        [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in leaves],
+        [x.sharding.with_memory_kind("device") for x in leaves],
+        [x.is_deleted() for x in jax.tree.leaves(given)],
+        list(step.log),
+    )
+
+
+def _spread(rng, arguments):
+    """The arguments on two devices, if there are two: with the batch or the weights divided."""
+    if jax.device_count() < 2:
+        return jax.device_put(arguments, jax.devices()[0])
+    mesh, weights = Mesh(np.array(jax.devices()[:2]), ("d",)), rng.random() < 0.5
+
+    def place(x):
+        spec = jax.P(None, "d") if x.shape == (3, 4, 2) else jax.P()
+        if weights and x.ndim > 1 and x.shape[-1] == WIDTH:
+            spec = jax.P(*[None] * (x.ndim - 1), "d")
+        return jax.device_put(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(place, arguments)
+
+
+def _random_choice(rng, variants):
+    front = getattr(Fronts(variants), rng.choice(["offloaded", "whole_batch", "any_batch"]))
+    schedules = rng.choice(front).schedules
+    mode = rng.choice([AS_WRITTEN, *[ORDERED] * 3, *[STREAMED] * 2, *[TABLES] * 4])
+    if mode == AS_WRITTEN:
+        return Choice(schedules)
+    ahead, share = rng.random() < 0.7, rng.choice([0, 0.5, 1, 1])
+    groups = variants.layout(schedules, mode).placer(ahead).groups
+    hosted = tuple(group.values[0] for group in groups if group.movable and rng.random() < share)
+    return Choice(schedules, mode, hosted, ahead)
+
+
+def check(seed):
+    """Compares one step, and returns what its plan does."""
+    step, rng = random_step(seed), random.Random(~seed)
+    arguments = _spread(rng, (step.params, jax.jit(step.optimizer.init)(step.params), step.others))
+    options = {"donate_argnums": rng.choice([(0, 1), (0, 1), (1,), ()])}
+    variants = steps.variants_of(step.function, arguments, **options)
+    choice = _random_choice(rng, variants)
+    wanted = variants.boundary.in_shardings(variants.program(choice).hosted)
+
+    def onto(shardings):
+        return lambda tree: jax.device_put(tree, jax.tree.structure(tree).unflatten(shardings))
+
+    given = [x.sharding for x in jax.tree.leaves(arguments)]
+    expected = _observed(step, jax.jit(step.function, **options), arguments, onto(given))
+    found = _observed(step, steps.as_step(variants, choice), arguments, onto(wanted))
+
+    steps.assert_same(found.results, expected.results, 1e-3, floor=1e-6)
+    steps.assert_same(found.log, expected.log, 1e-3)
+    assert found.types == expected.types
+    _assert_placed_alike(arguments, found, expected)
+    _assert_only_donations_are_lost(arguments, options["donate_argnums"], found.deleted)
+    said = Description(variants, choice)
+    assert said.fills()
+    assert sum(row[1] for row in said.timeline()) == pytest.approx(1, 0.1)
+    return list(said.actions())
+
+
+def _assert_placed_alike(arguments, found, expected):
+    """State that `jax.jit` hands back as it came must be so here. XLA places the rest."""
+    state = jax.tree.leaves(arguments[:2])
+    for x, ours, theirs in zip(state, found.shardings, expected.shardings, strict=False):
+        if theirs.is_equivalent_to(x.sharding, x.ndim):
+            assert ours.is_equivalent_to(theirs, x.ndim)
+
+
+def _assert_only_donations_are_lost(arguments, donated, deleted):
+    owners = [i for i, argument in enumerate(arguments) for _ in jax.tree.leaves(argument)]
+    assert {i for i, lost in zip(owners, deleted, strict=True) if lost} <= set(donated)

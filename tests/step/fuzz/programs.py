@@ -1,0 +1,125 @@
+"""Random training steps."""
+
+import random
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax import lax
+from jax import numpy as jnp
+from jax.experimental import io_callback
+
+import jaxckpt
+from tests.step.fuzz import pieces
+
+WIDTH = 6
+
+
+class Step(NamedTuple):
+    """A step with its arguments.
+
+    Attributes:
+        swapped: Whether it returns the optimizer's state before the weights.
+        log: What its effects have recorded.
+    """
+
+    function: Any
+    params: Any
+    optimizer: Any
+    others: Any
+    swapped: bool
+    log: list
+
+
+def random_loss(rng, seed):
+    """A loss, its weights, and its other arguments."""
+    draw = np.random.default_rng(seed).standard_normal
+    depth, vocab = rng.choice([2, 3, 5, WIDTH]), rng.choice([WIDTH, 37, 200])
+    looped, tied = rng.random() < 0.7, rng.random() < 0.5
+    reverse, noisy, peeks, aux = (rng.random() < 0.3 for _ in range(4))
+    shapes = {"w": (depth, WIDTH, WIDTH), "b": (depth, WIDTH), "table": (vocab, WIDTH)}
+    params = {name: draw(shape, np.float32) / 3 for name, shape in shapes.items()}
+    frozen = draw(shapes["w"], np.float32) / 3
+    if not looped:
+        params["w"], frozen = list(params["w"]), list(frozen)
+    wrap, mode = rng.choice([jax.checkpoint, lambda f: f]), rng.choice(["clip", "fill"])
+    unroll, repeats = rng.choice([1, 1, 2]), rng.choice([1, 1, 1, 2, 3])
+
+    def loss(params, frozen, key, tokens):
+        def block(x, layer):
+            w, b, fixed, key = layer
+            y = jnp.tanh(x @ (w + fixed) + b)
+            y = y * jax.random.bernoulli(key, 0.8, y.shape) if noisy else y
+            y = y + 0.1 * x @ params["w"][0] if peeks else y
+            return x + y / 2, y.mean(0)
+
+        x = params["table"].at[tokens].get(mode=mode, fill_value=0.5)
+        layers = params["w"], params["b"], frozen, jax.random.split(key, depth)
+        for _ in range(repeats):
+            if looped:
+                x, means = lax.scan(wrap(block), x, layers, reverse=reverse, unroll=unroll)
+            for i in () if looped else range(depth):
+                x, means = wrap(block)(x, [each[i] for each in layers])
+        logits = x @ params["table"].T if tied else x
+        return jax.nn.logsumexp(logits, -1).mean(), means if aux else None
+
+    tokens = np.random.default_rng(seed).integers(-2, vocab + 2, (3, 4, 2), dtype=np.int32)
+    return loss, params, (frozen, jax.random.key(seed), tokens)
+
+
+def accumulated(rng, gradient):
+    """`gradient` for three batches: at once, or added up in one of the ways that people do."""
+    add = rng.choice([jnp.add, lambda total, g: total + g / 3, lambda total, g: (total + g) / 2])
+
+    def at_once(params, frozen, key, tokens):
+        return gradient(params, frozen, key, tokens.reshape(4, 6))
+
+    def in_a_scan(params, frozen, key, tokens):
+        def one(total, batch):
+            values, grads = gradient(params, frozen, key, batch)
+            return jax.tree.map(add, total, grads), (values, optax.tree.norm(total))
+
+        total, values = lax.scan(one, jax.tree.map(jnp.zeros_like, params), tokens)
+        return values[: rng.choice([1, 2])], total
+
+    def written_out(params, frozen, key, tokens):
+        values, total = gradient(params, frozen, key, tokens[0])
+        for batch in tokens[1:]:
+            total = jax.tree.map(add, total, gradient(params, frozen, key, batch)[1])
+        return values, total
+
+    return rng.choice([at_once] * 5 + [in_a_scan] * 2 + [written_out])
+
+
+def random_step(seed):
+    rng, log = random.Random(seed), []
+    loss, params, others = random_loss(rng, seed)
+    chain = optax.chain(*rng.sample(pieces.TRANSFORMS, rng.randint(1, 3)), optax.scale(-0.05))
+    optimizer = rng.choice(pieces.WRAPPERS)(chain)
+    one_gradient = rng.choice([jaxckpt, jax]).value_and_grad(loss, has_aux=True)
+    swapped, logs, repeats = (rng.random() < p for p in (0.3, 0.3, 0.15))
+
+    def update(params, state, others):
+        # Each trace must make the same choices.
+        rng = random.Random(seed + 0.5)
+        values, grads = accumulated(rng, one_gradient)(params, *others)
+        leaves = list(zip(jax.tree.leaves(grads), jax.tree.leaves(params), strict=True))
+        chosen = rng.choices(pieces.METRICS, k=rng.randint(1, 3))
+        metrics = [metric(rng, *rng.choice([leaves[-1], rng.choice(leaves)])) for metric in chosen]
+        for g, _ in leaves[-2:] if logs else ():
+            io_callback(lambda x: log.append(np.array(x)), None, jnp.abs(g).sum(), ordered=True)
+        updates, state = optimizer.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        return (params, state), (values, metrics, optax.tree.norm(params))
+
+    def step(params, state, others):
+        if repeats:
+            (params, state), values = lax.scan(
+                lambda now, _: update(*now, others), (params, state), length=2
+            )
+        else:
+            (params, state), values = update(params, state, others)
+        return (state, params, values) if swapped else (params, state, values)
+
+    return Step(step, params, optimizer, others, swapped, log)
