@@ -114,6 +114,43 @@ def numpy_mask(s, d, real):
     return jnp.where(np.tri(s.shape[-1], dtype=bool), s, -1e30)
 
 
+def relative_bias(q, k, v, real):
+    """As in T5: a trained number for each head and distance, which the examples share."""
+    distance = jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])[None]
+    bias = q[0, :, :, 0][abs(distance)].transpose(2, 0, 1)[None]
+    return mixed(jnp.where(real[:, None, None], (scores_of(q, k) + bias) / 2, -1e30), q, v)
+
+
+def pair_bias(q, k, v, real):
+    """As in AlphaFold: a mask that is a float, and a bias for each pair from a matmul."""
+    hidden = 1e30 * (jnp.tanh(100.0 * real) - 1)[:, None, None]
+    pairs = jnp.einsum("qkc,ch->hqk", q[0, :, None, 0] * k[0, None, :, 0], q[0, 0].T)
+    return mixed(scores_of(q, k) + hidden + pairs[None] / 2, q, v)
+
+
+def stock_bias(q, k, v, real):
+    bias = jnp.sin(q[:, None, :, 0, :1] * k[:, None, None, :, 0, 0])
+    return jax.nn.dot_product_attention(q, k, v, bias=bias, is_causal=True)
+
+
+def softmax_with_its_rule(q, k, v, real):
+    softmax = jax.custom_jvp(lambda s: jax.nn.softmax(s))
+
+    @softmax.defjvp
+    def _(primals, tangents):
+        weights = softmax(*primals)
+        return weights, weights * (tangents[0] - (weights * tangents[0]).sum(-1, keepdims=True))
+
+    scores = scores_of(q, k)
+    return mixed(jnp.where(tri(scores), scores, -1e30), q, v, softmax)
+
+
+def keys_read_twice(q, k, v, real):
+    """The gradient of the repeated keys gets another term before it is summed over each group."""
+    k, v = repeated(q, k, v)
+    return mixed(scores_of(q, k), q, v) + k
+
+
 GROUPED = "grouped heads, "
 # Each with what the plan says of it.
 PROVED = {
@@ -131,13 +168,17 @@ PROVED = {
     ),
     "two-sided window": (
         masking(lambda s, d, real: jnp.where(abs(d) <= 3, s, -1e30)),
-        GROUPED + "a mask",
+        GROUPED + "a window of 7",
     ),
     "strictly causal": (
         masking(lambda s, d, real: jnp.where(d > 0, s, -1e30)),
-        GROUPED + "causal, a mask",
+        GROUPED + "a band",
     ),
-    "one ahead": (masking(lambda s, d, real: jnp.where(d >= -1, s, -1e30)), GROUPED + "a mask"),
+    "one ahead": (masking(lambda s, d, real: jnp.where(d >= -1, s, -1e30)), GROUPED + "a band"),
+    "every other": (
+        masking(lambda s, d, real: jnp.where((d == 0) | (d == 2), s, -1e30)),
+        GROUPED + "causal, a window of 3, a mask",
+    ),
     "padding": (masking(lambda s, d, real: jnp.where(real, s, -1e30)), GROUPED + "a mask"),
     "two wheres": (
         masking(lambda s, d, real: jnp.where(real, jnp.where(d >= 0, s, -1e9), -1e9)),
@@ -145,7 +186,7 @@ PROVED = {
     ),
     "padded window": (
         masking(lambda s, d, real: jnp.where(real & (d >= 0) & (d < 4), s, -1e30)),
-        GROUPED + "causal, a mask",
+        GROUPED + "causal, a window of 4, a mask",
     ),
     "mild padding": (masking(lambda s, d, real: s + (1.0 - real) * -1e4), GROUPED + "a mask"),
     "numpy mask": (masking(numpy_mask), GROUPED + "causal"),
@@ -173,6 +214,17 @@ PROVED = {
         GROUPED + "causal, a mask",
     ),
     "stock lengths": (stock_lengths, GROUPED + "a mask"),
+    "alibi": (masking(lambda s, d, real: s - 0.5 * abs(d)), GROUPED + "a bias"),
+    "two added masks": (
+        masking(lambda s, d, real: s + jnp.where(d >= 0, 0, -1e30) + jnp.where(real, 0, -1e30)),
+        GROUPED + "causal, a bias",
+    ),
+    "relative bias": (relative_bias, GROUPED + "a mask, a bias"),
+    "pair bias": (pair_bias, GROUPED + "a bias"),
+    "stock bias": (stock_bias, GROUPED + "causal, a bias"),
+    "softmax with its rule": (softmax_with_its_rule, GROUPED + "causal"),
+    "keys read twice": (keys_read_twice, "no mask"),
+    "stopped scores": (masking(lambda s, d, real: lax.stop_gradient(s)), "grouped heads"),
 }
 
 
@@ -189,23 +241,48 @@ def scores_kept(q, k, v, real):
     return mixed(scores, q, v) + jax.nn.logsumexp(scores, -1).mean().astype(q.dtype)
 
 
+clipped = jax.custom_vjp(lambda x: x)
+clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+
+
+def straight_through(function, x):
+    with_rule = jax.custom_jvp(function)
+    with_rule.defjvp(lambda primals, tangents: (function(*primals), tangents[0]))
+    return with_rule(x)
+
+
+def stopped_sum(q, k, v, real):
+    def softmax(scores):
+        return jnp.exp(scores) / lax.stop_gradient(jnp.exp(scores).sum(-1, keepdims=True))
+
+    return mixed(scores_of(q, k), q, v, softmax)
+
+
 # Each with a part of the reason, or None if it is not even attention.
 UNPROVEN = {
     "dropout": (dropout, "dropout"),
     "soft cap": (masking(lambda s, d, real: 30 * jnp.tanh(s / 30)), "soft cap"),
     "scores kept": (scores_kept, "used elsewhere"),
-    "alibi": (masking(lambda s, d, real: s - 0.5 * abs(d)), "not provably a mask"),
     "weak mask": (masking(lambda s, d, real: jnp.where(d >= 0, s, -5.0)), "some weight"),
     "two fills": (
         masking(lambda s, d, real: jnp.where(real, jnp.where(d >= 0, s, -1e9), -1e30)),
         "may see no key",
     ),
-    "stopped": (masking(lambda s, d, real: lax.stop_gradient(s)), "stop_gradient"),
+    "clipped scores": (masking(lambda s, d, real: clipped(s)), "derivative rule"),
+    "clipped weights": (
+        lambda q, k, v, real: mixed(scores_of(q, k), q, v, lambda s: clipped(jax.nn.softmax(s))),
+        "derivative rule",
+    ),
+    "stopped sum": (stopped_sum, "derivative rule"),
+    "unmasked gradient": (
+        masking(lambda s, d, real: straight_through(lambda s: jnp.where(real, s, -1e30), s)),
+        "derivative rule",
+    ),
     "scale by data": (masking(lambda s, d, real: s * real.mean()), "mul"),
     "negative scale": (masking(lambda s, d, real: jnp.where(d >= 0, s, 1e9) * -1), "mul"),
     "over queries": (
         lambda q, k, v, real: mixed(scores_of(q, k), q, v, lambda s: jax.nn.softmax(s, -2)),
-        None,
+        "used elsewhere",
     ),
     "one more": (
         lambda q, k, v, real: mixed(

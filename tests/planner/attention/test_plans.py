@@ -8,8 +8,9 @@ from jax import numpy as jnp
 import jaxckpt
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.driver import fusing, planning
-from jaxckpt._planner.frontend.attention import rewrite
-from jaxckpt._planner.frontend.attention.kernel import Empty, Kernel
+from jaxckpt._planner.frontend.attention.signatures import Signature
+from jaxckpt.layers._attention import cudnn_call
+from jaxckpt.layers._attention.kernel import Empty, Fill, Kernel, Operands
 from tests.planner.attention import styles
 from tests.planner.checks import assert_close, compiled_step, memory
 from tests.planner.fuzz import compare, programs
@@ -43,20 +44,6 @@ def test_it_is_refused_for_another_loss(planned):
     other, _ = styles.problem(styles.UNPROVEN["soft cap"][0], **SIZES)
     with pytest.raises(ValueError, match="doesn't match"):
         jax.eval_shape(plan.apply(other), *args)
-
-
-def test_where_the_kernel_is_missing_it_is_made_again(planned, monkeypatch):
-    loss, args, plan = planned
-
-    def missing(*_):
-        raise RuntimeError("cuDNN is not detected.")
-
-    planning.forget()
-    monkeypatch.setattr(rewrite, "_attend", missing)
-    with pytest.warns(UserWarning, match="not detected"):
-        step = compiled_step(plan.apply(loss), *args)
-    planning.forget()
-    assert memory(step) <= plan.budget and "fused_attention" not in step.as_text()
 
 
 @pytest.mark.parametrize(
@@ -98,18 +85,26 @@ def test_losses_that_close_over_other_masks_share_no_plan(wrap):
             assert_close(step(*args), compiled_step(loss, *args)(*args))
 
 
-KERNEL = Kernel((8, 24, 24, 4, 2, 8), np.dtype(jnp.bfloat16), 0.3, True, None, True, Empty.MEAN)
+def signature(*masks):
+    kernel = Kernel(0.3, None, 0, len(masks), fill=Fill(-1e4), empty=Empty.MEAN)
+    shapes = Operands((8, 24, 8, 8), *[(8, 24, 4, 8)] * 2, masks=masks)
+    return Signature(kernel._replace(implementation="cudnn"), shapes, np.dtype(jnp.bfloat16))
 
 
-def test_the_check_passes_a_right_kernel_and_fails_a_wrong_one(monkeypatch):
-    check, stock = fusing.fault_of.__wrapped__, jax.nn.dot_product_attention
-    assert check(fusing.shortened(KERNEL), "xla", jax.devices()[0]) is None
+def test_the_check_keeps_how_each_mask_broadcasts():
+    small = fusing.shortened(signature((8, 1, 1, 24), (1, 8, 24, 24), (8, 1, 24, 1)))
+    assert small.shapes.masks == ((2, 1, 1, 24), (1, 4, 24, 24), (2, 1, 24, 1))
 
-    def acausal(*args, implementation, is_causal, **options):
-        return stock(*args, is_causal=is_causal and implementation == "xla", **options)
 
-    monkeypatch.setattr(jax.nn, "dot_product_attention", acausal)
-    assert "is off by" in check(fusing.shortened(KERNEL), "cudnn", jax.devices()[0])
+@pytest.mark.slow
+def test_the_check_passes_a_right_kernel_and_fails_a_wrong_one(written_cudnn, monkeypatch):
+    def acausal(settings, *arrays, forward=cudnn_call.forward):
+        return forward(settings._replace(causal=False), *arrays)
+
+    check, small = fusing.fault_of.__wrapped__, fusing.shortened(signature((8, 1, 1, 24)))
+    assert check(small, jax.devices()[0]) is None
+    monkeypatch.setattr(cudnn_call, "forward", acausal)
+    assert "is off by" in check(small, jax.devices()[0])
 
 
 @pytest.mark.parametrize("layer", kernels.ATTENTION)

@@ -7,9 +7,10 @@ from jax import numpy as jnp
 
 import jaxckpt
 from jaxckpt import models
-from jaxckpt._planner.emit.step import plain_step
+from jaxckpt._planner.emit.step import PlannedStep, plain_step
 from jaxckpt._planner.frontend.attention.rewrite import Fusion
 from jaxckpt._planner.frontend.program import trace
+from jaxckpt._planner.frontend.written import in_order
 from tests.planner.attention import styles
 from tests.planner.attention.styles import PROVED, UNPROVEN, problem
 from tests.planner.checks import assert_close, quickly
@@ -17,18 +18,22 @@ from tests.planner.checks import assert_close, quickly
 CAUSAL = PROVED["where"][0]
 
 
-def fusion_of(loss, args, implementation="xla"):
+def fusion_of(loss, args, implementation="tiles"):
     call = trace(loss, args, {}, 0, False, arrays=(jax.Array, jax.ShapeDtypeStruct))
     call.capture.discard()
     return Fusion(call.program, implementation), call
+
+
+def fused_step(fusion):
+    graph = fusion.program().graph
+    return PlannedStep(graph, in_order(graph)).whole
 
 
 def assert_same_step(fusion, call, tolerance=1e-5):
     program, inputs = call.program, call.inputs
 
     def both(*inputs):
-        steps = (fusion.program().step, program.step)
-        return [plain_step(step, program.outputs)(*inputs) for step in steps]
+        return fused_step(fusion)(*inputs), plain_step(program.step, program.outputs)(*inputs)
 
     assert_close(*quickly(both, *inputs)(*inputs), tolerance)
 
@@ -38,7 +43,7 @@ def test_it_is_proved_and_gives_the_same_gradients(style):
     attend, words = PROVED[style]
     loss, args = problem(attend)
     fusion, call = fusion_of(loss, args)
-    assert [*map(str, fusion.kernels), *fusion.left()] == [words]
+    assert {*map(str, fusion.kernels), *fusion.left()} == {words}
     # Adding -10,000 rounds the scores of a row that is all padding.
     assert_same_step(fusion, call, 2e-3 if style == "mild padding" else 1e-5)
 
@@ -46,8 +51,9 @@ def test_it_is_proved_and_gives_the_same_gradients(style):
 @pytest.mark.parametrize("style", PROVED)
 def test_in_half_precision_cudnn_can_take_it(style):
     loss, args = problem(PROVED[style][0], length=64, dtype=jnp.bfloat16)
-    (kernel,) = fusion_of(loss, args, "cudnn")[0].kernels
-    assert kernel.shape == (3, 64, 64, 4, 4 if style == "tiled heads" else 2, 8)
+    shapes = fusion_of(loss, args, "cudnn")[0].kernels[0].shapes
+    shared = 2 if "grouped" in PROVED[style][1] else 4
+    assert shapes[:2] == ((3, 64, 4, 8), (3, 64, shared, 8))
 
 
 @pytest.mark.parametrize("style", UNPROVEN)
@@ -64,7 +70,7 @@ def test_what_is_not_proved_stays_with_its_reason(style):
     ("options", "reason"),
     [
         ({"dtype": jnp.float32}, "float32"),
-        ({"size": 136}, "larger than 128"),
+        ({"size": 264}, "larger than 256"),
         ({"length": 32}, "too short"),
         ({"length": 65}, "even lengths"),
     ],
@@ -88,7 +94,7 @@ def test_a_result_that_stays_in_float32_is_not_rounded():
 def test_axes_of_one_and_of_equal_extents(style, sizes):
     loss, args = problem(PROVED[style][0], **sizes)
     fusion, call = fusion_of(loss, args)
-    assert [kernel.causal for kernel in fusion.kernels] == [True]
+    assert [each.kernel.right for each in fusion.kernels] == [0]
     assert_same_step(fusion, call)
 
 
@@ -118,14 +124,14 @@ def in_a_branch(q, k, v, real):
 def test_it_is_found_inside_calls_loops_and_branches(attend, words):
     loss, args = problem(attend)
     fusion, call = fusion_of(loss, args)
-    assert [line.endswith(words) for line in fusion.done()] == [True]
+    assert fusion.done()[0].endswith(words) and not fusion.left()
     assert_same_step(fusion, call)
 
 
 def test_a_custom_rule_is_kept():
     attend = jax.custom_jvp(lambda q, k, v: CAUSAL(q, k, v, jnp.ones(q.shape[:2], bool)))
     attend.defjvp(lambda primals, tangents: (attend(*primals), tangents[0]))
-    assert not fusion_of(*problem(lambda q, k, v, real: attend(q, k, v)))[0].kernels
+    assert_same_step(*fusion_of(*problem(lambda q, k, v, real: attend(q, k, v))))
 
 
 def test_a_rule_beside_it_still_reads_what_it_closes_over():
@@ -141,15 +147,15 @@ def test_a_row_that_is_all_minus_infinity_is_still_nan():
     attend = styles.masking(lambda s, d, real: jnp.where(real, s, -jnp.inf))
     loss, args = problem(attend)
     fusion, call = fusion_of(loss, args)
-    (value,), _ = quickly(plain_step(fusion.program().step, 1), *call.inputs)(*call.inputs)
+    (value,), _ = quickly(fused_step(fusion), *call.inputs)(*call.inputs)
     assert np.isnan(value) and np.isnan(loss(*args))
 
 
 def test_a_long_mask_is_proved_without_being_made():
     shapes = jax.eval_shape(lambda: problem(CAUSAL, length=2)[1])
     long = jax.tree.map(lambda x: x.update(shape=(3, 2**20, *x.shape[2:])), shapes)
-    (kernel,) = fusion_of(problem(PROVED["window"][0])[0], long)[0].kernels
-    assert kernel.window == 5
+    (found,) = fusion_of(problem(PROVED["window"][0])[0], long)[0].kernels
+    assert (found.kernel.left, found.kernel.right) == (4, 0)
 
 
 def llama():
@@ -180,4 +186,4 @@ def test_models(build, words):
     model, x = build()
     params = jax.eval_shape(model.init, jax.random.key(0), x)
     fusion, _ = fusion_of(lambda p, x: model.apply(p, x).mean(), (params, x), "cudnn")
-    assert [*map(str, fusion.kernels), *fusion.left()] == [words]
+    assert {*map(str, fusion.kernels), *fusion.left()} == {words}

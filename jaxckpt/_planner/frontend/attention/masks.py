@@ -13,10 +13,10 @@ import numpy as np
 from jax import numpy as jnp
 
 from jaxckpt._planner.frontend.attention.views import (
+    PLACEMENTS,
     Digits,
     View,
     arranged,
-    behind,
     extent_of,
     merged,
 )
@@ -72,15 +72,11 @@ class Condition(NamedTuple):
     table: Any
 
 
-# From an input or a constant, and the digits of the queries and the keys, to what is known of it.
-Inputs = Callable[[View, Digits, Digits], Known | None]
-
-
 class Prover:
     """Evaluates views over the scores of these `queries` and `keys`, or with none, as scalars."""
 
-    def __init__(self, inputs: Inputs, queries: Digits = (), keys: Digits = ()) -> None:
-        self._inputs, self._queries, self._keys = inputs, queries, keys
+    def __init__(self, queries: Digits = (), keys: Digits = ()) -> None:
+        self._queries, self._keys = queries, keys
         self.distances = np.arange(1 - extent_of(keys), extent_of(queries))
         self._known: dict[View, Known | None] = {}
 
@@ -96,12 +92,11 @@ class Prover:
         return self._known.get(view)
 
     def _evaluate(self, view: View, depth: int) -> Known | None:
-        term, name = view.term, view.name
-        dtype = term.aval.dtype
+        name, dtype = view.op, view.aval.dtype
         if not any(jnp.issubdtype(dtype, kind) for kind in (np.bool_, np.integer, jnp.floating)):
             return None
-        if term.contents is not None or term.position is not None:
-            return self._inputs(view, self._queries, self._keys)
+        if (contents := view.values.contents(view.value)) is not None:
+            return _pattern_of(contents, view, self._queries, self._keys)
         if name == "iota":
             index = merged(view.dims[view.params["dimension"]])
             forms = {self._queries: Known(1, self.distances), self._keys: Known(1, np.int64(0))}
@@ -124,15 +119,15 @@ class Prover:
     def levels(self, view: View, depth: int = 0) -> tuple[View, Any] | None:
         """A boolean that the view is a function of, with its values for False and for True."""
         view = bare(view)
-        dtype = view.term.aval.dtype
-        if view.name in _ELEMENTWISE and view.name != "div" and depth < _DEEPEST:
+        dtype = view.aval.dtype
+        if view.op in _ELEMENTWISE and view.op != "div" and depth < _DEEPEST:
             operands = view.operands()
             values = list(map(self.scalar, operands))
             unknown = [i for i, value in enumerate(values) if value is None]
             if len(unknown) == 1 and (inner := self.levels(operands[unknown[0]], depth + 1)):
                 values[unknown[0]] = inner[1]
                 with np.errstate(all="ignore"):
-                    return inner[0], np.asarray(_ELEMENTWISE[view.name](*values)).astype(dtype)
+                    return inner[0], np.asarray(_ELEMENTWISE[view.op](*values)).astype(dtype)
         return (view, np.array([False, True])) if dtype == np.bool_ else None
 
     def conditions(self, view: View, value: bool) -> Iterator[Condition]:
@@ -144,13 +139,13 @@ class Prover:
             )
             return
         source, values = self.levels(view) or (view, ())
-        operands = view.operands() if view.name in ("and", "or", "select_n") else []
+        operands = view.operands() if view.op in ("and", "or", "select_n") else []
         if source != view and values[0] != values[1]:
             yield from self.conditions(source, bool(values[1] == value))
-        elif view.name == ("and" if value else "or"):
+        elif view.op == ("and" if value else "or"):
             for operand in operands:
                 yield from self.conditions(operand, value)
-        elif view.name == "select_n" and (chosen := self._only_case(operands, value)) is not None:
+        elif view.op == "select_n" and (chosen := self._only_case(operands, value)) is not None:
             yield from self.conditions(operands[0], chosen)
             yield from self.conditions(operands[1 + chosen], value)
         else:
@@ -158,7 +153,7 @@ class Prover:
 
     def _only_case(self, operands: list[View], value: bool) -> bool | None:
         """Which of a select's two cases can have the value, if the other is known not to."""
-        if operands[0].term.aval.dtype != bool:
+        if operands[0].aval.dtype != bool:
             return None
         return next((not i for i in (0, 1) if self.scalar(operands[1 + i]) == (not value)), None)
 
@@ -167,12 +162,10 @@ def bare(view: View) -> View:
     """The view behind all that leaves the elements of a mask as they are."""
     while True:
         params = view.params
-        starts = view.name == "slice" and not any(params["start_indices"])
-        if view.name in ("pvary", "sharding_constraint", "stop_gradient") or (
-            starts and set(params["strides"] or [1]) == {1}
-        ):
-            view = View(view.ins[0], view.dims)
-        elif source := behind(view):
+        starts = view.op == "slice" and not any(params["start_indices"])
+        if view.op in PLACEMENTS or (starts and set(params["strides"] or [1]) == {1}):
+            view = view.at(view.ins[0])
+        elif source := view.behind():
             view = source
         else:
             return view
@@ -194,15 +187,15 @@ def _applied(name: str, operands: list[Known]) -> Known | None:
     return None
 
 
-def pattern_of(contents: Any, view: View, queries: Digits, keys: Digits) -> Known | None:
+def _pattern_of(contents: Any, view: View, queries: Digits, keys: Digits) -> Known | None:
     """What is known of a constant: that it is a scalar, counts positions, or is a band."""
-    array, dims = np.asarray(contents, view.term.aval.dtype), view.dims
-    if array.size == 1:
-        return Known(0, array.reshape(()))
-    used = {digit.axis for digits in dims for digit in digits}
+    if view.aval.size == 1:
+        return Known(0, np.asarray(contents, view.aval.dtype).reshape(()))
+    used = view.axes
     if not keys or not used <= {digit.axis for digit in queries + keys}:
         return None
-    layout = functools.partial(arranged, array, dims, numpy=np)
+    array = np.asarray(contents, view.aval.dtype)
+    layout = functools.partial(arranged, array, view.dims, numpy=np)
     for digits in (queries, keys):
         if used == {digits[0].axis} and array.dtype.kind in "if":
             line = layout((digits,))

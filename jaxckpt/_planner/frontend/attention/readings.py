@@ -1,59 +1,72 @@
-"""What the proofs learn from arrays that a loss closes over, such as a mask made with NumPy.
+"""What the proofs may know of arrays that a step closes over, such as a mask made with NumPy.
 
-Those are inputs of a step, which calls share if they trace alike. So what was learnt from them is
-kept with the program, and calls share a plan only if that is the same too.
+Those are inputs, and calls share a plan if they trace alike. So an array counts as known only if it
+has a short description, which is kept with the program: calls share a plan only if that is the
+same too. `np.tri(3)` is described by its five diagonals, `0 0 1 1 1`, and `np.arange(3)` by itself.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jax.extend.core import Jaxpr
-
-from jaxckpt._planner.frontend.attention.masks import Inputs, Known, pattern_of
-from jaxckpt._planner.frontend.attention.sites import find
-from jaxckpt._planner.frontend.attention.terms import terms_of
-from jaxckpt._planner.frontend.attention.views import Digits, View
-
-# Each question that had an answer, with the slope, dtype, shape and bytes of that.
-Readings = tuple[tuple[Any, tuple[int, Any, tuple[int, ...], bytes]], ...]
+from jax import numpy as jnp
+from jax.core import Tracer
+from numpy.lib.stride_tricks import sliding_window_view
 
 
-def readings_of(jaxpr: Jaxpr, arrays: Mapping[int, Any]) -> Readings:
-    """What finding a loss's attention learns from its constants, and from inputs by position."""
-    answers: dict[Any, Known | None] = {}
+class Reading(NamedTuple):
+    """An input, with the bytes of its elements or of its diagonals, from the top right."""
 
-    def read(view: View, queries: Digits, keys: Digits) -> Known | None:
-        position, contents = view.term.position, view.term.contents
-        question = len(answers) if position is None else (position, view.dims, queries, keys)
-        if position is None:
-            # Differentiation turns the constants of a jitted function into inputs too.
-            answers[question] = pattern_of(contents, view, queries, keys)
-        elif keys and position in arrays and question not in answers:
-            known = pattern_of(arrays[position], view, queries, keys)
-            # A scalar, or a mask that hides nothing, is data that the next call may change.
-            varies = known and (known.slope or np.any(known.table != known.table.flat[0]))
-            answers[question] = known if varies else None
-        return answers.get(question)
+    position: int
+    shape: tuple[int, ...]
+    dtype: Any
+    data: bytes
 
-    find(terms_of(jaxpr), read)
+    def array(self) -> np.ndarray:
+        """The input, which takes no more memory than its description."""
+        line, (*rows, columns) = np.frombuffer(self.data, self.dtype), _sides(self.shape)
+        array = sliding_window_view(line, columns)[:, ::-1] if rows else line
+        return np.expand_dims(array, [d for d, n in enumerate(self.shape) if n == 1])
+
+
+Readings = tuple[Reading, ...]
+
+
+def readings_of(*given: Any) -> Readings:
+    """Those of some inputs, by position, that count positions or depend only on a distance."""
+    arrays: Mapping[int, Any] = given[-1]
+    found = ((position, x, _description(x)) for position, x in sorted(arrays.items()))
     return tuple(
-        (question, (known.slope, known.table.dtype, known.table.shape, known.table.tobytes()))
-        for question, known in answers.items()
-        if known
+        Reading(position, x.shape, line.dtype, line.tobytes())
+        for position, x, line in found
+        if line is not None
     )
 
 
-def recalled(readings: Readings) -> Inputs:
-    """The same answers, without the arrays."""
-    answers = {
-        question: Known(slope, np.frombuffer(data, dtype).reshape(shape))
-        for question, (slope, dtype, shape, data) in readings
-    }
+def _sides(shape: tuple[int, ...]) -> list[int]:
+    return [extent for extent in shape if extent != 1]
 
-    def read(view: View, queries: Digits, keys: Digits) -> Known | None:
-        if view.term.position is None:
-            return pattern_of(view.term.contents, view, queries, keys)
-        return answers.get((view.term.position, view.dims, queries, keys))
 
-    return read
+def _description(x: Any) -> np.ndarray | None:
+    if isinstance(x, Tracer | jax.Ref) or not hasattr(x, "__array__"):
+        return None
+    kinds, sides = (np.bool_, np.integer, jnp.floating), _sides(x.shape)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in kinds) or len(sides) not in (1, 2):
+        return None
+    if not x.size or not getattr(x, "is_fully_addressable", True) or len(set(sides)) > 1:
+        return None
+    if len(sides) == 1:
+        line = np.asarray(x).ravel()
+        counts = line.dtype.kind in "if" and np.array_equal(line, line[0] + np.arange(len(line)))
+        return line if counts else None
+    # Frozen weights are closed over too, and are not worth a copy from their device.
+    with jax.ensure_compile_time_eval():
+        corner = np.asarray(x[(slice(2),) * len(x.shape)]).ravel()
+    if corner[0] != corner[3]:
+        return None
+    matrix = np.asarray(x).reshape(sides)
+    line = np.concatenate([matrix[0, :0:-1], matrix[:, 0]])
+    # A mask that hides nothing is data that the next call may change.
+    is_band = np.any(line != line[0]) and np.array_equal(matrix[1:, 1:], matrix[:-1, :-1])
+    return line if is_band else None

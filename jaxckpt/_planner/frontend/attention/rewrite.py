@@ -1,151 +1,244 @@
-"""A program with fused kernels in the place of its written-out attention."""
+"""A program whose graph has fused kernels in the place of its written-out attention."""
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax import numpy as jnp
-from jax.core import eval_jaxpr
-from jax.extend.core import Jaxpr
 
-from jaxckpt._base.compat import inner_jaxprs
-from jaxckpt._base.jaxprs import inner_consts
-from jaxckpt._base.sources import source_line
-from jaxckpt._planner.frontend.attention.kernel import Implementation, Kernel
-from jaxckpt._planner.frontend.attention.readings import recalled
-from jaxckpt._planner.frontend.attention.sites import Site, find
-from jaxckpt._planner.frontend.attention.terms import Op, Replacement, evaluated, terms_of
-from jaxckpt._planner.frontend.attention.views import arranged, flat
-from jaxckpt._planner.frontend.program import Program, differentiate
-from jaxckpt._planner.ir.ops.kernels import FUSED_SCOPE
+from jaxckpt._planner.frontend.attention.readers import Readers
+from jaxckpt._planner.frontend.attention.signatures import Signature
+from jaxckpt._planner.frontend.attention.sites import Result, Site, by_cotangent, find
+from jaxckpt._planner.frontend.attention.values import Values
+from jaxckpt._planner.frontend.attention.views import (
+    UnprovenError,
+    View,
+    arranged,
+    extent_of,
+    summed,
+)
+from jaxckpt._planner.frontend.builder import Builder
+from jaxckpt._planner.frontend.inline import Scope
+from jaxckpt._planner.frontend.program import Program
+from jaxckpt._planner.ir.graph import Node
+from jaxckpt.layers._attention import passes
+from jaxckpt.layers._attention.kernel import BACKWARD, FORWARD, Kernel, Operands
+from jaxckpt.layers._sharding import on_mesh
 
-_TITLES = {"cudnn": "cuDNN's fused kernel", "xla": "jax.nn.dot_product_attention"}
+Implementation = Literal["cudnn", "tiles"]
+_TITLES = {"cudnn": "cuDNN's fused kernel", "tiles": "a fused kernel, in tiles"}
 
 
 class Fusion:
     """The attention of a program that one implementation can take over."""
 
     def __init__(self, program: Program, implementation: Implementation) -> None:
-        self._program = program
-        self._implementation: Implementation = implementation
-        self._block = None if program.forward is None else terms_of(program.forward)
-        sites, refused = find(self._block, recalled(program.readings)) if self._block else ([], [])
-        obstacles = [(site, site.kernel.obstacle(implementation)) for site in sites]
-        self._sites = [site for site, obstacle in obstacles if not obstacle]
-        self._refused = refused + [(site.op, why) for site, why in obstacles if why]
+        self._implementation = implementation
+        self._fused, self._refused = _fused(program, implementation)
+        graph = self._fused.graph
+        nodes = (graph.nodes[n] for n in graph.descend((*graph.step.forward, *graph.step.backward)))
+        self._passes = [
+            (node, Signature.of(graph, node))
+            for node in nodes
+            if node.op in (FORWARD, BACKWARD)
+            and node.params["kernel"].implementation == implementation
+        ]
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[Signature]:
         """The distinct calls."""
-        return list(dict.fromkeys(site.kernel for site in self._sites))
+        return list(dict.fromkeys(signature for _, signature in self._passes))
 
     def done(self) -> list[str]:
         """What is replaced, in words."""
-        title = _TITLES[self._implementation]
+        title, locate = _TITLES[self._implementation], self._fused.graph.locate
         return _counted(
-            f"runs the attention at {_line(site.op)} as {title} ({site.kernel})"
-            for site in self._sites
+            f"runs the attention at {locate(node)} as {title} ({signature})"
+            for node, signature in self._passes
+            if node.op == FORWARD
         )
 
     def left(self) -> list[str]:
         """What is not, and why."""
-        return _counted(
-            f"leaves the attention at {_line(op)} as written: {why}" for op, why in self._refused
+        lines = (
+            f"leaves the attention at {self._fused.graph.locate(node)} as written: {why}"
+            for node, why in self._refused
         )
+        return _counted(list(dict.fromkeys(lines)))
 
     def program(self) -> Program:
-        """The rewritten program, on the same inputs."""
-        program, block = self._program, self._block
-        assert block
-        replaced = {
-            site.op: Replacement(functools.partial(_fused, site, self._implementation), site.ins)
-            for site in self._sites
-        }
-        loss = functools.partial(evaluated, block, replaced)
-        traced = jax.make_jaxpr(loss)(*(term.aval for term in block.inputs))
-        fused, read = differentiate(traced.jaxpr, program.parameters, with_value=program.with_value)
-        extra = [*traced.consts, *read]
-        step = _on_inputs_of(program, fused.step, extra) if extra or program.hoisted else fused.step
-        return Program(program.loss, step, program.parameters, fused.flops)
+        """The same program with the fused graph. Its `step` is still the one that was written."""
+        return self._fused
 
 
-def _on_inputs_of(program: Program, step: Jaxpr, extra: Sequence[Any]) -> Jaxpr:
-    """A rewritten step, which takes `extra` values before its cotangent, on the original's inputs.
-
-    Both have inputs for the constants of inner calls, as differentiation hoists some of those, and
-    for what derivative rules close over, which they meet in the same order.
-    """
-    assert program.forward is not None
-    avals: list[Any] = [var.aval for var in program.step.invars]
-    own, constants = len(avals) - 1 - len(program.hoisted), set(_constants(program.forward))
-    places = {key: i for i, key in enumerate(program.hoisted, own) if key in constants}
-    theirs = [i for i, key in enumerate(program.hoisted, own) if key not in constants]
-    ours = [x for x in extra if id(x) not in constants]
-    if [(x.shape, x.dtype) for x in ours] != [(avals[i].shape, avals[i].dtype) for i in theirs]:
-        raise TypeError("its derivative rules read other values the second time")
-    places.update(zip(map(id, ours), theirs, strict=True))
-
-    def adapted(*inputs: Any) -> list[Any]:
-        given = (inputs[places[id(x)]] if id(x) in places else _inside(x) for x in extra)
-        return eval_jaxpr(step, (), *inputs[:own], *given, inputs[-1])
-
-    return jax.make_jaxpr(adapted)(*avals).jaxpr
+# A plan asks for the same fusion to search it, and again to describe it.
+@functools.lru_cache(maxsize=4)
+def _fused(
+    program: Program, implementation: Implementation
+) -> tuple[Program, list[tuple[Node, str]]]:
+    rewrite = _Rewrite(program, implementation)
+    return dataclasses.replace(program, rewrite=rewrite), rewrite.refused
 
 
-def _constants(jaxpr: Jaxpr) -> Iterator[int]:
-    """The `id` of each constant of each program that it calls."""
-    for eqn in jaxpr.eqns:
-        yield from map(id, inner_consts(eqn.params.values()))
-        for inner in inner_jaxprs(eqn):
-            yield from _constants(inner)
+class _Replacement(NamedTuple):
+    """A function from the values `ins` to the values `outs`, for the attention at `node`."""
+
+    node: Node
+    signature: Signature
+    function: Callable[..., Sequence[Any]]
+    ins: Sequence[int]
+    outs: Sequence[int]
 
 
-def _inside(constant: Any) -> Any:
-    """A constant stays inside a call, or it would become an input."""
-    return jax.jit(lambda: constant)()
+class _Rewrite:
+    """Fuses the attention of each body that it is given, and notes what it has `refused`."""
+
+    def __init__(self, program: Program, implementation: Implementation) -> None:
+        self._known = {reading.position: reading.array() for reading in program.readings}
+        self._implementation: Implementation = implementation
+        self.refused: list[tuple[Node, str]] = []
+
+    def __call__(self, builder: Builder, scope: Scope, boundary: int, results: list[int]) -> int:
+        graph = builder.graph
+        if not any(graph.nodes[n].op in ("exp", FORWARD, BACKWARD) for n in scope.nodes):
+            return boundary
+        constants = {v: self._known[i] for v, i in builder.positions.items() if i in self._known}
+        readers = Readers(Values(graph, builder.producers, constants), scope.nodes, results)
+        sites, refused = find(readers)
+        self.refused += refused
+        replacements = [*map(self._of_site, sites), *self._of_layers(readers)]
+        makers = {v: n for n in scope.nodes for v in graph.nodes[n].outs}
+        before: dict[int, list[int]] = {}
+        for replacement in replacements:
+            try:
+                before |= _replace(builder, readers, makers, replacement)
+            except UnprovenError as error:
+                self.refused.append((replacement.node, str(error)))
+        boundary += sum(len(before.get(n, ())) for n in scope.nodes[:boundary])
+        scope.nodes[:] = [m for n in scope.nodes for m in (*before.get(n, ()), n)]
+        return boundary
+
+    def _of_site(self, site: Site) -> _Replacement:
+        kernel, layout = site.kernel._replace(implementation=self._implementation), site.layout
+        dims = layout.q, layout.k, layout.v, *(dims for _, dims in (*layout.biases, *layout.masks))
+        shapes = kernel.operands([tuple(map(extent_of, each)) for each in dims])
+        views = [*layout.views, *(result.cotangent for result in site.results if result.cotangent)]
+        ins = list(dict.fromkeys(view.value for view in views))
+
+        def function(*arrays: Any) -> list[Any]:
+            found = _results(site, kernel, dict(zip(ins, arrays, strict=True)))
+            return [found[result.view.value] for result in site.results]
+
+        outs = [result.view.value for result in site.results]
+        return _Replacement(site.node, Signature(kernel, shapes, site.dtype), function, ins, outs)
+
+    def _of_layers(self, readers: Readers) -> Iterator[_Replacement]:
+        """The passes of `layers.attention`, which only need another implementation."""
+        for node in readers.nodes:
+            if node.op in (FORWARD, BACKWARD) and self._implementation != "tiles":
+                kernel = node.params["kernel"]._replace(implementation=self._implementation)
+                signature = Signature.of(readers.values.graph, node)._replace(kernel=kernel)
+                function = functools.partial(node.eqn.primitive.bind, kernel=kernel)
+                yield _Replacement(node, signature, function, node.ins, node.outs)
 
 
-def _fused(site: Site, implementation: Implementation, *arrays: Any) -> Any:
-    result, kernel = site.op.outs[0].aval, site.kernel
-    (batch, queries, heads, _), (_, keys, _, _), (*_, size) = (dims for _, dims in site.operands)
-
-    def attend(*arrays: Any) -> Any:
-        q, k, v = (
-            arranged(x, view.dims, wanted, jnp).astype(kernel.dtype)
-            for x, (view, wanted) in zip(arrays, site.operands, strict=False)
-        )
-        masks = []
-        for x, (view, value, _) in zip(arrays[3:], site.conditions, strict=True):
-            axes = {digit.axis for digit in flat(view.dims)}
-            # The kernel broadcasts a mask over all examples or all heads, and over nothing else.
-            varied = (dim * any(digit.axis in axes for digit in dim) for dim in (batch, heads))
-            masks.append(
-                arranged(jnp.asarray(x) == value, view.dims, (*varied, queries, keys), jnp)
+def _replace(
+    builder: Builder, readers: Readers, makers: dict[int, int], replacement: _Replacement
+) -> dict[int, list[int]]:
+    """Gives each result its old number. Returns the new nodes, by the node that they go before."""
+    (anchor, signature, function, ins, outs), nodes = replacement, builder.graph.nodes
+    if obstacle := signature.obstacle():
+        raise UnprovenError(obstacle)
+    with anchor.eqn.ctx.manager:
+        try:
+            traced = jax.make_jaxpr(function)(*(builder.avals[v] for v in ins))
+        except Exception as error:
+            # JAX does not export the error that it raises for a reshape of sharded types.
+            if not builder.avals[outs[0]].sharding.mesh.explicit_axes:
+                raise
+            raise UnprovenError(
+                "its heads or examples are spread in a way that it can't keep"
+            ) from error
+        same = jax.make_jaxpr(lambda x: x.copy())(builder.avals[outs[0]]).eqns[0]
+    for new, v in zip(traced.out_avals, outs, strict=True):
+        if new.update(weak_type=False) != builder.avals[v].update(weak_type=False):
+            raise UnprovenError(
+                "its mask or its values differ between devices where its scores don't"
             )
-        mask = functools.reduce(jnp.logical_and, masks) if masks else None
-        with jax.named_scope(FUSED_SCOPE):
-            out = _attend(kernel, implementation, q, k, v, mask)
-        return arranged(out, (batch, queries, heads, size), site.result, jnp).astype(result.dtype)
+    scope, before = Scope(), dict[int, list[int]]()
+    results = dict(zip(outs, builder.call(scope, traced, ins, None), strict=True))
+    unplaced = scope.nodes
+    for v in sorted(outs, key=readers.places.__getitem__):
+        needed = builder.graph.needed(unplaced, [results[v]])
+        if any(
+            readers.places.get(u, -1) >= readers.places[v] for n in needed for u in nodes[n].ins
+        ):
+            raise UnprovenError("its values are computed only after some of its gradients")
+        unplaced = [n for n in unplaced if n not in needed]
+        before.setdefault(makers[v], []).extend(needed)
+    for v in outs:
+        for n in before[makers[v]]:
+            origin = (anchor if nodes[n].op == FORWARD else nodes[makers[v]]).origin
+            builder.put(n, dataclasses.replace(nodes[n], origin=origin))
+    # The last result of each old node takes its place, and any others go before it.
+    last = {makers[v]: v for v in outs}
+    for v, n in ((v, makers[v]) for v in outs):
+        node = Node("same", (results[v],), (v,), eqn=same, origin=nodes[n].origin)
+        if v != last[n]:
+            before[n].append(n := builder.append(node))
+        builder.put(n, node)
+    return before
 
-    if result.sharding.mesh.explicit_axes:
-        # cuDNN's primitives have no rule for sharded types, so the compiler is left to choose.
-        with jax.sharding.use_abstract_mesh(result.sharding.mesh):
-            return jax.sharding.auto_axes(attend, out_sharding=result.sharding)(*arrays)
-    return attend(*arrays)
+
+def _results(site: Site, kernel: Kernel, arrays: dict[int, Any]) -> dict[int, Any]:
+    """Each result of a site, from the arrays of the values that it reads."""
+    layout = site.layout
+
+    def laid_out(view: View, dims: Any) -> Any:
+        return arranged(arrays[view.value], view.dims, dims, jnp)
+
+    def like(result: Result, array: Any, dims: Any) -> Any:
+        aval, array = result.view.aval, summed(array, dims, result.view.dims, jnp)
+        array = array.astype(aval.dtype)
+        array = array if result.factor == 1 else array * result.factor
+        is_placed = jax.typeof(array).sharding.spec == aval.sharding.spec
+        return array if is_placed else jax.sharding.reshard(array, aval.sharding)
+
+    dims = {"q": layout.q, "k": layout.k, "v": layout.v}
+    q, k, v = (
+        laid_out(view, own).astype(site.dtype)
+        for view, own in zip(layout.qkv, dims.values(), strict=True)
+    )
+    masks = tuple(
+        _equals(laid_out(*mask), condition.value)
+        for mask, condition in zip(layout.masks, layout.band.conditions, strict=True)
+    )
+    x = Operands(q, k, v, tuple(laid_out(*bias) for bias in layout.biases), masks)
+    out, peak, total = on_mesh(functools.partial(passes.forward, kernel), x, like=[(q, 3)] * 3)
+    found = {r.view.value: like(r, out, layout.out) for r in site.results if r.of == "out"}
+    dims |= {number: own for number, (_, own) in enumerate(layout.biases)}
+    for results in by_cotangent(site.results):
+        trained = tuple(sorted({result.of for result in results if isinstance(result.of, int)}))
+        cotangent = laid_out(results[0].cotangent, layout.out).astype(site.dtype)
+        gradients = on_mesh(
+            functools.partial(passes.backward, kernel._replace(trained=trained)),
+            x._replace(out=out, peak=peak, total=total, cotangent=cotangent),
+            like=[(each, 4) for each in (q, k, v, *(x.biases[number] for number in trained))],
+        )
+        named = dict(zip(("q", "k", "v", *trained), gradients, strict=True))
+        found |= {r.view.value: like(r, named[r.of], dims[r.of]) for r in results}
+    return found
 
 
-# Layers share one trace.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _attend(kernel: Kernel, implementation: Implementation, *arrays: Any) -> Any:
-    return kernel.attend(implementation, *arrays)
+def _equals(array: Any, value: Any) -> Any:
+    if array.dtype != bool:
+        return array == value
+    return array if value else ~array
 
 
-def _line(op: Op) -> str:
-    return str(source_line(op.origin) or "an unknown line")
-
-
-def _counted(lines: Any) -> list[str]:
+def _counted(lines: Iterable[str]) -> list[str]:
     counts = collections.Counter(lines).most_common(3)
     return [f"{line}, in {count} places" if count > 1 else line for line, count in counts]

@@ -1,353 +1,316 @@
-"""Finding `softmax(mask(scale * q @ k)) @ v`, however its axes are laid out.
+"""Finding `softmax(mask(scale * q @ k)) @ v` and its derivative, however their axes are laid out.
 
-The walk goes backward from each matmul. Each primitive on the way must be a change of layout or of
-float dtype, or a step of the pattern, so whatever else touches the scores ends the proof.
+Each softmax is followed forward to the matmuls that read it. With P for its weights, and S for the
+softmax's derivative on the cotangent `g @ v.T`, masked and scaled as the scores were, those are
+
+    out = P @ v        dv = P.T @ g        dq = S @ k        dk = S.T @ q
+
+Each one that is proved is a result of the kernel, as is a sum of S that gives a bias's gradient.
+The attention is fused if nothing else then needs the scores. So a custom rule or a stopped gradient
+is either outside these matmuls, and still applies, or leaves the attention as it is written.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
-from jaxckpt._planner.frontend.attention.bands import Band, Stage, band_of
-from jaxckpt._planner.frontend.attention.kernel import Kernel
-from jaxckpt._planner.frontend.attention.masks import Condition, Inputs, Prover, bare
-from jaxckpt._planner.frontend.attention.terms import Block, Op, Term, live_terms, ops_in
+from jaxckpt._planner.frontend.attention import polynomials
+from jaxckpt._planner.frontend.attention.bands import addition_of
+from jaxckpt._planner.frontend.attention.layouts import Layout, layout_of
+from jaxckpt._planner.frontend.attention.polynomials import WEIGHTS, Algebra, Polynomial, Symbol
+from jaxckpt._planner.frontend.attention.readers import Readers
+from jaxckpt._planner.frontend.attention.scores import (
+    KEY_FEATURES,
+    VALUE_FEATURES,
+    Scores,
+    factor_of,
+    scores_of,
+    source_of,
+)
 from jaxckpt._planner.frontend.attention.views import (
+    FLOATS,
     Digits,
     Dims,
     UnprovenError,
     View,
-    behind,
     extent_of,
     flat,
-    merged,
-    refined,
+    identity,
     whole,
 )
+from jaxckpt._planner.ir.graph import Node
+from jaxckpt.layers._attention.kernel import Kernel
 
-# The axes of the weights are numbered from 0. These are the sizes of a key and of a value.
-_KEY_SIZE, _VALUE_SIZE = -1, -2
-_FLOATS = ("bfloat16", "float16", "float32")
-# No attention scales and masks its scores in more steps.
-_MOST_STEPS = 8
+_USED_ELSEWHERE = "its scores or weights are used elsewhere, or have a derivative rule of their own"
+
+
+class Result(NamedTuple):
+    """A value that is `factor` times a result of the kernel, summed along the digits that it lacks.
+
+    Attributes:
+        of: "out"; or "q", "k", "v" or a bias's number, for that operand's gradient.
+        cotangent: For a gradient, that of the kernel's output.
+    """
+
+    view: View
+    of: str | int
+    factor: float = 1.0
+    cotangent: View | None = None
 
 
 class Site(NamedTuple):
-    """Attention that is proved.
+    """Attention that is proved. `node` is the matmul that it is reported at."""
 
-    Attributes:
-        op: Its second matmul, whose result is laid out as `result`.
-        scores: The result of its first.
-        operands: The queries, keys and values, each with the layout that the kernel takes.
-        conditions: What the kernel's mask is made of.
-    """
-
-    op: Op
-    result: Dims
-    scores: Term
-    operands: tuple[tuple[View, Dims], ...]
-    conditions: tuple[Condition, ...]
+    node: Node
     kernel: Kernel
-
-    @property
-    def ins(self) -> list[Term]:
-        return [view.term for view, *_ in (*self.operands, *self.conditions)]
-
-
-def find(block: Block, inputs: Inputs) -> tuple[list[Site], list[tuple[Op, str]]]:
-    """The attention that is proved, and the rest with the reason for each."""
-    sites, refused = list[Site](), list[tuple[Op, str]]()
-    for op in ops_in(block):
-        for side in (0, 1) if op.name == "dot_general" else ():
-            try:
-                if site := _site(op, side, inputs):
-                    sites.append(site)
-                    break
-            except UnprovenError as error:
-                refused.append((op, str(error)))
-    live = live_terms(block, {site.op: site.ins for site in sites}) if sites else set()
-    sites = [site for site in sites if site.op.outs[0] in live]
-    refused += [
-        (s.op, "its scores or weights are used elsewhere") for s in sites if s.scores in live
-    ]
-    return [site for site in sites if site.scores not in live], refused
+    dtype: Any
+    layout: Layout
+    results: tuple[Result, ...]
 
 
-def _site(op: Op, side: int, inputs: Inputs) -> Site | None:
-    """The attention whose weights are this operand of a matmul, if they are a softmax."""
-    (summed, paired), weights, values = op.eqn.params["dimension_numbers"], *op.ins[:: 1 - 2 * side]
-    if len(summed[side]) != 1 or not weights.aval.size or not values.aval.size:
-        return None
-    dims = tuple(whole(d, extent) for d, extent in enumerate(weights.aval.shape))
-    keys = dims[summed[side][0]]
-    found = _softmax(View(weights, dims), keys) if keys else None
-    if found is None:
-        return None
-    scalars = Prover(inputs)
-    scores, scale, stages = _scores(*found, scalars, _MOST_STEPS)
-    q, k = _queries_and_keys(scores, keys)
+class _Matmul(NamedTuple):
+    """A matmul of something like the scores, `operand`, and some `other` array."""
 
-    given = {summed[1 - side][0]: keys}
-    given |= {d: dims[own] for d, own in zip(paired[1 - side], paired[side], strict=True)}
-    features = [whole(_VALUE_SIZE, n) for d, n in enumerate(values.aval.shape) if d not in given]
-    if len(flat(features)) != 1:
-        raise UnprovenError("its values don't have exactly one axis of features")
-    supply = iter(features)
-    v = View(
-        values, tuple(given[d] if d in given else next(supply) for d in range(values.aval.ndim))
-    )
-    rows = [dims[d] for d in range(len(dims)) if d not in (*summed[side], *paired[side])]
-    result = (*(dims[d] for d in paired[side]), *(features + rows if side else rows + features))
+    node: Node
+    operand: View
+    side: int
 
-    size, value_size = (tuple(d for d in x.digits if d.axis < 0) for x in (q, v))
+    def sums(self, keys: Digits) -> bool:
+        summed = self.node.params["dimension_numbers"][0][self.side]
+        return any(digit.axis == keys[0].axis for d in summed for digit in self.operand.dims[d])
 
-    assert scores.term.op is not None
-    precise = any(map(_is_precise, (op, scores.term.op)))
-    (q, a), (k, b), (v, _) = _source(q, scalars), _source(k, scalars), _source(v, None)
-    if any(x.term.aval.dtype.name not in _FLOATS for x in (q, k, v)):
-        raise UnprovenError("its dtype is not bfloat16, float16 or float32")
-    # A kernel rounds its weights and its result to its own dtype.
-    rounded = not precise and (_is_half(weights) or _ends_in_half(op.outs[0]))
-    dtypes = {x.term.aval.dtype for x in (q, k, v)}
-    dtype = dtypes.pop() if len(dtypes) == 1 and rounded else np.dtype(np.float32)
-
-    others = tuple(digit for digit in flat(dims) if digit not in keys)
-    taken = _axes(k) | _axes(v)
-    if not (free := tuple(digit for digit in others if digit.axis not in taken)):
-        return None  # Each query has keys or values of its own, as with the gates of experts.
-    queries, band = _queries_axis(free, keys, stages, inputs)
-    batch, shared, group = _roles([d for d in others if d not in queries], queries, q, (k, v))
-    layouts = (
-        (batch, queries, shared + group, size),
-        (batch, keys, shared, size),
-        (batch, keys, shared, value_size),
-    )
-    b_, t, s, n, h = map(extent_of, (batch, queries, keys, shared + group, shared))
-    kernel = Kernel(
-        (b_, t, s, n, h, max(extent_of(size), extent_of(value_size))),
-        dtype,
-        scale * a * b,
-        band.causal,
-        band.window,
-        bool(band.conditions),
-        band.empty,
-        precise,
-    )
-    operands = tuple(zip((q, k, v), layouts, strict=True))
-    conditions = tuple(c._replace(view=bare(c.view)) for c in band.conditions)
-    # These raise if some array can't be laid out as the kernel needs.
-    every = flat(flat(view.dims) for view, *_ in (*operands, *conditions))
-    refined(others + keys, every)
-    if any(_is_sharded(view, queries + keys) for view, _ in operands):
-        raise UnprovenError("its sequence is spread over devices")
-    return Site(op, result, scores.term, operands, conditions, kernel)
+    def views(self, features: int) -> tuple[View, View]:
+        """The other operand and the result, given the number of the former's axis of features."""
+        (summed, paired), side = self.node.params["dimension_numbers"], self.side
+        dims, other = self.operand.dims, self.node.ins[1 - side]
+        shape, taken = self.operand.shape_of(other), (*summed[side], *paired[side])
+        theirs = (*summed[1 - side], *paired[1 - side])
+        given = {d: dims[own] for d, own in zip(theirs, taken, strict=True)}
+        free = {d: whole(features, n) for d, n in enumerate(shape) if d not in given}
+        if len(flat(free.values())) != 1:
+            raise UnprovenError("its values don't have exactly one axis of features")
+        rows = [dim for d, dim in enumerate(dims) if d not in taken]
+        unpaired = [*free.values(), *rows] if side else [*rows, *free.values()]
+        return (
+            self.operand.at(other, ((given | free)[d] for d in range(len(shape)))),
+            self.operand.at(self.node.outs[0], (*(dims[d] for d in paired[side]), *unpaired)),
+        )
 
 
-def _plain(view: View, later: tuple[Any, ...] = ()) -> tuple[View, tuple[Any, ...]]:
-    """The view behind changes of layout and of float dtype, with those dtypes before `later`."""
-    while True:
-        dtype: Any = getattr(view.term.aval, "dtype", None)
-        later = later if later and later[0] is dtype else (dtype, *later)
-        cast = view.name == "convert_element_type" and view.ins[0].aval.dtype.name in _FLOATS
-        if (cast and dtype.name in _FLOATS) or view.name in ("pvary", "sharding_constraint"):
-            view = View(view.ins[0], view.dims)
-        elif source := behind(view):
-            view = source
-        else:
-            return view, later
-
-
-def _softmax(weights: View, keys: Digits) -> tuple[View, tuple[Any, ...]] | None:
-    """The operand of a softmax over `keys`, if the weights are one."""
-    weights, _ = _plain(weights)
-    if weights.name in ("mul", "select_n", "div") and _is_altered(weights, keys):
-        raise UnprovenError("its weights are changed after the softmax, as by dropout")
-    if weights.name != "div":
-        return None
-    top, bottom = (_plain(x)[0] for x in weights.operands())
-    terms = _reduced(bottom, "reduce_sum", keys)
-    if top.name != "exp" or terms is None or (terms := _plain(terms)[0]).name != "exp":
-        return None
-    (logits, later), (again, _) = (_plain(x.operands()[0]) for x in (top, terms))
-    if logits.term is not again.term or [*map(merged, logits.dims)] != [*map(merged, again.dims)]:
-        return None
-    # Whatever the maximum is taken of, it is the same for all keys, and so cancels.
-    if logits.name == "sub" and _is_maximum(logits.operands()[1], keys):
-        return logits.operands()[0], later
-    return logits, later
-
-
-def _is_altered(weights: View, keys: Digits, depth: int = 3) -> bool:
-    """Whether a softmax is a few elementwise steps back. It only serves to give the reason."""
-    for operand in weights.operands() if depth else ():
-        inner = _plain(operand)[0]
-        if inner.name == "div" and _reduced(_plain(inner.operands()[1])[0], "reduce_sum", keys):
-            return True
-        if inner.name in ("mul", "select_n", "div") and _is_altered(inner, keys, depth - 1):
-            return True
-    return False
-
-
-def _reduced(view: View, name: str, keys: Digits) -> View | None:
-    """The operand of this reduction, if it is over all the keys and nothing else."""
-    if view.name != name or any(digit.axis == keys[0].axis for digit in view.digits):
-        return None
-    shape, axes, supply = view.ins[0].aval.shape, view.params["axes"], iter(view.dims)
-    if [shape[d] for d in axes if shape[d] > 1] != [extent_of(keys)]:
-        return None
-    dims = (next(supply) if d not in axes else keys * (n > 1) for d, n in enumerate(shape))
-    return View(view.ins[0], tuple(dims))
-
-
-def _is_maximum(view: View, keys: Digits) -> bool:
-    view = _plain(bare(view))[0]
-    if view.name in ("max", "stop_gradient"):
-        varies = any(digit.axis == keys[0].axis for digit in view.digits)
-        return not varies and any(_is_maximum(x, keys) for x in view.operands())
-    return _reduced(view, "reduce_max", keys) is not None
-
-
-def _scores(
-    view: View, later: tuple[Any, ...], scalars: Prover, steps: int
-) -> tuple[View, float, list[Stage]]:
-    """The matmul behind the operand of a softmax, its scale, and the stages that mask it."""
-    view, later = _plain(view, later)
-    if view.name == "dot_general":
-        return view, math.prod(x for x in later if isinstance(x, float)), []
-    if steps and (scaled := _scaled(view, scalars)):
-        return _scores(scaled[0], (scaled[1], *later), scalars, steps - 1)
-    if view.name == "tanh":
-        raise UnprovenError("its scores have a soft cap")
-    error = UnprovenError(f"its scores go through {view.name or 'a loop or a call'}")
-    for source, stage in _maskings(view, later, scalars) if steps else ():
+def find(readers: Readers) -> tuple[list[Site], list[tuple[Node, str]]]:
+    """The attention of a body that is proved, and the rest with the reason for each."""
+    sites, refused = list[Site](), list[tuple[Node, str]]()
+    for softmax in _softmaxes(readers):
         try:
-            scores, scale, stages = _scores(source, later, scalars, steps - 1)
-        except UnprovenError as deeper:
-            error = deeper if source.term is view.ins[0] or stage.fill is not None else error
-        else:
-            return scores, scale, [*stages, stage]
-    raise error
+            if site := softmax.site():
+                sites.append(site)
+        except UnprovenError as error:
+            refused.append((softmax.matmuls[0].node, str(error)))
+    return sites, refused
 
 
-def _maskings(view: View, later: tuple[Any, ...], scalars: Prover) -> Iterator[tuple[View, Stage]]:
-    """Each way to read a primitive as masking one of its operands."""
-    if view.name in ("add", "sub"):
-        a, b = view.operands()
-        yield a, Stage(b, True, None, (-1.0, *later) if view.name == "sub" else later)
-        yield from [(b, Stage(a, True, None, later))] * (view.name == "add")
-    elif view.name == "select_n" and len(view.ins) == 3 and view.ins[0].aval.dtype == bool:
-        which, *cases = view.operands()
-        for kept in (0, 1):
-            if (fill := scalars.scalar(cases[1 - kept])) is not None:
-                yield cases[kept], Stage(which, bool(kept), fill, later)
+def _softmaxes(readers: Readers) -> Iterator["_Softmax"]:
+    """The exponentials that are summed along one axis, and that some matmul depends on."""
+    values, copies = readers.values, collections.defaultdict[int, list[View]](list)
+    for node in readers.nodes:
+        value = values.graph.values[node.outs[0]] if node.op == "exp" else None
+        if value and len(value.shape) > 1 and value.elements:
+            dims = tuple(whole(d, extent) for d, extent in enumerate(value.shape))
+            copies[values.number(node.outs[0])].append(View(values, node.outs[0], dims))
+    for exps in copies.values():
+        summed = (
+            flat(view.dims[d] for d in node.params["axes"])
+            for view in readers.region(exps, arithmetic=False)
+            for node in readers.of(view)
+            if node.op == "reduce_sum"
+        )
+        if keys := next((digits for digits in summed if digits and digits in exps[0].dims), None):
+            region = readers.region(exps, arithmetic=True)
+            matmuls = [
+                _Matmul(node, view, node.ins.index(view.value))
+                for view in region
+                for node in readers.of(view)
+                if node.op == "dot_general"
+            ]
+            matmuls.sort(key=lambda matmul: readers.places[matmul.node.outs[0]])
+            algebra = Algebra(exps[0], keys, readers.scalars)
+            if matmuls:
+                yield _Softmax(readers, exps, keys, region, matmuls, algebra)
 
 
-def _scaled(view: View, scalars: Prover) -> tuple[View, float] | None:
-    """The operand of a product with a positive constant, and that constant."""
-    for i in {"mul": (1, 0), "div": (1,)}.get(view.name, ()):
-        operands = view.operands()
-        value = scalars.scalar(operands[i])
-        if value is not None and 0 < (factor := float(value)) < math.inf:
-            return operands[1 - i], factor if view.name == "mul" else 1 / factor
-    return None
+@dataclasses.dataclass(frozen=True)
+class _Softmax:
+    """A softmax over `keys`, with each copy of its exponentials, and all that follows them."""
+
+    readers: Readers
+    exps: list[View]
+    keys: Digits
+    region: list[View]
+    matmuls: list[_Matmul]
+    algebra: Algebra
+
+    def site(self) -> Site | None:
+        """Its attention, or None if it is none."""
+        weighted = [m for m in self.matmuls if self.algebra.of(m.operand) == WEIGHTS]
+        if not weighted:
+            # A classifier's gradient is like changed weights too, but has no heads or examples.
+            batched = (m for m in self.matmuls if m.node.params["dimension_numbers"][1][0])
+            if any(polynomials.has_changed_weights(self.algebra.of(m.operand)) for m in batched):
+                raise UnprovenError("its weights are changed after the softmax, as by dropout")
+        if (v := self._values(weighted)) is None:
+            return None
+        scores = scores_of(self.exps[0], self.keys, self.readers.scalars)
+        # If the gradients of repeated keys are not simply summed, each head gets its own keys.
+        for repeated in (False, True):
+            sources = [
+                source_of(scores.q, self.readers.scalars),
+                source_of(scores.k, self.readers.scalars, repeated=repeated),
+                source_of(v, None, repeated=repeated),
+            ]
+            layout = layout_of(self.exps[0], self.keys, scores.stages, [x for x, _ in sources])
+            if layout is None:
+                return None
+            factors = sources[0][1], sources[1][1]
+            results = list(self._of_matmuls(scores, v, layout, factors))
+            results += self._of_biases(scores, v, layout, results)
+            if results and not self._is_needed(scores, layout, results):
+                return self._fused(scores, layout, results, factors[0] * factors[1], weighted)
+        raise UnprovenError(_USED_ELSEWHERE)
+
+    def _values(self, weighted: Sequence[_Matmul]) -> View | None:
+        """What the weights average. A step that gives only gradients may not compute that."""
+        if outputs := [m for m in weighted if m.sums(self.keys)]:
+            return outputs[0].views(VALUE_FEATURES)[0]
+        for matmul in self.matmuls:
+            found = self.algebra.of(matmul.operand)
+            for name in self._products(found):
+                if polynomials.is_derivative(found, name):
+                    return self.algebra.products[name][1]
+        return None
+
+    def _products(self, found: Polynomial) -> set[Symbol]:
+        return {name for monomial in found for name, _ in monomial if name.kind == "product"}
+
+    def _cotangent(self, view: View, v: View, factor: float, stages: Sequence[Any]) -> View | None:
+        """The output's cotangent, if `view` is `factor` times the scores' before `stages`."""
+        found = self.algebra.of(view)
+        masks = [polynomials.mask(s.view, s.kept) for s in stages if s.fill is not None]
+        for name in self._products(found):
+            cotangent, values = self.algebra.products[name]
+            true = polynomials.times(
+                polynomials.derivative(name), polynomials.constant(factor), *masks
+            )
+            if identity(values) == identity(v) and polynomials.is_close(found, true):
+                return cotangent
+        return None
+
+    def _of_matmuls(
+        self, scores: Scores, v: View, layout: Layout, factors: tuple[float, float]
+    ) -> Iterator[Result]:
+        """The results among the matmuls. The kernel takes q and k before their `factors`."""
+        for matmul in self.matmuls:
+            over_keys = matmul.sums(self.keys)
+            if self.algebra.of(matmul.operand) == WEIGHTS:
+                other, result = matmul.views(VALUE_FEATURES)
+                if over_keys and identity(other) == identity(v):
+                    yield Result(result, "out")
+                elif not over_keys and _has_features(other, layout.out):
+                    yield from self._totals(result, layout.v, Result(result, "v", 1.0, other))
+            elif cotangent := self._cotangent(matmul.operand, v, scores.scale, scores.stages):
+                other, result = matmul.views(KEY_FEATURES)
+                if over_keys and identity(other) == identity(scores.k):
+                    yield Result(result, "q", 1 / factors[0], cotangent)
+                elif not over_keys and identity(other) == identity(scores.q):
+                    yield from self._totals(
+                        result, layout.k, Result(result, "k", 1 / factors[1], cotangent)
+                    )
+
+    def _totals(self, view: View, dims: Dims, like: Result) -> Iterator[Result]:
+        for total, factor in self.readers.totals(view, flat(dims)):
+            yield like._replace(view=total, factor=like.factor * factor)
+
+    def _of_biases(
+        self, scores: Scores, v: View, layout: Layout, others: Sequence[Result]
+    ) -> list[Result]:
+        """The biases' gradients that are needed, each from the smallest bias that gives it."""
+        found: dict[int, Result] = {}
+        numbered = sorted(enumerate(layout.biases), key=lambda x: -extent_of(flat(x[1][1])))
+        for number, (_, dims) in numbered:
+            stage = layout.band.biases[number]
+            factor, later = factor_of(scores.stages[stage].later), scores.stages[stage:]
+            for view in self.region:
+                if cotangent := self._cotangent(view, v, factor, later):
+                    totals = self._totals(view, dims, Result(view, number, 1.0, cotangent))
+                    found.update((result.view.value, result) for result in totals)
+        replaced, needed = {result.view.value for result in others}, list[Result]()
+        for value in sorted(found, key=self.readers.places.__getitem__, reverse=True):
+            if self.readers.is_needed([value], replaced, ()):
+                replaced.add(value)
+                needed.append(found[value])
+        return needed
+
+    def _is_needed(self, scores: Scores, layout: Layout, results: Sequence[Result]) -> bool:
+        """Whether anything like the scores would still be computed."""
+        values, product = self.readers.values, self.readers.values.number(scores.product.value)
+        matmuls = (node.outs[0] for node in self.readers.nodes if node.op == "dot_general")
+        seeds = [exp.value for exp in self.exps] + [
+            v for v in matmuls if values.number(v) == product
+        ]
+        read = {view.value for view in (*layout.views, *(r.cotangent for r in results)) if view}
+        return self.readers.is_needed(seeds, {result.view.value for result in results}, read)
+
+    def _fused(
+        self,
+        scores: Scores,
+        layout: Layout,
+        results: Sequence[Result],
+        factor: float,
+        weighted: Sequence[_Matmul],
+    ) -> Site:
+        dtypes = {view.aval.dtype for view in layout.views[:3]}
+        if any(dtype.name not in FLOATS for dtype in dtypes):
+            raise UnprovenError("its dtype is not bfloat16, float16 or float32")
+        first = (weighted or self.matmuls)[0]
+        precise = any(_is_precise(self.exps[0], n) for n in (first.node, scores.product.node) if n)
+        # A kernel rounds its weights and its results to its own dtype.
+        ends = [r.view for r in results if r.of == "out"] or [r.view for r in results]
+        rounded = first.operand.is_half or all(map(self.readers.ends_in_half, ends))
+        is_own = len(dtypes) == 1 and rounded and not precise
+        band = layout.band
+        kernel = Kernel(
+            scale=scores.scale * factor,
+            left=band.left,
+            right=band.right,
+            masks=len(band.conditions),
+            biases=tuple(addition_of(scores.stages[stage]) for stage in band.biases),
+            fill=band.fill,
+            empty=band.empty,
+            precise=precise,
+        )
+        dtype = dtypes.pop() if is_own else np.dtype(np.float32)
+        return Site(first.node, kernel, dtype, layout, tuple(results))
 
 
-def _queries_and_keys(scores: View, keys: Digits) -> tuple[View, View]:
-    summed, paired = scores.params["dimension_numbers"]
-    rest, views, own = iter(scores.dims[len(paired[0]) :]), [], []
-    for term, size, batch in zip(scores.ins, summed, paired, strict=True):
-        if len(size) != 1 or term.aval.shape[size[0]] < 2:
-            raise UnprovenError("its scores are not a sum over one axis of features")
-        dims = dict(zip(batch, scores.dims, strict=False))
-        dims[size[0]] = whole(_KEY_SIZE, term.aval.shape[size[0]])
-        free = {d: next(rest) for d in range(term.aval.ndim) if d not in dims}
-        views.append(View(term, tuple((dims | free)[d] for d in range(term.aval.ndim))))
-        own.append(View(term, tuple(free.values())).digits)
-    if keys not in own:
-        raise UnprovenError("its softmax is not over the keys alone")
-    return views[1 - own.index(keys)], views[own.index(keys)]
+def by_cotangent(results: Sequence[Result]) -> list[list[Result]]:
+    """The gradients that each backward pass gives."""
+    passes = collections.defaultdict[Hashable, list[Result]](list)
+    for result in results:
+        if result.cotangent:
+            passes[identity(result.cotangent)].append(result)
+    return list(passes.values())
 
 
-def _source(view: View, scalars: Prover | None) -> tuple[View, float]:
-    """An operand before it was repeated or widened, and the factor that was applied since."""
-    best, factor = (view, 1.0), 1.0
-    while True:
-        widens = view.name == "convert_element_type" and _is_half(view.ins[0])
-        if widens and view.term.aval.dtype == np.float32:
-            view = View(view.ins[0], view.dims)
-            best = view, factor
-        elif source := behind(view):
-            best = (source, factor) if source.digits != view.digits else best
-            view = source
-        elif scalars and not _is_half(view.term) and (scaled := _scaled(view, scalars)):
-            if scaled[0].digits != view.digits:
-                return best
-            view, factor = scaled[0], factor * scaled[1]
-        else:
-            return best
+def _has_features(view: View, dims: Dims) -> bool:
+    return tuple(digit for digit in view.digits if digit.axis < 0) == dims[-1]
 
 
-def _axes(view: View) -> set[int]:
-    return {digit.axis for digit in view.digits}
-
-
-def _is_half(term: Term) -> bool:
-    return term.aval.dtype.name in _FLOATS[:2]
-
-
-def _ends_in_half(term: Term) -> bool:
-    """Whether it is in half precision, or only ever read once it is."""
-    moves = ("convert_element_type", "reshape", "squeeze", "transpose", "broadcast_in_dim")
-    ends = (op.name in moves and _ends_in_half(op.outs[0]) for op in term.readers)
-    return _is_half(term) or (bool(term.readers) and all(ends))
-
-
-def _is_precise(dot: Op) -> bool:
+def _is_precise(view: View, matmul: Node) -> bool:
     """Half-precision operands are multiplied exactly, whatever is asked for."""
     usual = (None, (lax.Precision.DEFAULT,) * 2)
-    return dot.eqn.params["precision"] not in usual and not all(map(_is_half, dot.ins))
-
-
-def _is_sharded(view: View, digits: Digits) -> bool:
-    axes, specs = {digit.axis for digit in digits}, view.term.aval.sharding.spec
-    pairs = zip(specs, view.dims, strict=False)
-    return any(names and digit.axis in axes for names, dim in pairs for digit in dim)
-
-
-def _queries_axis(
-    axes: Digits, keys: Digits, stages: Sequence[Stage], inputs: Inputs
-) -> tuple[Digits, Band]:
-    """Of the axes that keys and values lack, the one along which most of the mask is proved."""
-    found, errors = [], []
-    for digit in axes:
-        try:
-            found.append(((digit,), band_of(stages, Prover(inputs, (digit,), keys))))
-        except UnprovenError as error:
-            errors.append(error)
-    if not found:
-        raise errors[-1]
-    return max(found, key=lambda x: (x[1].causal, -len(x[1].conditions), extent_of(x[0])))
-
-
-def _roles(
-    axes: Sequence[Any], queries: Digits, q: View, keyed: Sequence[View]
-) -> tuple[Digits, Digits, Digits]:
-    """The digits of the batch, of the keys' heads, and of the heads that share a key.
-
-    Any division is right. This one is the user's own, for which nothing has to be transposed.
-    """
-    theirs = flat(view.digits for view in keyed)
-    while source := behind(q):
-        q = source
-    order = [digit.axis for digit in flat(q.dims)] + [digit.axis for digit in (*axes, *queries)]
-    digits = refined(tuple(sorted(axes, key=lambda digit: order.index(digit.axis))), theirs)
-    present = refined(theirs, digits)
-    shared = tuple(digit for digit in digits if digit in present)
-    group = tuple(digit for digit in digits if digit not in present)
-    last = shared[-1].axis if shared else queries[0].axis
-    is_heads = len({d.axis for d in shared}) > 1 or order.index(last) > order.index(queries[0].axis)
-    heads = tuple(digit for digit in shared if is_heads and digit.axis == last)
-    return tuple(digit for digit in shared if digit not in heads), heads, group
+    return matmul.params["precision"] not in usual and not all(
+        view.at(v).is_half for v in matmul.ins
+    )

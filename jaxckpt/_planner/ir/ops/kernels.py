@@ -5,11 +5,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from jaxckpt._planner.ir.ops import pallas, products
+from jaxckpt._planner.ir.ops import attention, pallas, products
+from jaxckpt._planner.ir.ops.parameters import is_none
 from jaxckpt._planner.ir.ops.record import SUM, Fill, Rule, Site, Slide, Split, Tap, along
 
-# The name scope of the attention that the planner itself has fused.
-FUSED_SCOPE = "fused_attention"
 # Among the operands of cuDNN's attention. Its backward pass has three more than its forward pass:
 # the softmax's statistics, the result, and the result's cotangent. One that is not given is empty.
 _Q, _K, _BIAS, _Q_LENGTHS, _K_LENGTHS, _OFFSETS, _PAGES, _COTANGENT = 0, 1, 3, 4, 5, 6, 8, 12
@@ -74,7 +73,7 @@ def _ragged_slides(site: Site) -> Iterator[Slide]:
     """Along the ragged axis, where a window has a part of each group."""
     ((contracted, theirs), (batch, _)), ragged, _ = _ragged_numbers(site)
     extent = site.ins[0][ragged]
-    if ragged in batch or site.params["group_offset"] is not None:
+    if ragged in batch:
         return
     if ragged in contracted:
         taps = Tap(fill=Fill.ZERO), Tap(fill=Fill.ZERO), Tap(), Tap()
@@ -130,32 +129,47 @@ def _foreign_results(_: Site, new: Site) -> dict[str, Any]:
 
 
 _KERNEL = Rule(mergeable=True, opaque=True)
-_ATTENTION = _KERNEL.but(splits=_attention, unit="attention")
+_ATTENTION = _KERNEL.but(splits=_attention, unit="attention").taking(
+    "scale seed dropout_rate variadic_args mask_type sliding_window_length is_training score_mod",
+    layout=lambda layout: layout in (0, 1),
+)
+# Its results include maxima over the whole batch.
+_FP8_ATTENTION = _KERNEL.but(unit="attention").taking("scale use_causal_mask layout is_training")
 _SCALED = _KERNEL.but(
     splits=_scaled,
     unit="matmul",
     dimensions=lambda site: products.dot_dimensions(_scaled_dot(site)),
-)
+).taking("preferred_element_type")
 
 RULES = {
+    **attention.RULES,
     "dot_product_attention_fwd_wrapper": _ATTENTION,
     "dot_product_attention_bwd_wrapper": _ATTENTION.but(
         additive=slice(_COTANGENT, _COTANGENT + 1), scratch=_attention_workspace
     ),
-    # Its results include maxima over the whole batch.
-    "dot_product_attention_fp8_fwd_wrapper": _KERNEL.but(unit="attention"),
-    "dot_product_attention_fp8_bwd_wrapper": _KERNEL.but(unit="attention"),
-    "ffi_call": _KERNEL.but(splits=_foreign, resize=_foreign_results),
-    "pallas_call": _KERNEL.but(splits=pallas.splits, resize=pallas.resize, pieces=pallas.pieces),
-    "ragged_dot_general": Rule(
-        _ragged,
+    "dot_product_attention_fp8_fwd_wrapper": _FP8_ATTENTION,
+    "dot_product_attention_fp8_bwd_wrapper": _FP8_ATTENTION,
+    "ffi_call": _KERNEL.but(splits=_foreign, resize=_foreign_results).taking(
+        """
+        result_avals vmap_method target_name has_side_effect input_layouts output_layouts
+        input_output_aliases custom_call_api_version legacy_backend_config attributes
+        """
+    ),
+    "pallas_call": _KERNEL.but(
+        splits=pallas.splits, resize=pallas.resize, pieces=pallas.pieces
+    ).taking(
+        """
+        jaxpr grid_mapping mesh cost_estimate metadata compiler_params debug interpret
+        input_output_aliases out_avals name
+        """
+    ),
+    "ragged_dot_general": products.PRODUCT.but(
+        splits=_ragged,
         slides=_ragged_slides,
-        mergeable=True,
-        multiplicative=True,
         unit="matmul",
         dimensions=_ragged_dimensions,
         scratch=_ragged_masked,
-    ),
-    "scaled_dot": _SCALED,
+    ).taking("ragged_dot_dimension_numbers", group_offset=is_none),
+    "scaled_dot": _SCALED.taking("dimension_numbers"),
     "scaled_matmul_wrapper": _SCALED,
 }

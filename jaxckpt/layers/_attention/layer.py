@@ -1,8 +1,7 @@
-"""Attention's arguments."""
+"""The attention layer: its arguments, and its derivative."""
 
 import functools
 import numbers
-from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -10,6 +9,7 @@ from jax import numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxckpt._base.aliases import required
+from jaxckpt._custom_vjp import custom_vjp
 from jaxckpt.layers._arrays import (
     accumulator,
     as_array,
@@ -18,15 +18,13 @@ from jaxckpt.layers._arrays import (
     check_count,
     check_shape,
 )
-from jaxckpt.layers._attention_tiles import Tiling, tiled_attention
+from jaxckpt.layers._attention import passes
+from jaxckpt.layers._attention.kernel import Addition, Empty, Kernel, Operands
+from jaxckpt.layers._forward_mode import by_autodiff
 from jaxckpt.layers._sharding import on_mesh
 
-_TILE_SCORES = 2**20
 # The score that JAX gives a masked key, as a share of the largest float.
 _MASKED = -0.7
-
-# The options of each kind of call that has been traced, by the name that it has in a jaxpr.
-_TILINGS: dict[str, Tiling] = {}
 
 
 def attention(
@@ -110,7 +108,7 @@ def attention(
     query_lengths = _lengths(query_seq_lengths, batch, "query_seq_lengths")
     key_lengths = _lengths(key_value_seq_lengths, batch, "key_value_seq_lengths")
     window = _window(local_window_size)
-    size = _default_chunk(*scores) if chunk_size is None else check_count(chunk_size, "chunk_size")
+    size = None if chunk_size is None else check_count(chunk_size, "chunk_size")
 
     if implementation == "cudnn":
         fused: Any = jax.nn.dot_product_attention
@@ -126,14 +124,14 @@ def attention(
         )
     else:
         left, right = window or (None, None)
-        tiling = Tiling(size, left, min(right or 0, 0) if is_causal else right, constant)
-        found = _in_tiles(q, k, v, bias, mask, query_lengths, key_lengths, tiling)
+        kernel = Kernel(constant, left, min(right or 0, 0) if is_causal else right, tile=size)
+        found = _in_tiles(q, k, v, bias, mask, query_lengths, key_lengths, kernel)
         found = found if return_residual else found[0]
     return jax.tree.map(lambda x: x[0], found) if unbatched else found
 
 
 def _in_tiles(
-    q: Any, k: Any, v: Any, bias: Any, mask: Any, rows: Any, columns: Any, tiling: Tiling
+    q: Any, k: Any, v: Any, bias: Any, mask: Any, rows: Any, columns: Any, kernel: Kernel
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the log-sum-exp, given the lengths of the scores' `rows` and `columns`."""
     # The masks stay apart, as together they could be as large as the scores.
@@ -144,42 +142,58 @@ def _in_tiles(
         out = jnp.zeros_like(q, shape=(*q.shape[:3], v.shape[3]))
         lse = jnp.full(q.shape[:3], -jnp.inf, accumulator(q))
     else:
-        out, lse = on_mesh(_tiled(tiling), q, k, v, bias, masks, like=((q, 3), (q, 3)))
+        # Only a band that starts at the first key, and reaches it, leaves each query some key.
+        sees = not masks and bias is None and kernel.left is None and (kernel.right or 0) >= 0
+        biases = () if bias is None else (Addition(),)
+        kernel = kernel._replace(
+            masks=len(masks), biases=biases, empty=None if sees else Empty.ZERO
+        )
+        tiled = functools.partial(_tiled, kernel=kernel)
+        out, lse = on_mesh(tiled, q, k, v, bias, masks, like=((q, 3), (q, 3)))
     if rows is not None:
         real = (jnp.arange(q.shape[1])[None] < rows[:, None])[:, :, None]
         out, lse = jnp.where(real[..., None], out, 0), jnp.where(real, lse, -jnp.inf)
     return out, jnp.maximum(lse, _MASKED * jnp.finfo(lse.dtype).max).astype(q.dtype)
 
 
-@functools.lru_cache(maxsize=64)
-def _tiled(tiling: Tiling) -> Callable[..., Any]:
-    def call(*arrays: Any) -> Any:
-        return tiled_attention(*arrays, tiling=tiling)
+@functools.partial(jax.jit, static_argnames="kernel")
+def _tiled(q: Any, k: Any, v: Any, bias: Any, masks: Any, kernel: Kernel) -> tuple[Any, Any]:
+    """The output, and each query's log-sum-exp, which has no gradient and is -inf without keys."""
+    out, lse = _attend(q, k, v, bias, masks, kernel)
+    if kernel.empty:
+        mean = jnp.repeat(v.mean(1, keepdims=True), q.shape[2] // v.shape[2], 2)
+        out = jnp.where(lse[..., None] == -jnp.inf, mean, out)
+    return out, jax.lax.stop_gradient(lse)
 
-    call.__name__ = "_".join(map(str, ("tiled_attention", *tiling)))
-    _TILINGS[call.__name__] = tiling
-    return jax.jit(call)
+
+def _operands(q: Any, k: Any, v: Any, bias: Any, masks: Any) -> Operands:
+    return Operands(q, k, v, () if bias is None else (bias,), tuple(masks))
 
 
-def written_out(name: str, avals: Sequence[Any]) -> Callable[..., Any] | None:
-    """For a jitted call of the tiles, the same without them, for a plan to turn into a kernel."""
-    untransformed = all(getattr(x, "ndim", 0) == 4 for x in avals) and len(avals) >= 3
-    if name not in _TILINGS or not untransformed or any(x.dtype != bool for x in avals[3:]):
-        return None
-    _, left, right, scale = _TILINGS[name]
+@custom_vjp
+def _attend(ctx: Any, q: Any, k: Any, v: Any, bias: Any, masks: Any, kernel: Kernel) -> Any:
+    """The output, which is 0 for a query with no keys, and the log-sum-exp as a constant."""
+    arrays = {"q": q, "k": k, "v": v, "bias": bias, "masks": masks}
+    out, peak, total = passes.forward(kernel, _operands(**arrays))
+    ctx.save(arrays=arrays, kernel=kernel, results={"out": out, "peak": peak, "total": total})
+    return out, peak + jnp.log(total)
 
-    def attend(q: Any, k: Any, v: Any, *masks: Any) -> tuple[jax.Array, jax.Array]:
-        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=accumulator(q)) * scale
-        distance = (jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])[None])[None, None]
-        masks += () if left is None else (distance <= left,)
-        masks += () if right is None else (distance >= -right,)
-        for mask in masks:
-            scores = jnp.where(mask, scores, _MASKED * jnp.finfo(scores.dtype).max)
-        out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(v.dtype), v)
-        return out, jax.lax.stop_gradient(jax.nn.logsumexp(scores, -1).swapaxes(1, 2))
 
-    return attend
+@_attend.jvp
+def _(ctx: Any, tangents: Any) -> Any:
+    def out(**arrays: Any) -> jax.Array:
+        return passes.forward(ctx.saved.kernel, _operands(**arrays))[0]
+
+    return by_autodiff(out, ctx, tangents, **ctx.saved.arrays), None
+
+
+@_attend.backward
+def _(ctx: Any, grads: Any) -> Any:
+    # A bias can be as large as the scores, so its gradient is made only on demand.
+    kernel = ctx.saved.kernel._replace(trained=(0,) if ctx.needs_grad["bias"] else ())
+    x = _operands(**ctx.saved.arrays)._replace(**ctx.saved.results, cotangent=grads[0])
+    dq, dk, dv, *dbias = passes.backward(kernel, x)
+    return dq, dk, dv, dbias[0] if dbias else None
 
 
 def _lengths(lengths: Any, batch: int, argument: str) -> jax.Array | None:
@@ -204,13 +218,6 @@ def _window(size: Any) -> tuple[int, int] | None:
     # No sequence is longer, and the tiles' int32 positions can't overflow.
     left, right = (max(min(int(side), 2**30), -(2**30)) for side in pair)
     return left, right
-
-
-def _default_chunk(batch: int, heads: int, queries: int, keys: int) -> int:
-    size = 512
-    while size > 64 and (batch * heads * size**2 > _TILE_SCORES or 4 * size > max(queries, keys)):
-        size //= 2
-    return size
 
 
 def _check_shapes(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
