@@ -20,7 +20,7 @@ from jaxckpt._base.memory import working_memory
 from jaxckpt._planner.devices.options import trial_options
 from jaxckpt._planner.devices.pricing import Workload, workload_of
 from jaxckpt._planner.devices.target import target_of
-from jaxckpt._planner.store.cache import _planner_version
+from jaxckpt._planner.store.hashes import source_hash
 
 MODELS = CASES | MORE_CASES
 CACHE = Path(__file__).resolve().parent.parent / "build" / "bench"
@@ -112,7 +112,7 @@ class Steps:
             forecast = plan.seconds / step.predicted() if runs else 1.0
             return dataclasses.replace(step, actions=plan.actions, forecast=forecast)
 
-        return self._cached((budget, runs, _planner_version()), make)
+        return self._cached((budget, runs, source_hash()), make)
 
     def _compile(self, step, *, runs=True):
         leaves, tree = jax.tree.flatten(self.model.shapes)

@@ -1,6 +1,6 @@
 """Telling XLA when an array may exist: it would merge repeated work, and start other work early."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -10,9 +10,11 @@ from jax.core import AbstractValue, ShapedArray
 
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Step
+from jaxckpt._planner.ir.schedule import Chunk, Step
 
 Env = dict[int, Any]
+# Cuts an array as a slice cuts the value `v`. The array has v's rank, and varies along some axes.
+Cutter = Callable[[Any, int, Sequence[int]], Any]
 
 
 class Runner(Protocol):
@@ -20,6 +22,15 @@ class Runner(Protocol):
 
     @property
     def quirks(self) -> Quirks: ...
+
+    @property
+    def masks(self) -> Any: ...
+
+    def inside(self, cutter: Cutter) -> "Runner": ...
+
+    def on_one_device(self, masks: Mapping[Any, Any]) -> "Runner": ...
+
+    def for_chunk(self, graph: Graph, chunk: Chunk) -> tuple[Chunk, "Runner"]: ...
 
     def run(
         self,
@@ -101,6 +112,7 @@ def blanks(
     quirks: Quirks,
     *,
     wide: Iterable[int] = (),
+    shapes: Mapping[int, tuple[int, ...]] | None = None,
 ) -> Env:
     """Zeros for a loop to fill, which take no memory before it starts and are its own.
 
@@ -111,6 +123,7 @@ def blanks(
         reads: Those that the loop reads.
         quirks: The target's.
         wide: Those of `values` that are held in single precision.
+        shapes: Those of `values` that are held in another shape.
     """
     values, wide = list(values), set(wide)
     if not values:
@@ -129,7 +142,9 @@ def blanks(
         else:
             zero = zeros[varying(aval)].astype(dtype)
         sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-        found[v] = lax.broadcast_in_dim(zero, value.shape, (), out_sharding=sharding)
+        shape = (shapes or {}).get(v, value.shape)
+        sharding = sharding if shape == value.shape else None
+        found[v] = lax.broadcast_in_dim(zero, shape, (), out_sharding=sharding)
     return found
 
 

@@ -1,26 +1,57 @@
 """Running a schedule on JAX values, which under a trace writes the planned program."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
 
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.emit import buffers
-from jaxckpt._planner.emit.buffers import Env
+from jaxckpt._planner.emit.buffers import Cutter, Env
 from jaxckpt._planner.emit.control import as_written, is_as_written, run_control
+from jaxckpt._planner.emit.masks import Masks
 from jaxckpt._planner.emit.nodes import bind
 from jaxckpt._planner.emit.replicas import run_replicated
+from jaxckpt._planner.emit.rows import run_rows
 from jaxckpt._planner.emit.scans import run_scan_pass
 from jaxckpt._planner.ir.graph import SCAN, SHARD_MAP, Graph, Node
 from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends, opened
 from jaxckpt._planner.ir.slicing import fitted
+from jaxckpt._planner.masks.rows import RowLoop
+from jaxckpt._planner.masks.trips import trip_size
 
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """Runs steps for a target with these `quirks`. It is `looped` inside the body of a loop."""
+    """Runs steps for a target with these `quirks`.
+
+    Attributes:
+        looped: Whether it is inside the body of a loop.
+        masks: Those of the batch, if dead rows are skipped.
+        share: The largest share of its rows that a trip may take.
+    """
 
     quirks: Quirks
     looped: bool = False
+    masks: Masks | None = None
+    share: float = 1.0
+
+    def inside(self, cutter: Cutter) -> "Machine":
+        """The machine for one slice."""
+        return dataclasses.replace(self, masks=self.masks and self.masks.inside(cutter))
+
+    def on_one_device(self, masks: Mapping[Any, Any]) -> "Machine":
+        """The machine inside a `shard_map`, given that device's part of `Masks.read_by`."""
+        return dataclasses.replace(self, masks=self.masks and Masks(self.masks.skipping, masks))
+
+    def for_chunk(self, graph: Graph, chunk: Chunk) -> tuple[Chunk, "Machine"]:
+        """A chunk and its machine. Trips take the place of slices that they save as much as."""
+        if self.masks and self.masks.skipping.replaces(graph, chunk, apart=_is_on_one_device()):
+            share = self.share * chunk.size / chunk.units
+            whole = dataclasses.replace(chunk, size=chunk.units)
+            return whole, dataclasses.replace(self, share=share)
+        return chunk, self
 
     def run(
         self,
@@ -42,6 +73,10 @@ class Machine:
             partial_sums: Values, each with the sum that it is added to as soon as it exists.
             done: Values that the first barrier waits for.
         """
+        keep = list(keep)
+        if self.masks:
+            kept = (*keep, *(part for part, _ in partial_sums))
+            steps = self.masks.skipping.steps(graph, steps, kept, apart=_is_on_one_device())
         unadded: dict[int, list[int]] = {}
         for part, total in partial_sums:
             unadded.setdefault(part, []).append(~total)
@@ -55,26 +90,33 @@ class Machine:
                 v: env[unadded[v][0]] for v in outs if v in unadded and v in graph.partial_sums
             }
             added: Env = {}
-            if isinstance(step, int) and not is_as_written(graph, graph.nodes[step]):
+            if isinstance(step, int) and (
+                self.masks or not is_as_written(graph, graph.nodes[step])
+            ):
                 step = opened(graph, step)
             match step:
                 case int() if loop := graph.nodes[step].loop:
-                    bind(graph, as_written(graph.nodes[step]), env, self.quirks, looped=self.looped)
+                    self._bind(graph, step, as_written(graph.nodes[step]), env)
                     env[loop.residuals] = None
                 case int():
-                    bind(graph, graph.nodes[step], env, self.quirks, looped=self.looped)
+                    self._bind(graph, step, graph.nodes[step], env)
                     if _is_spread(graph, graph.nodes[step]):
                         outs = [v for v in outs if v in unadded]  # Waiting would store it.
                 case Chunk():
                     chunk = fitted(graph, step)
                     added = run_replicated(graph, chunk, env, _one_each(start, unadded), inside)
+                case RowLoop() if self.masks:
+                    size = trip_size(step.rows, self.masks.skipping.cost, self.share)
+                    first = _one_each(start, unadded)
+                    added = run_rows(graph, step, size, env, first, self.masks, self.quirks)
                 case ScanPass() if (loop := graph.nodes[step.node].loop) and loop.kind != SCAN:
                     run_control(graph, step, env, self if loop.kind == SHARD_MAP else inside)
                 case ScanPass():
                     added = run_scan_pass(graph, step, env, _one_each(start, unadded), inside)
                 case Barrier():
                     arrays = (v for v in made if v < 0 or (v in live[i] and graph.sizes[v]))
-                    self._hide(step.values, arrays, env)
+                    # What only a loop over rows makes and reads never exists out here.
+                    self._hide([v for v in step.values if v in env], arrays, env)
                     made = []
             made += outs
             env.update((unadded.pop(v)[0], total) for v, total in added.items())
@@ -82,10 +124,23 @@ class Machine:
                 for total in unadded.pop(v, ()):
                     env[total] += env[v].astype(env[total].dtype)
 
+    def _bind(self, graph: Graph, n: int, node: Node, env: Env) -> None:
+        operands = [env[v] for v in node.ins]
+        if self.masks:
+            operands = self.masks.guarded(n, node.ins, operands, 0)
+        outs = bind(graph, node, operands, self.quirks, looped=self.looped)
+        if self.masks:
+            outs = self.masks.guarded(n, node.outs, outs, len(node.ins))
+        env.update(zip(node.outs, outs, strict=True))
+
     def _hide(self, values: Sequence[int], made: Iterable[int], env: Env) -> None:
         waiting = [v for v in dict.fromkeys(made) if v not in values]
         sides = buffers.hide([env[v] for v in values], [env[v] for v in waiting], self.quirks)
         env.update(zip((*values, *waiting), (*sides[0], *sides[1]), strict=True))
+
+
+def _is_on_one_device() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def _is_spread(graph: Graph, node: Node) -> bool:

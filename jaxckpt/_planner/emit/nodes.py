@@ -15,14 +15,15 @@ from jaxckpt._base.convolutions import convolve
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.emit import buffers, tiles
 from jaxckpt._planner.emit.attention import lowerable
-from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.replicas import DEVICE_SUM
 
 
-def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) -> None:
-    """Adds a node's results to `env`, under the source line and name scopes that it had."""
+def bind(
+    graph: Graph, node: Node, operands: list[Any], quirks: Quirks, *, looped: bool
+) -> Sequence[Any]:
+    """A node's results, under the source line and name scopes that it had."""
     eqn, (info, outer) = node.eqn, node.origin
     scope = info.name_stack
     while outer:
@@ -30,8 +31,7 @@ def bind(graph: Graph, node: Node, env: Env, quirks: Quirks, *, looped: bool) ->
     scope = source_info_util.current_name_stack() + scope
     apply = functools.partial(_results, graph, quirks=quirks, looped=looped)
     with source_info_util.user_context(info.traceback, name_stack=scope), _context(eqn):
-        outs = tiles.run(node, [env[v] for v in node.ins], apply)
-    env.update(zip(node.outs, outs, strict=True))
+        return tiles.run(node, operands, apply)
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def _results(
     graph: Graph, node: Node, operands: Sequence[Any], *, quirks: Quirks, looped: bool
 ) -> Sequence[Any]:
     # A declared kernel is traced again, for the shapes that it has here.
-    apply = node.params["kernel"] if node.op == "sliceable" else _primitive(node)
+    apply = node.params["kernel"] if node.op == "sliceable" else primitive_of(node)
     if not graph.unreduced.isdisjoint(node.outs):
         # A sum over devices waits, and so all that follows from it still differs between them.
         axes = buffers.varying(graph.avals[node.outs[0]])
@@ -100,7 +100,8 @@ def _transposes_shared(graph: Graph, node: Node) -> bool:
     return graph.remember(readers, "matmul operands")[node.ins[0]] > 1
 
 
-def _primitive(node: Node, **changes: Any) -> Callable[..., Any]:
+def primitive_of(node: Node, **changes: Any) -> Callable[..., Any]:
+    """A node's primitive, with some other parameters."""
     primitive = node.eqn.primitive
     return functools.partial(
         primitive.bind, **primitive.get_bind_params({**node.params, **changes})
@@ -113,7 +114,7 @@ def _in_float32(
     """Runs a half-precision node that makes or moves part of a sum, without rounding that part."""
     rule = ops.rule(node.op)
     if node.op == "convert_element_type":
-        return _primitive(node, new_dtype=jnp.dtype(buffers.dtype_of(graph, node.outs[0])))(
+        return primitive_of(node, new_dtype=jnp.dtype(buffers.dtype_of(graph, node.outs[0])))(
             *operands
         )
     moves = not graph.wide.isdisjoint(node.ins) or bool(operands[rule.additive])
@@ -132,7 +133,7 @@ def _in_float32(
         return lax.scatter_add(*operands, **{name: node.params[name] for name in names})
     # GPUs have no kernel for a convolution whose result is wider than its operands.
     if "preferred_element_type" in node.params and (moves or rule.unit == "matmul"):
-        apply = _primitive(node, preferred_element_type=jnp.dtype(jnp.float32))
+        apply = primitive_of(node, preferred_element_type=jnp.dtype(jnp.float32))
     outs = apply(*operands)
     if not node.eqn.primitive.multiple_results:
         return outs.astype(buffers.dtype_of(graph, node.outs[0]))

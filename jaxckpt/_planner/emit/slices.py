@@ -1,5 +1,6 @@
 """A chunk as a scan over slices."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax import lax
@@ -16,6 +17,7 @@ from jaxckpt._planner.ir.tiles import Tiling
 
 def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
     """Adds a chunk's outputs to `env`, but returns the sums for which `start` has a first term."""
+    chunk, machine = machine.for_chunk(graph, chunk)
     axes, inputs, sums = dict(chunk.axes), chunk.reads(graph), chunk.sums
     start = {v: x for v, x in start.items() if v in sums}
 
@@ -35,13 +37,21 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner)
     def one_slice(outputs: Env, first: Any, size: int) -> Env:
         part, local = sliced(graph, chunk, size, first), folded | {~v: outputs[v] for v in sums}
         tiling = Tiling(graph, chunk, size, first) if chunk.windows else None
-        for v in inputs:
-            if v in axes and tiling:
-                local[v] = tiles.read(folded[v], tiling.span(v))
-            elif v in axes:
-                piece = buffers.take(folded[v], first * unit(v), size * unit(v), axes[v] + shift)
-                local[v] = piece.reshape(part.values[v].shape)
-        machine.run(part, chunk.steps, local, chunk.assembled, partial_sums=chunk.partial_sums)
+
+        def read(x: Any, v: int) -> Any:
+            if tiling:
+                return tiles.read(x, tiling.span(v))
+            piece = buffers.take(x, first * unit(v), size * unit(v), axes[v] + shift)
+            extent = part.values[v].shape[axes[v]]
+            return piece.reshape(*x.shape[: axes[v]], extent, *x.shape[axes[v] + shift + 1 :])
+
+        def cutter(mask: Any, v: int, varying: Sequence[int]) -> Any:
+            return read(fold(mask, v), v) if axes.get(v) in varying else mask
+
+        local |= {v: read(folded[v], v) for v in inputs if v in axes}
+        machine.inside(cutter).run(
+            part, chunk.steps, local, chunk.assembled, partial_sums=chunk.partial_sums
+        )
         new = {v: local[~v] for v in sums}
         for v in chunk.assembled:
             new[v] = local[v]  # With no axis, every slice computes the same.

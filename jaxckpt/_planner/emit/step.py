@@ -18,8 +18,10 @@ from jax.extend.core import Jaxpr
 from jaxckpt._base.quirks import Quirks, quirks_of
 from jaxckpt._planner.emit.buffers import Env, varied, varying
 from jaxckpt._planner.emit.machine import Machine
+from jaxckpt._planner.emit.padded import run_padded
 from jaxckpt._planner.ir import linearity
 from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.ir.schedule import Schedule, ends, nodes_of, reads, writes
 
 # Within these, which take in every usual loss scale and average, a gradient that is a normal
@@ -30,17 +32,30 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-16, 2.0**32
 class PlannedStep:
     """A scheduled step as functions. Each is traced once, and compiled once if run eagerly.
 
+    With `padded`, a batch that has enough dead rows runs by that instead.
+
     Attributes:
         forward: From the inputs to the outputs and the residuals.
         backward: From the residuals, the cotangent or None for 1, and the inputs to the gradients.
         whole: From the inputs to the outputs and the gradients.
     """
 
-    def __init__(self, graph: Graph, schedule: Schedule, quirks: Quirks | None = None) -> None:
-        self._graph, self._schedule = graph, schedule
+    def __init__(
+        self,
+        graph: Graph,
+        schedule: Schedule,
+        quirks: Quirks | None = None,
+        padded: Padded | None = None,
+    ) -> None:
+        # Two schedules share no residuals but the gradients, so all their work comes first.
+        self._all_first = padded is not None and _can_all_run_early(graph)
+        if self._all_first:
+            schedule = Schedule((*schedule.forward, *schedule.backward), ())
+        self._graph, self._schedule, self._padded = graph, schedule, padded
         self._machine = Machine(quirks or quirks_of())
         made, scaled = writes(graph, schedule.forward), linearity.cotangents(graph)
-        self._early = [s for s in schedule.forward if not scaled.isdisjoint(ends(graph, s)[0])]
+        early = (s for s in schedule.forward if not scaled.isdisjoint(ends(graph, s)[0]))
+        self._early = list(schedule.forward if self._all_first else early)
         self._read = [v for v in reads(graph, schedule.backward, graph.step.gradients) if v in made]
         self._unscaled = [v for v in self._read if v in scaled]
         self._residuals = [*self._read, *(v for v in reads(graph, self._early) if v in made)]
@@ -57,7 +72,11 @@ class PlannedStep:
 
     def _forward(self, *inputs: Any) -> tuple[list[Any], Env]:
         graph, env = self._graph, self._env(inputs, None)
-        self._machine.run(graph, self._schedule.forward, env, (*self._read, *graph.step.outputs))
+        if self._all_first:
+            env = self._full_or_padded(env)
+        else:
+            keep = (*self._read, *graph.step.outputs)
+            self._machine.run(graph, self._schedule.forward, env, keep)
         return [env[v] for v in graph.step.outputs], {v: env[v] for v in self._residuals}
 
     def _backward(self, residuals: Env, cotangent: Any, *inputs: Any) -> list[Any]:
@@ -90,13 +109,28 @@ class PlannedStep:
         unusual = ~(usual & (low == high))
         return lax.while_loop(lambda state: state[0], again, (unusual, cotangent, values))[2]
 
+    def _full_or_padded(self, env: Env) -> Env:
+        assert self._padded is not None
+        return run_padded(self._graph, self._schedule, self._padded, env, self._machine.quirks)
+
     def _whole(self, *inputs: Any) -> tuple[list[Any], list[Any]]:
+        if self._padded:
+            env, step = self._full_or_padded(self._env(inputs, None)), self._graph.step
+            return [env[v] for v in step.outputs], [env[v] for v in step.gradients]
         outputs, residuals = self.forward(*inputs)
         return outputs, self.backward(residuals, None, *inputs)
 
 
 # A winner's trial has traced it already, and may have compiled it too.
 planned_step = functools.lru_cache(8)(PlannedStep)
+
+
+def _can_all_run_early(graph: Graph) -> bool:
+    """Whether a whole step may run on a cotangent of 1, and again if that is not the true one."""
+    nodes = (*graph.step.forward, *graph.step.backward)
+    return not any(graph.nodes[n].effectful for n in nodes) and linearity.can_run_early(
+        graph, nodes
+    )
 
 
 def unit_cotangent(aval: Any) -> jax.Array:

@@ -1,0 +1,150 @@
+"""Whether a step has rows to skip, and all that emitting it so needs to know."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jaxckpt._planner.ir import ops, replicas
+from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.padded import Padded
+from jaxckpt._planner.ir.replicas import Replicas
+from jaxckpt._planner.ir.schedule import Barrier, Chunk, Schedule, Step, ends, nodes_of
+from jaxckpt._planner.masks.needs import Liveness, liveness
+from jaxckpt._planner.masks.regions import finest_starts, with_row_loops
+from jaxckpt._planner.masks.rows import RowLoop, Rows, Wanted, operands
+from jaxckpt._planner.masks.spaces import is_heavy
+
+
+class Work(NamedTuple):
+    """A matmul's FLOPs in the whole step, and if it can skip, its rows and those that it needs."""
+
+    node: int
+    flops: int
+    rows: Rows | None = None
+    wanted: Sequence[Wanted] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Skipping:
+    """A step's dead rows, and the devices that skip them.
+
+    Attributes:
+        graph: The step, in the form that is scheduled.
+        cost: What a trip costs, in rows.
+        spread: How the batch lies on several devices, if it does.
+    """
+
+    graph: Graph
+    cost: int
+    spread: Replicas | None = None
+
+    @property
+    def liveness(self) -> Liveness:
+        return self.graph.remember(lambda: liveness(self.graph), "liveness")
+
+    @functools.cached_property
+    def work(self) -> list[Work]:
+        """Each matmul of the step."""
+        return list(self._work((*self.graph.step.forward, *self.graph.step.backward), 1))
+
+    def _work(self, nodes: Iterable[int], times: int) -> Iterator[Work]:
+        for n in nodes:
+            node = self.graph.nodes[n]
+            if node.loop:
+                yield from self._work(node.half()[1], times * node.loop.length)
+            elif is_heavy(node):
+                found = Work(n, times * node.flops)
+                for rows, member in finest_starts(self.graph, self.liveness, n, self._least)[:1]:
+                    found = found._replace(rows=rows, wanted=rows.wanted(member) or ())
+                yield found
+
+    @property
+    def share(self) -> float:
+        """The share of the step's arithmetic that has rows to skip."""
+        skipping = sum(work.flops for work in self.work if work.rows)
+        return skipping / max(sum(work.flops for work in self.work), 1)
+
+    @property
+    def _least(self) -> int:
+        """With fewer rows than this, a second trip would cost as much as half of them."""
+        return 2 * self.cost
+
+    def steps(
+        self, graph: Graph, steps: Sequence[Step], keep: Iterable[int], *, apart: bool
+    ) -> list[Step]:
+        """`steps` with loops over the live rows.
+
+        Args:
+            graph: The graph, or that of a slice.
+            steps: The steps.
+            keep: The values that are read afterwards.
+            apart: Whether each device already runs these steps on its own share of the batch.
+        """
+        spread = None if apart else self.spread
+        place = functools.partial(_on_each_device, graph, spread) if spread else lambda loop: loop
+        return with_row_loops(graph, self.liveness, steps, keep, self._least, place)
+
+    def replaces(self, graph: Graph, chunk: Chunk, *, apart: bool) -> bool:
+        """Whether loops over all of a chunk's rows would need no more memory than its slices do.
+
+        They can then fill each trip from the whole batch. That is the case for a sliced loss head.
+        """
+        if chunk.windows or chunk.shards > 1 or (self.spread and not apart):
+            return False
+        cut = dict(chunk.axes)
+        outer = (v for v in (*chunk.reads(graph), *chunk.assembled) if v in cut)
+        room = max((graph.sizes[v] for v in outer), default=0)
+
+        def is_harmless(step: Step) -> bool:
+            is_small = all(v not in cut or graph.sizes[v] <= room for v in ends(graph, step)[1])
+            if isinstance(step, RowLoop):
+                whole = (v for v, own in operands(graph, step.members) if not own)
+                return is_small and cut.keys().isdisjoint(whole)
+            if not isinstance(step, int):
+                return isinstance(step, Barrier)
+            node = graph.nodes[step]
+            return node.op in ops.VIEWS or (is_small and not is_heavy(node) and not node.loop)
+
+        steps = self.steps(graph, chunk.steps, chunk.results, apart=apart)
+        return any(isinstance(step, RowLoop) for step in steps) and all(map(is_harmless, steps))
+
+
+def _on_each_device(graph: Graph, spread: Replicas, loop: RowLoop) -> Chunk | None:
+    """The nodes of a loop as a chunk of one slice, which each device runs on its own examples.
+
+    Each then makes the loop again, with as many trips as its own rows need. The sums over the
+    devices come after it, as no device may wait for another inside.
+    """
+    nodes, batch = tuple(dict.fromkeys(loop.nodes())), dict(spread.axes)
+    touched = (v for n in nodes for v in graph.nodes[n].ins + graph.nodes[n].outs)
+    axes = tuple({v: batch[v] for v in touched if v in batch}.items())
+    units, rest = divmod(math.gcd(*(graph.values[v].shape[d] for v, d in axes)), spread.count)
+    if rest or not units:
+        return None
+    written = loop.writes(graph)
+    sums = tuple((v, v) for v, _ in loop.sums if v not in batch)
+    assembled = tuple(v for v in written if (v, v) not in sums)
+    own = spread._replace(axes=axes)
+    chunk = Chunk(nodes, axes, spread.count, units, units, assembled, sums, replicas=own)
+    # The rows must lie along the batch: each device would otherwise have only part of a result.
+    is_of_rows = replicas.unreduced(graph, chunk).issuperset(chunk.sums) and set(assembled) <= {
+        *batch
+    }
+    return chunk if is_of_rows and replicas.is_sound(graph, chunk) else None
+
+
+def in_scheduled_form(graph: Graph, schedule: Schedule) -> Graph:
+    """The graph with the form that a schedule runs as its step."""
+    nodes = set(nodes_of((*schedule.forward, *schedule.backward)))
+    if nodes <= {*graph.step.forward, *graph.step.backward}:
+        return graph
+    form = next(f for f in graph.forms if nodes <= {*f.step.forward, *f.step.backward})
+    return graph.remember(lambda: graph.in_form(form), "in form", form)
+
+
+def skipping_of(graph: Graph, padded: Padded) -> Skipping:
+    """How a step runs a padded batch."""
+    spread = Replicas(*padded.spread) if padded.spread else None
+    return Skipping(in_scheduled_form(graph, padded.schedule), padded.trip, spread)
