@@ -116,3 +116,19 @@ def test_the_cuts_are_the_corners_of_the_hull_of_all_choices(seed):
     for price in (1e-3, 0.1, 0.3, 1, 2, 5, 20, 1e3):
         best = min(price * size + cost for size, cost in everything)
         assert min(price * c.size + c.cost for c in found) == pytest.approx(best)
+
+
+def reruns_in(moves):
+    again = (move for move in moves if isinstance(move, Recompute))
+    return sum(move.stop - move.start + reruns_in(move.moves) for move in again)
+
+
+def test_a_long_chain_of_equal_layers_has_the_figures_of_its_plans():
+    options = [Option(12, 14, 16, 3, 2), Option(4, 14, 18, 4, 3)]
+    stages = [Stage(options, 8, 1, [(4, i + 1)] if i < 199 else [], 4) for i in range(200)]
+    solution = Solution(stages)
+    assert solution.memory[0] < solution.memory[-1] / 20
+    for point in range(0, len(solution.memory), 10):
+        moves = solution.moves(point)
+        assert play(stages, moves, 200) == (solution.memory[point], solution.cost[point])
+        assert reruns_in(moves) == solution.reruns[point]

@@ -8,11 +8,14 @@ the stage that makes it, which accounts for skip connections of any length.
 Each subproblem keeps its whole front of (memory, cost), so memory is never rounded and one solve
 answers every budget. Up to `exact` stages, the result is optimal to within `tolerance` of memory
 per stage. On a longer chain, a stretch that is run again ends on a coarse grid, or lies within one
-cell of it; that keeps the work near the square of the length, in small array operations.
+cell of it; that keeps the work near the square of the length, in small array operations. Layers
+repeat, so most subproblems are copies of others and are solved once. That, and fewer ends on a very
+long chain, leave work in proportion to the length.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -69,17 +72,21 @@ class Recompute(NamedTuple):
 
 
 class _Front(NamedTuple):
-    """Points by rising memory and falling cost. A move is an option, or minus a stretch's end."""
+    """Points by rising memory and falling cost.
+
+    A move is an option, or minus the length of a stretch. `reruns` counts the stages run again.
+    """
 
     memory: np.ndarray
     cost: np.ndarray
     move: np.ndarray
     rest: np.ndarray
     again: np.ndarray
+    reruns: np.ndarray
 
 
 class Solution:
-    """Solves a chain. `memory` and `cost` describe its front, and `moves` gives a point's plan."""
+    """Solves a chain. `memory`, `cost` and `reruns` are its front, and `moves` a point's plan."""
 
     def __init__(
         self,
@@ -90,24 +97,44 @@ class Solution:
     ) -> None:
         self._stages, self._tolerance = stages, tolerance
         count = len(stages)
-        cell = 1 if count <= exact else math.isqrt(count - 1) + 1
-        grid = {*range(0, count, cell), count}
+        self._is_long = count > tuning.LONG_CHAIN
+        self._cell = cell = 1 if count <= exact else math.isqrt(count - 1) + 1
+        if self._is_long:
+            # Cells are copies of each other if they hold whole layers.
+            self._cell = cell = tuning.CELL_UNIT * max(round(cell / tuning.CELL_UNIT), 1)
+            self._tolerance *= tuning.LONG_CHAIN_TOLERANCE
         self._fronts: dict[tuple[int, int], _Front] = {}
-        self._runs = [self._run_from(start) for start in range(count)]
+        self._runs = functools.cache(self._run_from)
+        kinds, known = _kinds(stages), dict[Hashable, _Front]()
+        empty = _Front(*np.zeros((6, 1), np.int64))
         for stop in range(1, count + 1):
-            self._fronts[stop, stop] = _Front(*np.zeros((5, 1), np.int64))
-            first = 0 if stop in grid else stop - stop % cell
+            self._fronts[stop, stop] = empty
+            first = 0 if stop == count or stop % cell == 0 else stop - stop % cell
             for start in reversed(range(first, stop)):
-                near = range(start + 1, min(stop, start - start % cell + cell))
-                far = range(near.stop, stop, cell)
-                self._fronts[start, stop] = self._solve(start, stop, [*near, *far])
-        self.memory, self.cost = self._fronts[0, count][:2]
+                key = start % cell, stop == count, kinds[start:stop]
+                if key not in known:
+                    known[key] = self._solve(start, stop, self._ends(start, stop))
+                self._fronts[start, stop] = known[key]
+        whole = self._fronts[0, count]
+        self.memory, self.cost, self.reruns = whole.memory, whole.cost, whole.reruns
+
+    def _ends(self, start: int, stop: int) -> list[int]:
+        """Where a stretch from `start` may end, in a subproblem that goes on to `stop`."""
+        cell = self._cell
+        near = range(start + 1, min(stop, start - start % cell + cell))
+        far = range(near.stop, stop, cell)
+        if not self._is_long or not far:
+            return [*near, *far]
+        # A stretch that crosses cells starts on the grid, and a shorter one is a power of two long.
+        short = [end for end in near if (end - start).bit_count() == 1]
+        return [*short, *(far[:1] if start % cell else far)]
 
     def _run_from(self, start: int) -> list[tuple[int, float, int]]:
         """For each end of a run that saves nothing: its peak, its cost and the bytes it leaves."""
+        stop = start + self._cell if self._is_long and start % self._cell else len(self._stages)
         found, peak, cost, live = [], 0, 0.0, 0
         expiring = [0] * (len(self._stages) + 1)
-        for i, stage in enumerate(self._stages[start:], start):
+        for i, stage in enumerate(self._stages[start:stop], start):
             peak, cost = max(peak, live + stage.run_peak), cost + stage.run_cost
             for size, until in stage.outputs:
                 live += size
@@ -126,9 +153,9 @@ class Solution:
             peak = max(waiting + option.forward, option.backward)
             cost = option.last_cost if ends_stretch else option.cost
             memory = np.maximum(rest.memory + option.held, peak)
-            found.append((i, memory, rest.cost + cost, points, points))
+            found.append((i, memory, rest.cost + cost, points, points, rest.reruns))
         for end in ends:
-            peak, cost, left = self._runs[start][end - start - 1]
+            peak, cost, left = self._runs(start)[end - start - 1]
             if cost == math.inf:
                 break
             rest, again = self._fronts[end, stop], self._fronts[start, end]
@@ -137,12 +164,13 @@ class Solution:
             memory = np.maximum(np.concatenate([above, again.memory]), floor)
             a = above.searchsorted(memory, "right") - 1
             b = again.memory.searchsorted(memory, "right") - 1
-            found.append((-end, memory, rest.cost[a] + again.cost[b] + cost, a, b))
+            reruns = rest.reruns[a] + again.reruns[b] + (end - start)
+            found.append((start - end, memory, rest.cost[a] + again.cost[b] + cost, a, b, reruns))
         moves, *columns = zip(*found, strict=True)
-        memory, cost, a, b = map(np.concatenate, columns)
+        memory, cost, a, b, reruns = map(np.concatenate, columns)
         move = np.repeat(moves, [len(column) for column in columns[0]])
         best = pareto(memory, cost, self._tolerance)
-        return _Front(memory[best], cost[best], move[best], a[best], b[best])
+        return _Front(memory[best], cost[best], move[best], a[best], b[best], reruns[best])
 
     def moves(self, point: int) -> list[Save | Recompute]:
         """The plan behind one point of the front, in the order of the first forward pass."""
@@ -151,13 +179,27 @@ class Solution:
     def _moves(self, start: int, stop: int, point: int) -> list[Save | Recompute]:
         moves: list[Save | Recompute] = []
         while start < stop:
-            _, _, move, rest, again = (int(column[point]) for column in self._fronts[start, stop])
+            front = self._fronts[start, stop]
+            move, again = int(front.move[point]), int(front.again[point])
+            end = start + 1 if move >= 0 else start - move
             if move >= 0:
                 moves.append(Save(start, move))
             else:
-                moves.append(Recompute(start, -move, self._moves(start, -move, again)))
-            start, point = start + 1 if move >= 0 else -move, rest
+                moves.append(Recompute(start, end, self._moves(start, end, again)))
+            start, point = end, int(front.rest[point])
         return moves
+
+
+def _kinds(stages: Sequence[Stage]) -> str:
+    """A character for each stage, the same for equal ones. A string's parts are quick to hash."""
+    numbers: dict[Hashable, int] = {}
+
+    def number(i: int, stage: Stage) -> int:
+        outputs = tuple((size, until - i) for size, until in stage.outputs)
+        key = stage._replace(options=tuple(stage.options), outputs=outputs)
+        return numbers.setdefault(key, len(numbers))
+
+    return "".join(chr(number(i, stage)) for i, stage in enumerate(stages))
 
 
 def pareto(memory: np.ndarray, cost: np.ndarray, tolerance: float) -> np.ndarray:
