@@ -31,7 +31,13 @@ class Product(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One kernel. `cycles` is the compiler's own estimate, if it makes one."""
+    """One kernel, or one copy between the card and the host.
+
+    Attributes:
+        cycles: The compiler's own estimate, if it makes one.
+        blocks: Whether it reads or writes the host's memory from the cores, which then wait for the
+            link. A true copy is made by an engine of its own.
+    """
 
     traffic: float
     costly: float = 0
@@ -39,6 +45,7 @@ class Kernel(NamedTuple):
     to_host: float = 0
     to_device: float = 0
     cycles: int = 0
+    blocks: bool = False
 
     def seconds(self, speeds: Speeds) -> float:
         """Its time, unless it is a copy to or from the host."""
@@ -56,10 +63,9 @@ class Kernel(NamedTuple):
 def kernel_of(module: Module, within: Computation, instruction: Instruction) -> Kernel:
     """The work of an instruction that is neither control flow nor a collective."""
     operands = within.operands(instruction)
-    if instruction.op == "fusion":
-        demand = _Demand(module, module[instruction.callee("calls")])
-    else:
-        demand = _Demand(module, _alone(instruction, operands))
+    fused = instruction.op == "fusion"
+    body = module[instruction.callee("calls")] if fused else _alone(instruction, operands)
+    demand = _Demand(module, body)
     reads = [
         (demand.reads.get(i, 0.0) * array.size, array.on_host)
         for i, operand in enumerate(operands)
@@ -79,7 +85,32 @@ def kernel_of(module: Module, within: Computation, instruction: Instruction) -> 
         to_host=demand.written if parked else 0,
         to_device=0 if parked else fetched,
         cycles=int(instruction.find(r'"estimated_cycles":"(\d+)"') or 0),
+        blocks=fused and (parked or fetched > 0) and not _is_copy(body),
     )
+
+
+def _is_copy(body: Computation) -> bool:
+    """Whether XLA runs a fusion as a copy. See `dynamic_slice_copy.cc` in its GPU backend.
+
+    It does if the fusion only moves one unbroken range of bytes, whose place the host can work out:
+    a constant, or an affine function of a loop's counter. Such a dynamic slice is marked.
+    """
+    value = body.root
+    while value.op != "parameter":
+        operands = body.operands(value)
+        if value.op in ("dynamic-slice", "dynamic-update-slice"):
+            if "dynamic_slice_config" not in value.attributes:
+                return False
+        elif value.op == "slice":
+            # All axes before the last one that is cut must be of one element.
+            sizes = value.arrays[0].shape
+            cut = [d for d, whole in enumerate(operands[0].arrays[0].shape) if sizes[d] != whole]
+            if math.prod(sizes[: max(cut, default=0)]) > 1:
+                return False
+        elif value.op not in ("bitcast", "reshape", "copy"):
+            return False
+        value = operands[1 if value.op == "dynamic-update-slice" else 0]
+    return True
 
 
 def _alone(instruction: Instruction, operands: list[Instruction]) -> Computation:

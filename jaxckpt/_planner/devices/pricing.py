@@ -3,9 +3,9 @@
 A device has four lanes that can work at once: its cores, the link to its peers, and each direction
 of the link to the host. An asynchronous operation occupies its lane from its start, and the cores
 wait for it only where the program does. A loop's body is timed once, and counted for each trip.
+A transfer that is compiled to a kernel, and not to a copy, occupies the cores as well as the link.
 """
 
-import collections
 import math
 import re
 from collections.abc import Iterator
@@ -38,6 +38,7 @@ class Timing(NamedTuple):
         to_host: Of its copies to the host.
         to_device: Of its copies from the host.
         sent: The bytes that the device sends in collectives.
+        blocked: The part of those copies that is made by kernels, which hold the cores.
     """
 
     seconds: float = 0.0
@@ -46,11 +47,12 @@ class Timing(NamedTuple):
     to_host: float = 0.0
     to_device: float = 0.0
     sent: float = 0.0
+    blocked: float = 0.0
 
     @property
     def overlapped(self) -> float:
         """The seconds if all lanes always worked at once."""
-        return max(self.compute, self.collectives, self.to_host, self.to_device)
+        return max(self.compute + self.blocked, self.collectives, self.to_host, self.to_device)
 
     @property
     def serial(self) -> float:
@@ -209,9 +211,14 @@ def _group_size(collective: Instruction) -> int:
     return math.prod(int(part or sizes[axis]) for axis, part in axes) if axes else 0
 
 
+def _lanes(cost: Timing) -> tuple[float, ...]:
+    """The seconds for which some work occupies each lane."""
+    return cost.compute + cost.blocked, cost.collectives, cost.to_host, cost.to_device
+
+
 def _time(body: Body, speeds: Speeds) -> Timing:
     now, totals = 0.0, [0.0] * len(Timing._fields)
-    free: dict[int, float] = collections.defaultdict(float)
+    free = [0.0] * len(_lanes(Timing()))
     ends: dict[str | None, float] = {}
     for work, token in body:
         if work is None:
@@ -219,11 +226,16 @@ def _time(body: Body, speeds: Speeds) -> Timing:
             continue
         cost = _cost(work, speeds)
         totals = [a + b for a, b in zip(totals, cost, strict=True)]
-        lane = max(range(1, 5), key=cost.__getitem__)
-        free[lane] = ends[token] = max(now, free[lane]) + cost.seconds
+        used = {lane: seconds for lane, seconds in enumerate(_lanes(cost)) if seconds}
+        # Each lane works in order, so a loop's first trip queues behind what is under way.
+        trips = (work.trips or 1) if isinstance(work, Call) else 1
+        first = max([now + cost.seconds / trips, *(free[i] + s / trips for i, s in used.items())])
+        ends[token] = first + cost.seconds * (trips - 1) / trips
+        for lane in used:
+            free[lane] = ends[token]
         if token is None:
-            now = free[lane]
-    return Timing(max([now, *free.values()]), *totals[1:])
+            now = ends[token]
+    return Timing(max(now, *free), *totals[1:])
 
 
 def _cost(work: Kernel | Collective | Call, speeds: Speeds) -> Timing:
@@ -236,11 +248,9 @@ def _cost(work: Kernel | Collective | Call, speeds: Speeds) -> Timing:
     if isinstance(work, Collective):
         seconds = speeds.collective(*work)
         return Timing(seconds, collectives=seconds, sent=bytes_sent(*work))
-    if work.to_host:
-        seconds = speeds.transfer(work.to_host)
-        return Timing(seconds, to_host=seconds)
-    if work.to_device:
-        seconds = speeds.transfer(work.to_device)
-        return Timing(seconds, to_device=seconds)
+    if work.to_host or work.to_device:
+        seconds = speeds.transfer(work.to_host or work.to_device)
+        moved = Timing(seconds, blocked=seconds if work.blocks else 0.0)
+        return moved._replace(**{"to_host" if work.to_host else "to_device": seconds})
     seconds = work.seconds(speeds)
     return Timing(seconds, compute=seconds)
