@@ -1,46 +1,38 @@
-"""Units as JAX operations. A loop fetches and stores its slices of what is on the host."""
+"""Units as JAX operations, and loops as the trips that XLA makes true copies in.
 
-import contextlib
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+XLA's GPU compiler copies a slice of a host array only inside a loop, and only if its offset is an
+affine function of that loop's counter. Any other is a kernel, which holds the cores while it waits
+for the link. So what travels before a loop or after it has a loop of one trip around it.
 
-import jax
+Light loops that follow one another, as those of an update do, form one pipeline. Each step of it
+fetches a slice, computes the one before, and stores the one before that:
+
+    fetches      a0 a1 | a2 a3 | b0 b1 | b2 b3 |
+    arithmetic      a0 | a1 a2 | a3 b0 | b1 b2 | b3
+    stores             | a0 a1 | a2 a3 | b0 b1 | b2 b3
+                  seam   loop a   seam   loop b   seam
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
 from jax import lax
 from jax import numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
 
-from jaxckpt._planner.costs.speeds import Speeds
-from jaxckpt._planner.emit.buffers import Env, take, update
+from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir.graph import Node
-from jaxckpt._step.flow.ir import Call, Flow, Loop, Pass, Read, Unit, Write, is_barrier
-from jaxckpt._step.flow.pipeline import pipeline
-from jaxckpt._step.flow.slicing import filled, typed
+from jaxckpt._step.emit.iterations import Iterations, State, Streaming, fetch
+from jaxckpt._step.flow.ir import Call, Flow, Loop, Pass, Unit, is_barrier
 
-# In nanoseconds: longer than any iteration seems to the scheduler.
-_LONG = "1000000000"
+T = TypeVar("T")
 
-
-class Streaming(NamedTuple):
-    """How a unit is run.
-
-    Attributes:
-        hosted: Those of its operands and results that are on the host, and are used in slices.
-        speeds: The device's, if transfers are to run beside arithmetic, in more memory.
-        hinted: Whether the compiler is told to start them early.
-    """
-
-    hosted: Collection[int]
-    speeds: Speeds | None
-    hinted: bool
-
-
-def fetch(x: Any) -> Any:
-    return jax.device_put(x, jax.memory.Space.Device)
-
-
-def park(x: Any) -> Any:
-    return jax.device_put(x, jax.memory.Space.Host)
+# The counter starts here, so that no offset is the counter or its increment. That comes last in an
+# iteration, and so would a transfer that shared it.
+_FIRST_COUNT = 1 << 30
+# Without this attribute, XLA replaces a loop of one trip with its body.
+_KEPT = {"skip-simplify-while-loops_trip-count-one": "true"}
 
 
 def run_unit(flow: Flow, unit: Unit, env: Env, how: Streaming) -> None:
@@ -56,13 +48,16 @@ def run_unit(flow: Flow, unit: Unit, env: Env, how: Streaming) -> None:
             _bind(node, local)
         env.update((v, local[v]) for v in unit.outs)
     elif isinstance(unit, Node):
-        _bind(unit, env)
         if unit.ins and unit.ins[0] in how.hosted:
-            env[unit.outs[0]] = fetch(env[unit.outs[0]])
+            local = {v: how.veiled(env[v]) for v in unit.ins[1:]} | {unit.ins[0]: env[unit.ins[0]]}
+            _bind(unit, local)
+            env[unit.outs[0]] = fetch(local[unit.outs[0]])
+        else:
+            _bind(unit, env)
     elif unit.source and not any(v in how.hosted for v in (*unit.ins, *unit.outs)):
         _bind(unit.source, env)
     else:
-        _Scan(flow, unit, env, how).run()
+        run_loops(flow, [unit], env, how)
 
 
 def _bind(node: Node, env: Env) -> None:
@@ -78,110 +73,90 @@ def _bind(node: Node, env: Env) -> None:
     env.update(zip(node.outs, outs if eqn.primitive.multiple_results else [outs], strict=True))
 
 
-class _Scan:
-    """One loop, with its transfers as its `Pipeline` says.
+def run_loops(flow: Flow, loops: Sequence[Loop], env: Env, how: Streaming) -> None:
+    """As `run_unit`, for some loops of which none reads a result of another."""
+    chain: list[Iterations] = []
+    for loop in loops:
+        each = Iterations(flow, loop, env, how, run_unit)
+        if how.hinted and each.light:
+            chain.append(each)
+        else:
+            _run_alone(each, copies=how.hinted and each.travels)
+    if chain:
+        # From large rows to small, so that few stores outlast the fetches beside them.
+        _run_chain(sorted(chain, key=lambda each: -each.fetched))
 
-    A stack that is updated in place has its read and its write in order, or XLA would copy it.
-    """
 
-    def __init__(self, flow: Flow, loop: Loop, env: Env, how: Streaming) -> None:
-        self._flow, self._loop, self._env, self._how = flow, loop, env, how
-        self._moves = pipeline(flow, loop, how.hosted, how.speeds)
-        moves = self._moves
-        self._shifts = dict.fromkeys(moves.early, 1) | dict.fromkeys(moves.late, -1)
-        places = (self._place(each) for each in (*loop.reads, *loop.writes))
-        self._places = list(dict.fromkeys(places))
+def _repeat(trip: Callable[[Any, T], T], state: T, trips: int) -> T:
+    """A loop whose counter XLA can follow. A scan would be ended by a counter of its own."""
 
-    def _place(self, each: Read | Write) -> tuple[int, int, int]:
-        return each.rows.start, each.rows.step, self._shifts.get(each, 0)
+    def body(now: tuple[Any, T]) -> tuple[Any, T]:
+        return now[0] + 1, trip(now[0] - _FIRST_COUNT, now[1])
 
-    def run(self) -> None:
-        flow, loop, env, moves = self._flow, self._loop, self._env, self._moves
-        stacks = {write.out: self._buffer(write) for write in loop.writes}
-        fetched = self._read(moves.early, stacks, self._offsets(jnp.int32(-1)))
-        # The first iteration stores these in its own rows, which the second writes anew.
-        late = {w.out: filled(flow.avals[w.out], flow.values[w.row].shape) for w in moves.late}
-        carry = self._typed(env[c.initial] for c in loop.carries)
-        (_, at, carry, stacks, _, late), _ = lax.scan(
-            self._iteration,
-            (jnp.int32(0), self._offsets(jnp.int32(0)), carry, stacks, fetched, late),
+    start = jnp.int32(_FIRST_COUNT), state
+    with set_xla_metadata(**(_KEPT if trips == 1 else {})):
+        return lax.while_loop(lambda now: now[0] < _FIRST_COUNT + trips, body, start)[1]
+
+
+def _run_alone(loop: Iterations, *, copies: bool) -> None:
+    """A loop, with true `copies` or as a plain scan."""
+
+    def once(part: Callable[[Any, State], State], state: State, needed: bool) -> State:
+        return _repeat(part, state, 1) if copies and needed else part(0, state)
+
+    state = once(loop.opening, loop.blank(), loop.has_opening)
+    if copies:
+        state = _repeat(loop.iteration, state, loop.length)
+    else:
+        (_, state), _ = lax.scan(
+            lambda now, _: ((now[0] + 1, loop.iteration(*now)), None),
+            (jnp.int32(0), state),
             length=loop.length,
             unroll=loop.unroll,
         )
-        self._write(moves.late, stacks, late, at)
-        env.update(stacks)
-        env.update(zip((c.final for c in loop.carries), carry, strict=True))
+    loop.finish(once(loop.closing, state, loop.has_closing))
 
-    def _iteration(self, state: Any, _: None) -> tuple[Any, None]:
-        loop, moves, (t, at, carry, stacks, fetched, late) = self._loop, self._moves, state
-        stacks = dict(stacks)
-        self._write(moves.late, stacks, late, at)
-        local = self._env | fetched | {loop.counter: t}
-        local.update(zip((c.enter for c in loop.carries), carry, strict=True))
-        local |= self._read([read for read in loop.reads if read.row not in fetched], stacks, at)
-        coming = self._read([r for r in moves.early if r not in moves.last], stacks, at)
-        for unit in loop.body:
-            run_unit(self._flow, unit, local, self._how)
-        rows = {w.out: typed(local[w.row], self._flow.avals[w.out].dtype) for w in loop.writes}
-        self._write([write for write in loop.writes if write.out not in late], stacks, rows, at)
-        coming |= self._read(moves.last, stacks, at)
-        for each in moves.doubled:
-            side, v = (coming, each.row) if isinstance(each, Read) else (rows, each.out)
-            # A copy that XLA can't remove, so that the transfer has a buffer of its own.
-            row, count = (lax.optimization_barrier(x) for x in (side[v], t))
-            side[v] = lax.select(count >= 0, row, jnp.zeros_like(row))
-        carry = self._typed(local[c.leave] for c in loop.carries)
-        late = {out: rows[out] for out in late}
-        return (t + 1, self._offsets(t + 1), carry, stacks, coming, late), None
 
-    def _typed(self, carry: Iterable[Any]) -> list[Any]:
-        avals = (self._flow.avals[c.enter] for c in self._loop.carries)
-        return [x if a.weak_type else typed(x, a.dtype) for x, a in zip(carry, avals, strict=True)]
+def _run_chain(chain: Sequence[Iterations]) -> None:
+    """Light loops as one pipeline, of which the first and last iterations of each are seams."""
+    state = None
+    for ending, beginning in zip([None, *chain], [*chain, None], strict=True):
+        ended, state = _seam(ending, state, beginning)
+        if ending and ended:
+            ending.finish(ended)
+        if beginning and state:
+            state = _middle(beginning, state)
 
-    def _buffer(self, write: Write) -> Any:
-        hosted = write.out in self._how.hosted
-        if write.base is not None and not (hosted and write.fresh):
-            return self._env[write.base]
-        aval = self._flow.avals[write.out]
-        # XLA can't partition an empty buffer. It does partition zeros, and never fills a host's.
-        zeros = self._flow.devices > 1 or jnp.issubdtype(aval.dtype, jax.dtypes.extended)
-        zeros |= bool(aval.sharding.mesh.explicit_axes)
-        empty = filled(aval, aval.shape) if zeros else lax.empty(aval.shape, aval.dtype)
-        return park(empty) if hosted else empty
 
-    def _slow(self, stack: int) -> contextlib.AbstractContextManager[Any]:
-        """Has XLA's scheduler put all the work that it can between a transfer's start and end."""
-        hinted = self._how.hinted and stack in self._how.hosted
-        return set_xla_metadata(latency_metadata=_LONG) if hinted else contextlib.nullcontext()
+def _middle(loop: Iterations, state: State) -> State:
+    """Two iterations in each trip, so that rows arrive in one buffer while the other is in use."""
 
-    def _offsets(self, t: Any) -> list[Any]:
-        """Where the rows of an iteration are, and those of its neighbours.
+    def trip(count: Any, state: State) -> State:
+        state = lax.optimization_barrier(loop.iteration(2 * count + 1, state))
+        return loop.iteration(2 * count + 2, state)
 
-        They are carried. Computed from the counter, they would be fused with its increment, which
-        comes last, and so would the transfers.
-        """
-        last = self._loop.length - 1
-        return [start + step * jnp.clip(t + shift, 0, last) for start, step, shift in self._places]
+    trips = (loop.length - 2) // 2
+    return _repeat(trip, state, trips) if trips else state
 
-    def _read(self, reads: Sequence[Read], stacks: Env, offsets: Sequence[Any]) -> Env:
-        """Some rows. Later writes to their stacks wait for them."""
-        rows, carried = {}, self._moves.carried
-        for read in reads:
-            stack = stacks[carried[read]] if read in carried else self._env[read.stack]
-            at = offsets[self._places.index(self._place(read))]
-            with self._slow(read.stack):
-                row = take(stack, at, read.rows.size, read.rows.axis)
-            row = fetch(row) if read.stack in self._how.hosted else row
-            if read in carried:
-                row, stacks[carried[read]] = lax.optimization_barrier((row, stack))
-            rows[read.row] = row
-        return rows
 
-    def _write(
-        self, writes: Sequence[Write], stacks: Env, rows: Env, offsets: Sequence[Any]
-    ) -> None:
-        for write in writes:
-            at = offsets[self._places.index(self._place(write))]
-            row = park(rows[write.out]) if write.out in self._how.hosted else rows[write.out]
-            with self._slow(write.out):
-                stacks[write.out] = update(stacks[write.out], row, at, write.rows.axis)
+def _seam(
+    ending: Iterations | None, state: State | None, beginning: Iterations | None
+) -> tuple[State | None, State | None]:
+    """The last stores of one loop, beside the first fetches of the next."""
+
+    def trip(zero: Any, states: tuple[Any, Any]) -> tuple[Any, Any]:
+        old, new = states
+        if ending and ending.length % 2:
+            old = lax.optimization_barrier(ending.iteration(zero + ending.length - 2, old))
+        if ending:
+            old = ending.iteration(zero + ending.length - 1, old, fetches=False)
+        if beginning:
+            new = beginning.opening(zero, new, stores=False)
+        old, new = lax.optimization_barrier((old, new))
+        if ending:
+            old = ending.closing(zero, old)
+        if beginning:
+            new = beginning.iteration(zero, new, stores=False)
+        return old, new
+
+    return _repeat(trip, (state, beginning and beginning.blank()), 1)

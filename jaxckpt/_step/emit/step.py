@@ -7,11 +7,15 @@ fetch is tied by a barrier to work shortly before its use, and each store to wor
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax import lax
 
+from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner.emit.buffers import Env
-from jaxckpt._step.emit.loops import Streaming, fetch, park, run_unit
+from jaxckpt._step.emit.iterations import Streaming, fetch, park, tie
+from jaxckpt._step.emit.loops import run_loops, run_unit
 from jaxckpt._step.flow.ir import Loop, Pass, Unit, is_barrier, operands
+from jaxckpt._step.flow.pipeline import is_light
 from jaxckpt._step.flow.transfers import Transfers
 
 # A transfer waits for what is still live of this many of the latest results.
@@ -26,26 +30,60 @@ def run_flow(transfers: Transfers, hinted: bool, *inputs: Any) -> list[Any]:
     host: Env = {}
     for v, x in zip(flow.inputs, inputs, strict=True):
         (host if v in transfers.hosted else card)[v] = x
+    # The flow may be lowered for any platform.
+    veiled = transfers.hosted and quirks_of("gpu").miscompiles_host_slices
+    veil = lax.optimization_barrier(np.int32(0)) if veiled else None
     recent: list[int] = []
-    for i, unit in enumerate(flow.units):
-        if is_barrier(unit):
-            live = [v for v in unit.ins if last.get(v, -1) > i and (v in card or v in host)]
-            _tie([(card if v in card else host, v) for v in live])
+    for positions in _runs(transfers, hinted):
+        i, units = positions[-1], [flow.units[i] for i in positions]
+        if is_barrier(units[0]):
+            live = [v for v in units[0].ins if last.get(v, -1) > i and (v in card or v in host)]
+            tie([(card if v in card else host, v) for v in live])
             card.update((v, fetch(host[v])) for v in transfers.fetches[i])
             continue
-        _start_transfers(transfers, i, unit, (card, host), recent)
-        streams = transfers.streams[i]
-        sides = ((v, host if v in streams else card) for v in unit.ins)
+        for position, unit in zip(positions, units, strict=True):
+            _start_transfers(transfers, position, unit, (card, host), recent)
+        streams = {v for position in positions for v in transfers.streams[position]}
+        sides = ((v, host if v in streams else card) for unit in units for v in unit.ins)
         env = {v: side[v] for v, side in sides if v in side}
-        run_unit(flow, unit, env, Streaming(streams, speeds, hinted))
-        for v in unit.outs:
+        how = Streaming(streams, speeds, hinted, veil)
+        if len(units) > 1:
+            run_loops(flow, [unit for unit in units if isinstance(unit, Loop)], env, how)
+        else:
+            run_unit(flow, units[0], env, how)
+        outs = [v for unit in units for v in unit.outs]
+        for v in outs:
             (host if v in streams else card)[v] = env[v]
         host.update((v, park(card[v])) for v in transfers.stores[i])
         for v in transfers.drops[i]:
             del card[v]
         if transfers.anchors[i]:
-            recent = [v for v in (*recent[-_RECENT:], *unit.outs) if last.get(v, -1) > i]
+            recent = [v for v in (*recent[-_RECENT:], *outs) if last.get(v, -1) > i]
     return [host[v] if v in host else card[v] for v in flow.outputs]
+
+
+def _runs(transfers: Transfers, hinted: bool) -> list[list[int]]:
+    """The positions of the units. Light loops that can be one pipeline are together."""
+    flow, runs = transfers.flow, list[list[int]]()
+
+    def is_link_bound(i: int) -> bool:
+        loop, streams = flow.units[i], transfers.streams[i]
+        return isinstance(loop, Loop) and is_light(flow, loop, streams, transfers.uses.speeds)
+
+    def follows(i: int) -> bool:
+        """Whether nothing travels whole before a loop, and it needs nothing of those before it."""
+        between = (*transfers.stores[i - 1], *transfers.drops[i - 1], *transfers.fetches[i])
+        made = {v for j in runs[-1] for v in flow.units[j].outs}
+        shared = {v for j in runs[-1] for v in flow.units[j].ins if flow.is_large(v)}
+        needs = {*flow.units[i].ins, *transfers.deadlines[i]}
+        return not between and needs.isdisjoint(made | shared)
+
+    for i in range(len(flow.units)):
+        if hinted and i and is_link_bound(i) and is_link_bound(i - 1) and follows(i):
+            runs[-1].append(i)
+        else:
+            runs.append([i])
+    return runs
 
 
 def _start_transfers(
@@ -68,13 +106,5 @@ def _start_transfers(
         computed = [v for v in computed if v not in uses.spread]
         anchors = [max(computed, key=flow.size)] if computed and transfers.anchors[i] else []
         waited = (v for v in (*anchors, *recent) if uses.last[v] >= i and flow.values[v].itemsize)
-        _tie([*starting, *due, *((card if v in card else host, v) for v in waited)])
+        tie([*starting, *due, *((card if v in card else host, v) for v in waited)])
     card.update((v, fetch(host[v])) for v in transfers.fetches[i])
-
-
-def _tie(places: Sequence[tuple[Env, int]]) -> None:
-    """Passes some values through one barrier."""
-    places = list({(id(side), v): (side, v) for side, v in places}.values())
-    tied = lax.optimization_barrier([side[v] for side, v in places])
-    for (side, v), x in zip(places, tied, strict=True):
-        side[v] = x

@@ -81,7 +81,7 @@ class Transfers:
                 ):
                     self.streams[i].add(write.out)
                     row = flow.local(write.row)
-                    self.stays[write.out].append(Stay(i, i, row * self.ahead))
+                    self.stays[write.out].append(Stay(i, i, row if self.ahead else 0))
                     self.moves[write.out].append(Move(i, 0, row * loop.length))
                 elif write.base in self.streams[i]:
                     # Its rows are replaced on the card, so it must be there.
@@ -95,7 +95,9 @@ class Transfers:
         uses, born, size = self.uses, self.uses.born.get(v), self.flow.local(v)
         for position, row, traffic in needs:
             if row is not None:
-                self.stays[v].append(Stay(position, position, row * self.ahead))
+                # Beside arithmetic, most rows arrive in the buffer that the loop has for them.
+                if self.ahead and uses.waits_for_link[position]:
+                    self.stays[v].append(Stay(position, position, row))
                 self.moves[v].append(Move(position, traffic, 0))
         whole = born is not None and v not in self.streams[born]
         lead = uses.transfer(v) if self.ahead else 0.0

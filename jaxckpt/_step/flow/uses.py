@@ -61,6 +61,7 @@ class Uses:
         born: The position of the unit that computes each value.
         last: The position of the last use of every value. Outputs are used after the last unit.
         spread: The broadcasts, which XLA stores only if it is made to.
+        waits_for_link: For each unit, whether fetching all that it reads outlasts its arithmetic.
     """
 
     def __init__(self, flow: Flow, seconds: Sequence[float], speeds: Speeds) -> None:
@@ -69,6 +70,7 @@ class Uses:
         self.last: dict[int, int] = {}
         self.of: dict[int, list[Use]] = collections.defaultdict(list)
         self.spread: set[int] = set()
+        self.waits_for_link = [False] * len(flow.units)
         times = list(seconds)
         for i, unit in enumerate(flow.units):
             op = unit.op if isinstance(unit, Node) else ""
@@ -82,7 +84,8 @@ class Uses:
                 if flow.is_large(v):
                     parts = streamed(flow, unit, v) if isinstance(unit, Loop) else None
                     self.of[v].append(Use(i, *(parts or (None, flow.local(v)))))
-                    traffic += self.of[v][-1].traffic * bool(parts or isinstance(unit, Pass))
+                    traffic += self.of[v][-1].traffic if parts or isinstance(unit, Pass) else 0
+            self.waits_for_link[i] = traffic / speeds.host_link > times[i]
             times[i] = max(times[i], traffic / speeds.host_link)
         self.clock = [0.0, *itertools.accumulate(times)]
         self.last.update(dict.fromkeys(flow.outputs, len(flow.units)))
