@@ -25,6 +25,11 @@ WORTH_COMPILING = 0.015
 WORTH_ANOTHER_SEARCH = 0.08
 # The compiler's figure is seldom under this share of an estimate of temporaries.
 OPTIMISM = 0.6
+# The plain step is not compiled if even this share of its estimated temporaries is over the limit.
+# That is far enough below `OPTIMISM` for a step that fits to be left as it is.
+SURELY_NEEDED = 0.4
+# A program of fewer equations compiles in about a second or less.
+LONG_PROGRAM = 500
 # After a miss, the next plan aims this share of the budget lower still.
 MARGIN = 0.01
 # Schedules that leave these shares of the largest one's memory are compared, as what they free

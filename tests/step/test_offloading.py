@@ -17,6 +17,7 @@ from jaxckpt._planner.driver.judging import Trial
 from jaxckpt._planner.driver.planning import forget
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN
 from jaxckpt._step.driver.planning import Planning
+from jaxckpt._step.driver.rivals import rivals
 from jaxckpt._step.driver.search import REWRITTEN, StepSearch
 from tests.step import steps
 
@@ -113,9 +114,9 @@ def test_a_rival_has_the_same_arguments_on_the_host(card):
     best = card.plan(limit := int(0.8 * card.state))._choice
     search = StepSearch(card.variants, always=False)
     search.fronts, hosted = card.fronts, card.variants.program(best).hosted
-    rivals = list(search.rivals(best, hosted, limit))
-    assert hosted and rivals and best not in rivals
-    assert all(card.variants.program(rival).hosted == hosted for rival in rivals)
+    others = list(rivals(search, best, hosted, limit))
+    assert hosted and others and best not in others
+    assert all(card.variants.program(rival).hosted == hosted for rival in others)
 
 
 @pytest.mark.slow

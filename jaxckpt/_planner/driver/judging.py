@@ -69,6 +69,10 @@ class Trial(NamedTuple):
         return self.memory <= limit and self.host <= host
 
 
+def smallest(first: Trial, other: Trial | None) -> Trial:
+    return other if other and other.memory < first.memory else first
+
+
 class Search(abc.ABC):
     """Finds choices for one variant of a program, on one target.
 
@@ -134,6 +138,11 @@ class Search(abc.ABC):
     def baseline(self) -> Trial:
         """The plain step, as the user wrote it. An error in compiling that is the user's own."""
         return self.measure(PLAIN)
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether the plain step has been compiled."""
+        return PLAIN in (self._original or self).trials
 
     @property
     def has_plans(self) -> bool:

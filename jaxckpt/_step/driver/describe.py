@@ -17,7 +17,7 @@ from jaxckpt._step.driver.record import Rows
 from jaxckpt._step.driver.variants import Layout, Variants
 from jaxckpt._step.flow.ir import Flow, Loop, Pass, Unit, nodes_in
 from jaxckpt._step.flow.placement import Group, Placer
-from jaxckpt._step.parts import is_transposed
+from jaxckpt._step.regions import is_transposed
 
 
 class Held(NamedTuple):

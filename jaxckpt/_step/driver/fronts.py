@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from jaxckpt._planner import tuning as planner_tuning
@@ -11,6 +12,8 @@ from jaxckpt._planner.solve.replicas import Batch
 from jaxckpt._planner.solve.settings import Candidate, Settings
 from jaxckpt._step import tuning
 from jaxckpt._step.driver.variants import ORDERED, Schedules, Variants
+
+WHOLE_BATCH = Candidate._field_defaults["scheme"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -102,6 +105,19 @@ class Fronts:
     def whole_batch(self) -> list[Point]:
         """Without micro-batches, so that each layer's gradient is complete when it is born."""
         return self._joined(self._whole)
+
+    def cost_of_whole_batch(self, room: float) -> float:
+        """The least that a point of `whole_batch` which may fit in `room` can cost.
+
+        It needs no more solving: `any_batch` has those schedules too, wherever they could win.
+        """
+
+        def cheapest(candidates: list[Candidate]) -> float:
+            whole = (c for c in candidates if c.scheme.startswith(WHOLE_BATCH))
+            costs = (c.cost for c in whole if tuning.OPTIMISM * c.memory <= room)
+            return min(costs, default=math.inf)
+
+        return sum(map(cheapest, self._any))
 
     def varied(self, room: float, *, microbatches: bool) -> list[Point]:
         """The points in `room` that are worth timing, from the most promising.

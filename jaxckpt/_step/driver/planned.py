@@ -25,6 +25,7 @@ from jaxckpt._step import tuning
 from jaxckpt._step.driver.boundary import Boundary
 from jaxckpt._step.driver.planning import Planning
 from jaxckpt._step.driver.record import StepRecord
+from jaxckpt._step.driver.rivals import rivals
 from jaxckpt._step.driver.variants import Program
 
 
@@ -112,7 +113,7 @@ class Planned:
         search, limits = planning.search(best._variant), (best.budget, planning.host.size)
         found: dict[Any, _Ready] = {}
         with search.dropping():
-            choices = search.rivals(best._choice or PLAIN, program.hosted, best.budget)
+            choices = rivals(search, best._choice or PLAIN, program.hosted, best.budget)
             for choice in itertools.islice(choices, tuning.TRIALS_FOR_A_RIVAL * count):
                 trial = search.attempt(
                     lambda choice=choice: choice, run_in=search.early(best.budget)

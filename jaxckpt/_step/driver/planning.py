@@ -16,11 +16,11 @@ from jaxckpt._planner.driver.budget import Budget, Request
 from jaxckpt._planner.driver.faults import described, tolerating
 from jaxckpt._planner.driver.judging import Trial
 from jaxckpt._planner.driver.planner import Planner, warn_of_replanning
-from jaxckpt._planner.driver.planning import forget as forget
 from jaxckpt._planner.driver.refusal import Floor, refusal_of_the_host
 from jaxckpt._planner.ir.choice import PLAIN
+from jaxckpt._planner.store import cache
 from jaxckpt._planner.store.hashes import digest
-from jaxckpt._planner.store.identity import Identity, constants_of, contents_of
+from jaxckpt._planner.store.identity import Identity, constants_of, contents_of, toolchain
 from jaxckpt._planner.store.record import Record
 from jaxckpt._step.driver.boundary import Boundary, is_on_host
 from jaxckpt._step.driver.constants import present_bytes
@@ -29,7 +29,10 @@ from jaxckpt._step.driver.floor import floor_of
 from jaxckpt._step.driver.record import StepRecord
 from jaxckpt._step.driver.search import REWRITTEN, StepSearch
 from jaxckpt._step.driver.tracing import SIGNATURE, listed
-from jaxckpt._step.driver.variants import Program, Variants
+from jaxckpt._step.driver.variants import Variants
+
+# The figures of a plain step that has not been compiled, as it is sure not to fit.
+_NO_BASELINE = {"baseline_memory": 0, "baseline_seconds": None}
 
 
 class Planning(Planner):
@@ -83,6 +86,7 @@ class Planning(Planner):
             contents_of(closed.jaxpr),
             constants_of(x for x in closed.consts if not isinstance(x, jax.Ref)),
             (shardings, [sorted(side) for side in boundary.pinned]),
+            (list(map(str, boundary.in_layouts)), list(map(str, boundary.out_layouts))),
             (boundary.donated, sorted(boundary.feeds.items()), boundary.names),
             (sorted(boundary.options.items()), list(boundary.marks.options.values())),
         )
@@ -118,8 +122,21 @@ class Planning(Planner):
     def _limit(self, budget: Budget) -> int | None:
         if budget.size is not None:
             self.search("").expect_to_fit(budget.size)
+            return budget.size
         limit = super()._limit(budget)
         return limit if limit is None else int(min(limit, self._capacity))
+
+    def _baseline_figures(self) -> dict[str, Any]:
+        return super()._baseline_figures() if self.search("").has_baseline else _NO_BASELINE
+
+    def _with_baseline(self, record: Record) -> Record:
+        """A plan with the plain step's figures, which only a report may need."""
+        key = self._identity, self._surroundings(), toolchain(), PLAIN
+        if (plain := cache.look_up(key)) is None:
+            cache.keep(key, plain := self.as_record(self.baseline, self.baseline.memory))
+        return dataclasses.replace(
+            record, baseline_memory=plain.memory, baseline_seconds=plain.seconds
+        )
 
     def _floor(self, least: Trial) -> Floor:
         return floor_of(self.search(least.variant or REWRITTEN).variants, least, self.request)
@@ -170,7 +187,9 @@ class Planning(Planner):
         Raises:
             ValueError: It is for other arguments or results.
         """
-        if saved._identity.signature != self._identity.signature:
+        # Format 2 counts the state that an NNX step passes through unchanged among its results.
+        whole = _signature_of((*self.boundary.closed.in_avals, *self.boundary.result_avals))
+        if saved._identity.signature not in (self._identity.signature, whole):
             raise ValueError(
                 "This plan doesn't match the step that it is applied to: the shapes or dtypes of "
                 "its arguments or results differ from those it was made for. Use jaxckpt.jit, "
@@ -190,10 +209,8 @@ class Planning(Planner):
         if isinstance(found, str):
             warn_of_replanning(saved, found, again := self.choose())
             return again
-        same = all(
-            getattr(saved, k) == getattr(found, k) for k in ("_identity", "_toolchain", "device")
-        )
-        return found if same else dataclasses.replace(found, **self._baseline_figures())
+        places = {(each._identity, each._toolchain, each.device) for each in (saved, found)}
+        return found if len(places) == 1 else dataclasses.replace(found, **_NO_BASELINE)
 
     def compiled_to_run(self, record: Record) -> Record:
         """A plan, compiled as it will run and checked again. If it fails that, another is found."""
@@ -213,22 +230,15 @@ class Planning(Planner):
         """A plan, with what it does in the user's terms."""
         choice, variants = record._choice or PLAIN, self.search(record._variant).variants
         said: dict[str, Any] = {"actions": (), "_timeline": (), "_signature": self._signature}
-        said["_places"] = argument_places(variants, variants.program(choice).hosted)
+        with tolerating("The plain step can't be measured"):
+            record = record if record.baseline_seconds is not None else self._with_baseline(record)
         with tolerating("A plan can't be described in full"):
+            said["_places"] = argument_places(variants, variants.program(choice).hosted)
             description = Description(variants, choice)
             said["actions"] = tuple(description.actions())
             if choice != PLAIN:
                 said |= {"_places": description.places(), "_timeline": description.timeline()}
         return StepRecord(**record.fields() | said)
-
-    def record(self) -> StepRecord:
-        return self.describe(self.choose())
-
-    def verified(self, saved: Record) -> StepRecord:
-        return self.describe(self.from_file(saved))
-
-    def program(self, record: Record) -> Program:
-        return self.search(record._variant).variants.program(record._choice or PLAIN)
 
 
 def _signature_of(avals: Sequence[Any]) -> str:

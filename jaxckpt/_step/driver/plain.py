@@ -1,0 +1,39 @@
+"""Bounds on the plain step's temporaries, which save a compile if they are far from the limit."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.sizes import nbytes
+from jaxckpt._planner.costs.estimate import usage
+from jaxckpt._planner.frontend.written import AsWritten, in_order
+from jaxckpt._step import tuning
+from jaxckpt._step.driver.variants import Variants
+
+
+def most_temporaries(jaxpr: Any) -> int:
+    """The bytes of every value that a program computes, as if none were ever freed or fused."""
+    return sum(nbytes(var.aval) for eqn in _equations(jaxpr) for var in eqn.outvars)
+
+
+def least_temporaries(variants: Variants) -> float:
+    """A share of the estimate for the step's largest gradient as it is written, on one device.
+
+    It is 0 for a short program, which is quick to compile and whose estimate is the least sure.
+    """
+    boundary, estimates = variants.boundary, [0]
+    if sum(1 for _ in _equations(boundary.closed.jaxpr)) < tuning.LONG_PROGRAM:
+        return 0
+    # Inside a `shard_map`, a graph can only be built while the step is being traced.
+    for program in (part.program for part in variants.parts.found if not part.manual):
+        graph = AsWritten(program.step, program.outputs, boundary.target.quirks).graph
+        results = (*graph.step.outputs, *graph.step.gradients)
+        estimates.append(usage(graph, sum(in_order(graph), ()), keep=results).peak)
+    return tuning.SURELY_NEEDED * max(estimates) / boundary.target.devices
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from _equations(inner)
