@@ -31,23 +31,28 @@ def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Ru
         return run_chunk(graph, chunk, env, start, machine)
     parts, (local, inner) = unreduced(graph, chunk), on_one_device(graph, chunk)
 
-    def on_each(shards: Env) -> Env:
+    # Where rows are skipped, each device gets the masks of its own examples.
+    masks = machine.masks.read_by(graph.descend(chunk.nodes())) if machine.masks else {}
+    along = {(f, v): axes[v] if axes.get(v) in f.axes else None for f, v in masks}
+
+    def on_each(shards: Env, masks: Any) -> Env:
         own = {v: env[v] for v in reads} | shards
-        run_chunk(_retyped(local, inner, manual), inner, own, {}, machine)
+        run_chunk(_retyped(local, inner, manual), inner, own, {}, machine.on_one_device(masks))
         return {v: lax.psum(own[v], names) if v in parts else own[v] for v in chunk.outputs}
 
-    def specs(values: Collection[int]) -> dict[int, jax.P]:
-        return {v: jax.P(*[None] * axes[v], names) if v in axes else jax.P() for v in values}
+    def spec(axis: int | None) -> jax.P:
+        return jax.P() if axis is None else jax.P(*[None] * axis, names)
 
     # The graph's own types say nothing of what differs between devices.
     options = {"mesh": mesh, "axis_names": manual, "check_vma": False}
-    mapped = jax.shard_map(
-        on_each, in_specs=(specs(operands),), out_specs=specs(chunk.outputs), **options
-    )
+    given = {v: spec(axes.get(v)) for v in operands}, {k: spec(d) for k, d in along.items()}
+    results = {v: spec(axes.get(v)) for v in chunk.outputs}
+    mapped = jax.shard_map(on_each, in_specs=given, out_specs=results, **options)
     with jax.sharding.use_abstract_mesh(mesh):
         if mesh.explicit_axes:
             operands = {v: _split(x, axes.get(v), names, mesh) for v, x in operands.items()}
-        env.update(mapped(operands))
+            masks = {key: _split(x, along[key], names, mesh) for key, x in masks.items()}
+        env.update(mapped(operands, masks))
         for v in chunk.outputs if mesh.explicit_axes else ():
             env[v] = jax.sharding.reshard(env[v], graph.avals[v].sharding.spec)
     return {}

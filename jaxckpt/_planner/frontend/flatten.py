@@ -8,7 +8,7 @@ Each body, from the step inwards, goes through the same passes:
 3. Dead nodes are dropped, and control flow is paired with its transposes (`transposes.py`).
 4. Control flow is opened, which makes the bodies inside it (`control.py`).
 
-The step then gets its other forms (`stacks.py`, `time_blocks.py`).
+The step then gets its other forms (`stacks.py`, `invariants.py`, `time_blocks.py`).
 """
 
 import collections
@@ -19,11 +19,12 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr
 
-from jaxckpt._planner.frontend import pairs, stacks, transposes
+from jaxckpt._planner.frontend import invariants, joins, pairs, stacks, transposes
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.control import Opening
 from jaxckpt._planner.frontend.inline import Scope
 from jaxckpt._planner.frontend.repeats import merge_repeat
+from jaxckpt._planner.frontend.rewriting import Halves
 from jaxckpt._planner.frontend.scopes import BodyScope, Place
 from jaxckpt._planner.frontend.time_blocks import in_time_blocks
 from jaxckpt._planner.frontend.unopened import KINDS
@@ -33,6 +34,8 @@ from jaxckpt._planner.ir.graph import Body, Form, Graph, Node
 # Changes the nodes of a scope, given how many are forward and its results, whose numbers it keeps.
 # It returns how many are forward now.
 Rewrite = Callable[[Builder, Scope, int, list[int]], int]
+# The forms of `stacks.py` and of `invariants.py`.
+_REPLAYED, _SELF_CONTAINED = "replayed scans", "self-contained steps"
 
 
 def flatten(builder: Builder, step: Jaxpr, outputs: int, rewrite: Rewrite | None = None) -> None:
@@ -50,11 +53,12 @@ def flatten(builder: Builder, step: Jaxpr, outputs: int, rewrite: Rewrite | None
     body = bodies.step(step, outputs, env)
     *inputs, cotangent = given = [builder.read(env, var) for var in step.invars]
     external, forms = _external(builder, body), []
-    if bodies.avoidable:
-        again = _Bodies(builder, rewrite, recomputes_stacks=True)
-        other = again.step(step, outputs, dict(zip(step.invars, given, strict=True)))
-        external |= _external(builder, other)
-        forms.append(Form("replayed scans", _as_results(builder, other, body), bodies.avoidable))
+    for name, gain in sorted(bodies.gains.items()):
+        if gain:
+            env = dict(zip(step.invars, given, strict=True))
+            other = _Bodies(builder, rewrite, name).step(step, outputs, env)
+            external |= _external(builder, other)
+            forms.append(Form(name, _as_results(builder, other, body), gain))
     builder.finish(step=body, inputs=tuple(inputs), cotangent=cotangent, external=external)
     for form in [Form("", body, 0), *forms] if builder.opens else ():
         forms += in_time_blocks(builder, form)
@@ -67,26 +71,19 @@ def graph_of(step: Jaxpr, outputs: int) -> Graph:
     return builder.graph
 
 
-class Flattener:
-    """Holds the `graph` of a step."""
-
-    def __init__(self, step: Jaxpr, outputs: int) -> None:
-        self.graph = graph_of(step, outputs)
-
-
 @dataclasses.dataclass
 class _Bodies:
     """Makes the bodies of one form of a step.
 
     Attributes:
-        recomputes_stacks: Whether this is the form of `stacks.py`.
-        avoidable: The most bytes that that form would gain in one place.
+        form: Its name, or nothing for the step itself.
+        gains: For each other form, the most bytes that it would gain in one place.
     """
 
     builder: Builder
     rewrite: Rewrite | None
-    recomputes_stacks: bool = False
-    avoidable: int = 0
+    form: str = ""
+    gains: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def step(self, step: Jaxpr, outputs: int, env: dict[Any, int]) -> Body:
         builder, scope, cotangent = self.builder, BodyScope(), step.invars[-1]
@@ -99,9 +96,8 @@ class _Bodies:
         results = [builder.read(env, var) for var in step.outvars]
         builder.positions = {env[var]: i for i, var in enumerate(step.invars) if var in env}
         self._rewrite(scope, results)
-        halves = pairs.Halves(scope.nodes, scope.boundary, results)
-        for rewrite in (pairs.distributed, pairs.oriented):
-            halves = rewrite(builder.graph, halves, builder.copy)
+        halves = joins.interleaved(builder, Halves(scope.nodes, scope.boundary, results))
+        halves = pairs.untangled(builder, halves)
         scope.nodes, scope.settled, results = halves
         return self._opened(scope, results[:outputs], results[outputs:])
 
@@ -138,13 +134,18 @@ class _Bodies:
         live = builder.graph.needed(scope.nodes, results)
         if not any(nodes[n].op in KINDS for n in live):
             return
+        if self.form == _SELF_CONTAINED:
+            invariants.move_inside(builder, scope, results)
+            live = builder.graph.needed(scope.nodes, results)
+        else:
+            self._note(_SELF_CONTAINED, invariants.largest(builder, scope, results))
         readers = transposes.readers_of(nodes, live, results)
         partners = transposes.pair(builder, scope, live, readers)
         live = builder.graph.needed(scope.nodes, results)
         forward = set(scope.nodes[: scope.boundary])
         if gain := stacks.avoidable(builder, [n for n in live if n in forward], readers, partners):
-            self.avoidable = max(self.avoidable, gain)
-            if self.recomputes_stacks:
+            self._note(_REPLAYED, gain)
+            if self.form == _REPLAYED:
                 stacks.recompute(builder, live, results, partners)
                 readers = transposes.readers_of(nodes, live, results)
         made, alive = scope.positions(nodes), set(live)
@@ -152,6 +153,9 @@ class _Bodies:
             if n in alive and self._opens(n, partners):
                 place = Place(scope, made, index)
                 Opening(builder, self._body, place, readers, n, partners.get(n)).open()
+
+    def _note(self, form: str, gain: int) -> None:
+        self.gains[form] = max(self.gains.get(form, 0), gain)
 
     def _opens(self, n: int, partners: Mapping[int, int]) -> bool:
         node = self.builder.graph.nodes[n]

@@ -95,14 +95,16 @@ class SolvedBody:
         solution, candidates = self._solution, []
         most = tuning.MOST_PASSES * max(len(self._blocks), tuning.SHORT_CHAIN)
         for point in reversed(range(len(solution.memory))):
-            moves = solution.moves(point)
-            if candidates and _rerun(moves) > most:
+            if candidates and solution.reruns[point] > most:
                 break
-            build = functools.partial(self._build, moves, len(self._blocks))
+            build = functools.partial(self._schedule, point)
             candidates.append(
                 Candidate(int(solution.memory[point]), float(solution.cost[point]), build)
             )
         return candidates
+
+    def _schedule(self, point: int) -> Schedule:
+        return self._build(self._solution.moves(point), len(self._blocks))
 
     def _build(self, moves: Sequence[chain.Save | chain.Recompute], stop: int) -> Schedule:
         forward: list[Steps] = []
@@ -134,13 +136,6 @@ def _dilution(graph: Graph, body: Body, block: Block) -> float:
 
 def _chained(graph: Graph, body: Body, settings: Settings) -> list[Candidate]:
     return SolvedBody(graph, body, settings, nested=True).candidates()
-
-
-def _rerun(moves: Sequence[chain.Save | chain.Recompute]) -> int:
-    recomputes = [move for move in moves if isinstance(move, chain.Recompute)]
-    return sum(
-        recompute.stop - recompute.start + _rerun(recompute.moves) for recompute in recomputes
-    )
 
 
 def _outline(node: Node) -> tuple[Hashable, list[int]]:

@@ -88,6 +88,19 @@ class Batch:
         copied = frozenset(v for v in alike if alone and v not in axes)
         return dataclasses.replace(graph, spread=Spread(axes, ways, alone, copied))
 
+    @property
+    def step(self) -> Graph:
+        """The step as it was given."""
+        return self._graph
+
+    @functools.cached_property
+    def replicas(self) -> Replicas | None:
+        """The mesh axes that the batch is spread over, and its own axis in each value."""
+        if not self._tried:
+            return None
+        names, axes, _ = self._tried[0]
+        return Replicas(self._mesh, names, (*axes.items(),))
+
     @functools.cached_property
     def gathered(self) -> frozenset[int]:
         """The weights that are spread over the batch's devices, as in FSDP, in all their forms."""
