@@ -128,6 +128,9 @@ class Machine:
         operands = [env[v] for v in node.ins]
         if self.masks:
             operands = self.masks.guarded(n, node.ins, operands, 0)
+        # A part of a half-precision sum is converted by the operands' places.
+        if self.masks and graph.wide.isdisjoint(node.ins + node.outs):
+            node, operands = self.masks.with_live_queries(n, node, operands)
         outs = bind(graph, node, operands, self.quirks, looped=self.looped)
         if self.masks:
             outs = self.masks.guarded(n, node.outs, outs, len(node.ins))

@@ -15,10 +15,12 @@ from jaxckpt._planner.emit.buffers import Cutter, Env, varied, varying
 from jaxckpt._planner.emit.nodes import bind, primitive_of
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.masks import attention
 from jaxckpt._planner.masks.algebra import Factor, Kind, Mask, Move, Term
 from jaxckpt._planner.masks.moves import SCATTERS, moved_operands
 from jaxckpt._planner.masks.needs import Liveness
 from jaxckpt._planner.masks.skipping import Skipping
+from jaxckpt.layers._attention.passes import with_live
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +65,17 @@ class Masks:
             keys.update((f, v) for v in touched for f in liveness.live.get(v, ()))
             keys.update((f, touched[g.place]) for g in liveness.guards.get(n, ()) for f in g.mask)
         return {key: self.array(*key) for key in sorted(keys)}
+
+    def with_live_queries(self, n: int, node: Node, operands: list[Any]) -> tuple[Node, list[Any]]:
+        """A fused attention kernel that knows which queries it may skip, and its operands."""
+        guard = next((g for g in self.skipping.liveness.guards.get(n, ()) if g.place == 0), None)
+        if node.op not in attention.OURS or node.params["kernel"].live or guard is None:
+            return node, operands
+        kept = (self.array(factor, node.ins[0]) for factor in sorted(guard.mask))
+        live = functools.reduce(operator.and_, kept)[:, :, 0, 0]
+        live = live & jnp.ones_like(operands[0][:, :, 0, 0], bool)
+        kernel, operands = with_live(node.params["kernel"], operands, live)
+        return dataclasses.replace(node, params={"kernel": kernel}), operands
 
     def guarded(
         self, n: int, values: Sequence[int], arrays: Sequence[Any], first: int
@@ -148,6 +161,10 @@ class _Terms:
                     operator.or_, (self._mask(m, shape) for m in term.operands)
                 )
                 return joined.any(tuple(range(len(term.shape), len(shape))))
+            case Kind.BAND:
+                queries, keys = (lax.broadcasted_iota(jnp.int32, term.shape, d) for d in (0, 1))
+                left, right = (max(term.shape) if side is None else side for side in term.detail)
+                return (keys >= queries - left) & (keys <= queries + right)
             case Kind.NOT:
                 return ~self._mask(term.operands[0], term.shape)
             case Kind.RESHAPE:

@@ -30,6 +30,7 @@ class Kind(enum.Enum):
     FALSE = "Nothing is marked."
     TEST = "Compares a value of the graph with a number: (value, comparison, number)."
     ANY = "Whether any operand is true, anywhere along further axes: their extents."
+    BAND = "Whether a key is at most so far before and after its query: (left, right)."
     NOT = "The opposite of its operand."
     RESHAPE = "Its operand in another shape: the shape that it had."
     MOVED = "Where a node moves the marked elements to, or from: a `Move`."

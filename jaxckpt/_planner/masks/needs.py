@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import SCAN, Graph, Node
-from jaxckpt._planner.masks import carries
-from jaxckpt._planner.masks.algebra import EVERYWHERE, NOWHERE, Algebra, Mask, both
+from jaxckpt._planner.masks import attention, carries
+from jaxckpt._planner.masks.algebra import EVERYWHERE, NOWHERE, Algebra, Mask, both, long_axes
 from jaxckpt._planner.masks.moves import moved, moved_operands
 from jaxckpt._planner.masks.sources import Sources
 from jaxckpt._planner.masks.spaces import RESHAPES, is_opaque, reshaped
@@ -119,6 +119,8 @@ class _Needs:
         if node.op in RESHAPES:
             old, new = (self._graph.values[v].shape for v in (node.outs[0], node.ins[0]))
             return [reshaped(self._algebra, results[0], old, new)]
+        if kernel := attention.pass_of(sources, node):
+            return self._of_attention(n, kernel)
         # Along an axis that only a result has, any of its elements may read any of an operand's.
         lifted = (space.lifted(mask, place) for place, mask in enumerate(results, len(node.ins)))
         wanted, found = self._algebra.either(*lifted), []
@@ -129,6 +131,24 @@ class _Needs:
             elif wanted != NOWHERE and i in moved_operands(node):
                 mask = moved(sources, n, results, i)
             found.append(self._narrowed(n, i, wanted) if mask is None else mask)
+        return found
+
+    def _of_attention(self, n: int, kernel: attention.Pass) -> list[Mask]:
+        sources, node = self._sources, self._graph.nodes[n]
+        if kernel.cotangent is None:
+            pairs = zip(map(self._of, node.outs), kernel.results, strict=True)
+            queries = self._algebra.either(*(attention.on_scores(sources, *p) for p in pairs))
+        else:
+            queries = self._zeros.queries(node, kernel)
+        found = [EVERYWHERE] * len(node.ins)
+        for place, axes, fill in kernel.operands:
+            mask = attention.reached(sources, kernel, queries, axes)
+            # A bias that the examples or the queries share has no rows for them.
+            own = {d: d for d in long_axes(self._graph.values[node.ins[place]].shape)}
+            mask = self._algebra.projected(mask, own)
+            if node.ins[place] in sources.computed and self._algebra.of_batch(mask):
+                found[place] = mask
+                self.guards[n] += (Guard(place, mask, fill),)
         return found
 
     def _narrowed(self, n: int, i: int, wanted: Mask) -> Mask:

@@ -158,14 +158,14 @@ class Rows:
         """The rows that a member's results need, or None if the masks don't tell."""
         node = self.graph.nodes[member.node]
         if not member.sums:
-            found = [self._live(v, cut) for v, cut in zip(node.outs, member.outs, strict=True)]
+            found = [self.live(v, cut) for v, cut in zip(node.outs, member.outs, strict=True)]
         elif not any(member.ins):
             return []  # It only rearranges another member's sum, which says what that needs.
         else:
             # A row adds nothing to a product if either operand is dead there.
             rule = ops.rule(node.op)
             terms = range(2) if rule.multiplicative else range(len(node.ins))[rule.additive]
-            each = [self._live(node.ins[i], member.ins[i]) for i in terms if member.ins[i]]
+            each = [self.live(node.ins[i], member.ins[i]) for i in terms if member.ins[i]]
             found = (
                 [{k: x for own in each for k, x in own.items()}] if rule.multiplicative else each
             )
@@ -173,7 +173,8 @@ class Rows:
         told = all(of_batch(factor for _, _, factor in own.values()) for own in found)
         return found if found and told else None
 
-    def _live(self, v: int, cut: Cut) -> Wanted:
+    def live(self, v: int, cut: Cut) -> Wanted:
+        """The live rows of a value."""
         shape, strides = self.graph.values[v].shape, dict(cut)
         found = {}
         for factor in sorted(self.liveness.live.get(v, ())):

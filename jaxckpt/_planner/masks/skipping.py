@@ -11,6 +11,7 @@ from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.ir.replicas import Replicas
 from jaxckpt._planner.ir.schedule import Barrier, Chunk, Schedule, Step, ends, nodes_of
+from jaxckpt._planner.masks import attention
 from jaxckpt._planner.masks.needs import Liveness, liveness
 from jaxckpt._planner.masks.regions import finest_starts, with_row_loops
 from jaxckpt._planner.masks.rows import RowLoop, Rows, Wanted, operands
@@ -55,10 +56,19 @@ class Skipping:
             if node.loop:
                 yield from self._work(node.half()[1], times * node.loop.length)
             elif is_heavy(node):
-                found = Work(n, times * node.flops)
-                for rows, member in finest_starts(self.graph, self.liveness, n, self._least)[:1]:
-                    found = found._replace(rows=rows, wanted=rows.wanted(member) or ())
-                yield found
+                yield Work(n, times * node.flops, *self._rows(n))
+
+    def _rows(self, n: int) -> tuple[Rows | None, Sequence[Wanted]]:
+        node = self.graph.nodes[n]
+        if node.op in attention.OURS:
+            # The kernel skips its own tiles. The first result of either pass is like the queries.
+            batch, length = self.graph.values[node.outs[0]].shape[:2]
+            rows = Rows(self.graph, self.liveness, (batch, length), in_blocks=False)
+            live = rows.live(node.outs[0], ((0, length), (1, 1)))
+            return (rows, [live]) if live else (None, ())
+        for rows, member in finest_starts(self.graph, self.liveness, n, self._least):
+            return rows, rows.wanted(member) or ()
+        return None, ()
 
     @property
     def share(self) -> float:

@@ -9,7 +9,7 @@ This takes the scores to be small beside the fill, and so it believes only a fil
 from typing import NamedTuple
 
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import Node
+from jaxckpt._planner.ir.graph import Node, Value
 from jaxckpt._planner.masks.algebra import EVERYWHERE, Mask, both, long_axes
 from jaxckpt._planner.masks.sources import Sources
 
@@ -34,6 +34,24 @@ class Filled(NamedTuple):
     added: bool = False
 
 
+def least_fill(scores: Value) -> float:
+    """The highest fill that is believed to leave no weight."""
+    return _FILL_OF_FLOAT16 if scores.dtype == "float16" else _FILL
+
+
+def bias_fill(sources: Sources, v: int) -> Filled | None:
+    """The fill in a known bias, such as `(1 - mask) * -1e9`, which only its values show."""
+    values = sources.graph.values
+    if v not in sources.known or v in sources.data or not values[v].is_float:
+        return None
+    if not long_axes(values[sources.origin(v)].shape):
+        return None
+    fill = least_fill(values[v])
+    depth = 1.0 if fill == _FILL_OF_FLOAT16 else _DEPTH_OF_BIAS
+    hidden, shown = (sources.test(v, "gt", bar) for bar in (fill * depth, fill * depth / 100))
+    return Filled(hidden, shown, depth)
+
+
 class Softmaxes:
     """Follows fills through a step's nodes, which it must be shown in order."""
 
@@ -56,9 +74,6 @@ class Softmaxes:
         if found and self._values[node.outs[0]].is_float:
             self._filled[node.outs[0]] = found
 
-    def _least_fill(self, v: int) -> float:
-        return _FILL_OF_FLOAT16 if self._values[v].dtype == "float16" else _FILL
-
     def _of_operand(self, node: Node, i: int, found: Filled | None = None) -> Filled | None:
         """The fill of an operand, on the axes of the result."""
         found = found or self._filled.get(node.ins[i])
@@ -70,7 +85,7 @@ class Softmaxes:
 
     def _selected(self, node: Node) -> Filled | None:
         sources, (chooser, *cases) = self._sources, node.ins
-        depths = [(sources.number(v) or 0) / self._least_fill(v) for v in cases]
+        depths = [(sources.number(v) or 0) / least_fill(self._values[v]) for v in cases]
         if max(depths) < 1 or min(depths) >= 1 or chooser not in sources.known:
             return None
         origin = sources.origin(chooser)
@@ -87,18 +102,8 @@ class Softmaxes:
         return first and _joined(first, *others)
 
     def _bias(self, node: Node, i: int) -> Filled | None:
-        """The fill of a known operand, such as `(1 - mask) * -1e9`, which only its values show."""
-        sources, v, origin = self._sources, node.ins[i], self._sources.origin(node.ins[i])
-        if v in self._filled or v not in sources.known or v in sources.data:
-            return None
-        if node.outs[0] in sources.known or not self._values[v].is_float:
-            return None
-        if not long_axes(self._values[origin].shape):
-            return None
-        fill = self._least_fill(v)
-        depth = 1.0 if fill == _FILL_OF_FLOAT16 else _DEPTH_OF_BIAS
-        tests = (sources.test(v, "gt", bar) for bar in (fill * depth, fill * depth / 100))
-        return Filled(*tests, depth)
+        is_of_scores = node.ins[i] not in self._filled and node.outs[0] not in self._sources.known
+        return bias_fill(self._sources, node.ins[i]) if is_of_scores else None
 
     def counted(self, node: Node) -> tuple[Mask, bool]:
         """Of a `reduce_max`'s operand: the elements that bear on it, and if the fill was added."""
@@ -149,7 +154,11 @@ def masks_on_pairs(sources: Sources, nodes: list[Node]) -> set[int]:
     """The known values that put a fill in scores, for each query and key."""
     found = set()
     for node in nodes:
-        if node.op == "select_n" and node.ins[0] in sources.known:
+        if ops.rule(node.op).unit == "attention":
+            shapes = ((v, sources.graph.values[v].shape) for v in node.ins[3:])
+            on_pairs = (v for v, shape in shapes if len(shape) == 4 and min(shape[2:]) > 1)
+            found.update(map(sources.origin, on_pairs))
+        elif node.op == "select_n" and node.ins[0] in sources.known:
             shape = sources.graph.values[origin := sources.origin(node.ins[0])].shape
             fills = any((sources.number(v) or 0) <= _FILL_OF_FLOAT16 for v in node.ins[1:])
             pairs = shape[-2:] == sources.graph.values[node.outs[0]].shape[-2:]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import SCAN, Node
-from jaxckpt._planner.masks import carries
+from jaxckpt._planner.masks import attention, carries
 from jaxckpt._planner.masks.algebra import EVERYWHERE, NOWHERE, Mask, both
 from jaxckpt._planner.masks.moves import moved
 from jaxckpt._planner.masks.softmax import Softmaxes, masks_on_pairs
@@ -51,6 +51,12 @@ class Zeros:
         """An operand's mask, on the node's joint axes."""
         mask = self._sources.space(node).lifted(self[node.ins[i]], i)
         return self._sources.without_features(node, mask)
+
+    def queries(self, node: Node, backward: attention.Pass) -> Mask:
+        """The queries whose cotangent may be other than zero, on the axes of the scores."""
+        assert backward.cotangent is not None
+        mask = self[node.ins[backward.cotangent]]
+        return attention.on_scores(self._sources, mask, attention.QUERIES)
 
     def vanishing(self, n: int) -> range:
         """The operands of a node that make its results zero, if all of them are."""
@@ -116,6 +122,11 @@ class Zeros:
             return EVERYWHERE
         if node.op in RESHAPES:
             return sources.carried(node, self[node.ins[0]])
+        if found := attention.pass_of(sources, node):
+            if found.cotangent is None or place - len(node.ins) >= len(found.results):
+                return EVERYWHERE
+            axes = found.results[place - len(node.ins)]
+            return attention.reached(sources, found, self.queries(node, found), axes)
         if node.op == "exp":
             return self.softmaxes.weights(node)[0]
         if node.op == "select_n":
