@@ -65,7 +65,8 @@ def json_records(text: str) -> Iterator[Record]:
             value, end = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
             fault = f"{error.msg}: line {error.lineno}, column {error.colno}"
-            raise ValueError(f"{where}: it is not JSON ({fault})") from None
+            found = text[error.pos : error.pos + 20].partition("\n")[0]
+            raise ValueError(f"{where}: it is not JSON ({fault}, at {found!r})") from None
         except RecursionError:
             raise ValueError(f"{where}: {TOO_DEEP}") from None
         except ValueError as error:
@@ -91,12 +92,19 @@ def json_records(text: str) -> Iterator[Record]:
             raise ValueError(f'{place(end)}: a comma or a closing "]" is missing')
 
 
-def csv_records(text: str, skipped: list[str]) -> Iterator[Record]:
-    """The rows below the header, by its names. The lines above it are added to `skipped`."""
+def csv_records(text: str, skipped: list[str], usual: str) -> Iterator[Record]:
+    """The rows below the header, by its names.
+
+    Args:
+        text: The table.
+        skipped: The lines above the header are added to these.
+        usual: The delimiter, if the header has only one column and so doesn't show it.
+    """
     csv.field_size_limit(LONGEST_RECORD)
-    delimiter, above = _header_of(text)
+    delimiter, above = _header_of(text, usual)
     # In a table that was typed, a space follows each delimiter. In any other, it is a cell's own.
-    spaced = all(name.startswith(" ") for name in _first_rows(text, delimiter)[above][1:])
+    _, *others = _first_rows(text, delimiter)[above]
+    spaced = bool(others) and all(name.startswith(" ") for name in others)
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
@@ -154,9 +162,9 @@ def _first_rows(text: str, delimiter: str) -> list[list[str]]:
     return rows
 
 
-def _header_of(text: str) -> tuple[str, int]:
+def _header_of(text: str, usual: str) -> tuple[str, int]:
     """The delimiter with which a row names known columns, and how many rows are above that."""
-    tables = {delimiter: _first_rows(text, delimiter) for delimiter in _DELIMITERS}
+    tables = {delimiter: _first_rows(text, delimiter) for delimiter in usual + _DELIMITERS}
     for above in range(_FIRST_ROWS):
         for delimiter, rows in tables.items():
             if above < len(rows) and has_content([name.strip('" ') for name in rows[above]]):

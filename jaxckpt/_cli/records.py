@@ -217,6 +217,8 @@ def _message(given: Any, remarks: list[str]) -> Message:
     if calls := _parsed(message.pop("tool_calls", None), "tool_calls"):
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     message["content"] = _content(message.get("content", "" if calls else None), remarks)
+    if message.get("weight") in ("0", "1"):
+        message["weight"] = int(message["weight"])
     if message.get("weight", 1) not in (0, 1):
         raise ValueError(f'"weight" is {message["weight"]!r:.40}, not 0 or 1')
     return message
@@ -254,6 +256,8 @@ def _learned(messages: list[Message], remarks: list[str]) -> list[int]:
     learned = []
     for index, message in enumerate(messages):
         weight = message.pop("weight", None)
+        if message["role"] == "user" and not message["content"].strip():
+            remarks.append("Conversations with an empty message from the user")
         if message["role"] != "assistant":
             if weight:
                 remarks.append('Unused field "weight" of a message that is no reply')

@@ -71,10 +71,11 @@ class Source(NamedTuple):
                 kind = kind or _format_by_content(text, path)
                 if kind == "text" or not text.strip():
                     return text
-                is_json = kind == "json"
-                records = (
-                    formats.json_records(text) if is_json else formats.csv_records(text, skipped)
-                )
+                if kind == "json":
+                    records = formats.json_records(text)
+                else:
+                    usual = "\t" if ".tsv" in path.name.lower() else ","
+                    records = formats.csv_records(text, skipped, usual)
 
         def placed() -> Iterator[Record]:
             with _blaming(path):

@@ -24,9 +24,9 @@ def decode(data: bytes, encoding: str | None) -> str:
     found = charset_normalizer.from_bytes(data, cp_isolation=allowed).best()
     if found is None or "\0" in str(found):
         raise ValueError(
-            f"it is not text in {encoding or 'UTF-8, UTF-16 or UTF-32'}. Save it as UTF-8, or give "
-            "its encoding, as in --encoding cp1252. Unpack an archive other than gzip, and export "
-            "a document as text and a spreadsheet as CSV"
+            f"it is not text in {encoding or 'UTF-8, UTF-16 or UTF-32'}, or has NUL characters. "
+            "Save it as UTF-8, or give its encoding, as in --encoding cp1252. Unpack an archive "
+            "other than gzip, and export a document as text and a spreadsheet as CSV"
         )
     # Joining files leaves marks in the middle, converting twice leaves "\r\r\n", and DOS tools
     # end a file with Ctrl-Z.

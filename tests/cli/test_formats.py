@@ -63,6 +63,10 @@ def test_every_way_to_save_records_gives_the_same_tokens(read, name):
     assert read.notes == []
 
 
+def test_a_table_of_one_column_has_the_delimiter_of_its_suffix(read):
+    assert read("a.tsv", "text\n a, b\n") == read("a.csv", 'text\n" a, b"\n') == [" a b</s>"]
+
+
 def test_a_title_and_other_columns_are_named(read):
     found = read("a.csv", "My data\n\n" + table((n or "", *row) for n, row in enumerate(ROWS)))
     assert read.notes == [

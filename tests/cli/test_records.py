@@ -153,7 +153,7 @@ def test_a_reply_of_weight_0_or_in_the_prompt_is_read_but_not_learned(read, temp
     in_prompt = {"prompt": messages[:3], "completion": [messages[3]]}
     expected = marked(read(lines(in_prompt), template))
     assert len(expected) == 1 and re.findall("[A-R]", expected[0]) == ["D"]
-    for index, weight in ((1, 0), (3, 1), (5, 0)):
+    for index, weight in ((1, 0), (3, 1), (5, "0")):
         messages[index]["weight"] = weight
     assert marked(read(lines({"messages": messages}), template)) == expected
 
@@ -169,6 +169,7 @@ def test_every_field_that_is_not_used_is_named(read):
         {"instruction": "a", "output": "b", "text": "a b"},
         {"prompt": "a", "completion": " "},
         CHAT,
+        {"prompt": "", "completion": "a"},
     ]
     deaf = TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
     read(lines(*records), deaf)
@@ -182,6 +183,7 @@ def test_every_field_that_is_not_used_is_named(read):
         "Empty replies, which are not learned: 1 @ 6",
         "Records left out, with nothing to learn: 1 @ 6",
         "Conversations with unused messages after the last reply: 1 @ 7",
+        "Conversations with an empty message from the user: 1 @ 8",
     ]
     read(lines(records[2]), "{{ tools[0].name }}{{ messages[0].name }}" + TEMPLATE)
     assert read.notes == []
