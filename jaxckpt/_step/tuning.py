@@ -14,8 +14,8 @@ TABLE_SHARE = 1 / 8
 HANDED_SHARE = 1 / 4
 # A loop whose arithmetic takes under this share of its transfers' time hides none of them.
 LIGHT_LOOP = 0.1
-# Fetches that take under this share of an iteration are not worth the memory that hides them all.
-WORTH_HIDING = 0.05
+# A step that fits is left as it is, unless fused kernels save this share of its time.
+WORTH_FUSING = 0.1
 
 # Compiles for one scheme. Each corrects the estimate that chooses the next.
 MOST_TRIALS = 4

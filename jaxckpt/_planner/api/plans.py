@@ -15,7 +15,7 @@ from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.analysis.obstacles import floor
 from jaxckpt._planner.api.summary import summary
 from jaxckpt._planner.devices.target import Target, check_device, target_of
-from jaxckpt._planner.driver.budget import Options, parse_budget
+from jaxckpt._planner.driver.budget import Options, Request, parse_budget
 from jaxckpt._planner.driver.derived import DerivedPlanner
 from jaxckpt._planner.driver.faults import described
 from jaxckpt._planner.driver.planning import Planning, planning_of, platform_of
@@ -24,6 +24,7 @@ from jaxckpt._planner.emit.guard import expecting_devices
 from jaxckpt._planner.emit.rules import as_loss
 from jaxckpt._planner.frontend.program import Call, is_staged, trace
 from jaxckpt._planner.frontend.selection import Selection, select, select_again
+from jaxckpt._planner.masks.describe import skipped
 from jaxckpt._planner.store import planfile
 from jaxckpt._planner.store.record import Record, incidental
 
@@ -99,7 +100,7 @@ class Plan(Printable, Record):
         if record._schedule is None:
             return program.loss(*inputs)
         quirks = quirks_of(platform_of(record))
-        step = planning.variant(record._variant).step(record._schedule, quirks)
+        step = planning.step_of(record, quirks)
         planner = DerivedPlanner.of(record)
         return as_loss(step, program.step, program.loss, program.parameters, planner)(*inputs)
 
@@ -115,8 +116,10 @@ def as_plan(planning: Planning, record: Record, chosen: Selection, has_aux: bool
     def actions() -> tuple[str, ...]:
         if schedule is None:
             return (explain.PLAIN_STEP,)
-        fused, left = planning.attention(record)
-        return (*fused, *explain.actions(planning.cited(variant), schedule), *left)
+        (fused, left), graph = planning.attention(record), planning.cited(variant)
+        skips = record._choice and Request.of(record).options.skip_masked
+        rows = skipped(graph, record._choice.padded_of(), platform_of(record)) if skips else ()
+        return (*fused, *explain.actions(graph, schedule), *rows, *left)
 
     blocked = described(lambda: floor(planning.cited(variant), schedule)) if record._least else ()
     said = dataclasses.replace(record, actions=described(actions), obstacles=blocked)

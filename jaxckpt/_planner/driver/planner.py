@@ -65,8 +65,14 @@ class Planner(abc.ABC):
         for search in self.searches():
             with search.dropping():
                 if found := search.within(limit, host):
+                    with search.dropping():
+                        return self._skipping(search, found, limit, host)
                     return found
         return None
+
+    @abc.abstractmethod
+    def _skipping(self, search: Search, found: Trial, limit: int, host: float) -> Trial:
+        """A trial in the same limits that skips masked rows too, or else the one that was found."""
 
     def least(self, host: float = math.inf) -> Trial:
         """The choice that needs least of each device, in `host` bytes of each host if any can.

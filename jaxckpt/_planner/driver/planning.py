@@ -30,7 +30,6 @@ from jaxckpt._planner.frontend.attention.views import UnprovenError
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.store.cache import records, remembered
 from jaxckpt._planner.store.identity import (
     Identity,
@@ -129,8 +128,14 @@ class Planning:
         own = self if self.latest is self.program else Planning(self.latest)
         return own.variant(variant).program.graph
 
-    def step(self, schedule: Schedule, quirks: Quirks) -> PlannedStep:
+    def step(self, schedule: Any, quirks: Quirks) -> PlannedStep:
         return planned_step(self.program.graph, schedule, quirks)
+
+    def step_of(self, record: Record, quirks: Quirks) -> PlannedStep:
+        """The functions of a record that has a schedule."""
+        assert record._choice and record._schedule
+        graph = self.variant(record._variant).program.graph
+        return planned_step(graph, record._schedule, quirks, record._choice.padded_of())
 
     def planner(self, target: Target, budget: Budget, options: Options) -> "GradientPlanner":
         return GradientPlanner(self, target, Request(budget, options=options))
@@ -238,6 +243,12 @@ class GradientPlanner(Planner):
     def searches(self) -> Iterator[Search]:
         # Written out, attention can be sliced along its queries, which a kernel can't.
         return map(self.search, dict.fromkeys((self._fused, "")))
+
+    def _skipping(self, search: Search, found: Trial, limit: int, host: float) -> Trial:
+        # A budget that the plain step meets changes nothing.
+        if found.choice == PLAIN or not self.request.options.skip_masked:
+            return found
+        return self.search(search.variant).padding().improved(search, found, limit)
 
     def key_of(self, variant: str) -> Hashable:
         """All that bears on the compiler's figures for a variant."""

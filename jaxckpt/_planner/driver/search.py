@@ -26,9 +26,9 @@ from jaxckpt._planner.costs.model import FLOPS, CostModel, Roofline
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.faults import log, tolerating
 from jaxckpt._planner.driver.judging import Search, Trial, say
+from jaxckpt._planner.driver.padding import Masked, Padding, check_choice, options_of
 from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
 from jaxckpt._planner.frontend.program import Program
-from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.ir.choice import Choice
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.printer import pretty
@@ -39,8 +39,6 @@ from jaxckpt._planner.solve.repeats import Shallow
 from jaxckpt._planner.solve.replicas import Batch
 from jaxckpt._planner.solve.settings import Candidate, Settings
 from jaxckpt._planner.store.identity import fingerprint_of
-
-Outcome = Trial
 
 
 def batch_of(graph: Graph, target: Target) -> Batch:
@@ -101,15 +99,41 @@ class GradientSearch(Search):
         if (schedule := choice.schedule) is None:
             compiled = target.compile(plain_step(program.step, program.outputs))
         else:
-            check(program.graph, schedule)
+            check_choice(program.graph, schedule, choice.padded_of())
             if log.isEnabledFor(logging.DEBUG):
                 log.debug("compiling this schedule:\n%s", pretty(program.graph, schedule))
-            step = planned_step(program.graph, schedule, target.quirks)
+            step = planned_step(program.graph, schedule, target.quirks, choice.padded_of())
             compiled = target.compile_to_run(step.whole)
         return Trial(choice, compiled.memory, 0, compiled)
 
     def adopt(self, choice: Choice, limit: int) -> Trial:
-        return self.baseline if choice.schedule is None else self.placed(choice.schedule)
+        if choice.schedule is None:
+            return self.baseline
+        if (padded := choice.padded_of()) is None:
+            return self.placed(choice.schedule)
+        # The devices may be others than it was made for.
+        batch = batch_of(self.program.graph, self.target)
+        full, other = (
+            batch.reduced_once(stripped(batch.step, s)) for s in (choice.schedule, padded.schedule)
+        )
+        return self.measure(Choice((full,), padded=self.padding().padded((other,))))
+
+    def padding(self) -> Padding:
+        """What this search offers for batches with rows to skip."""
+        graph, target = self.program.graph, self.target
+        batch = batch_of(graph, target)
+
+        def whole_batch() -> list[Candidate]:
+            costs = cost_model(graph, target, self.objective)
+            found = all_candidates(batch.graph, Settings(costs, target.devices, microbatches=False))
+            held = [each._replace(cost=each.cost + costs.holding(each.memory)) for each in found]
+            return unbeaten(held, tuning.FRONT_TOLERANCE)
+
+        return Padding(
+            [Masked(batch, target.platform, 1 if target.manual else target.devices)],
+            lambda: options_of(whole_batch(), batch, target.devices),
+            lambda: options_of(self.candidates, batch, target.devices),
+        )
 
     def placed(self, schedule: Schedule) -> Trial:
         """Measures a schedule, with each gradient reduced once over the devices if it can be."""

@@ -17,6 +17,7 @@ from typing import Any
 from jaxckpt._base.files import replacing
 from jaxckpt._planner.ir import schedule
 from jaxckpt._planner.ir.choice import Choice
+from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.store.hashes import digest_bytes
 from jaxckpt._planner.store.identity import Identity
 from jaxckpt._planner.store.migration import migrated
@@ -24,7 +25,8 @@ from jaxckpt._planner.store.migration import migrated
 _KIND, FORMAT = "jaxckpt plan", 3
 _DIRECTIVES = filter(dataclasses.is_dataclass, vars(schedule).values())
 _CLASSES: dict[str, Any] = {
-    getattr(cls, "__name__", ""): cls for cls in (Identity, Choice, schedule.Schedule, *_DIRECTIVES)
+    getattr(cls, "__name__", ""): cls
+    for cls in (Identity, Choice, Padded, schedule.Schedule, *_DIRECTIVES)
 }
 AGAIN = "Make the plan again, and save it."
 

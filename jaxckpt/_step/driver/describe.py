@@ -12,6 +12,7 @@ from jaxckpt._base.sources import source_line
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.analysis.obstacles import obstacles
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
+from jaxckpt._planner.masks.describe import skipped
 from jaxckpt._step import tuning
 from jaxckpt._step.driver.record import Rows
 from jaxckpt._step.driver.variants import Layout, Variants
@@ -56,14 +57,23 @@ class Description:
     def _timeline(self) -> np.ndarray:
         return self._placer.timeline(self._parked)
 
+    def _skipped(self) -> Iterator[str]:
+        variants, platform = self._variants, self._variants.boundary.target.platform
+        choice = variants.padded(self._choice)
+        for i, part in enumerate(variants.parts.found if variants.options.skip_masked else ()):
+            if variants.options_of(part.program).skip_masked:
+                yield from skipped(part.program.graph, choice.padded_of(i), platform)
+
     def actions(self) -> Iterator[str]:
         if self._choice == PLAIN:
             yield explain.PLAIN_STEP
+            yield from dict.fromkeys(self._skipped())
             return
         yield from self._variants.fused
         parts = zip(self._variants.parts.found, self._choice.schedules, strict=False)
         lines = (explain.actions(part.program.graph, schedule) for part, schedule in parts)
         yield from dict.fromkeys(itertools.chain.from_iterable(lines))
+        yield from dict.fromkeys(self._skipped())
         if self._choice.mode == AS_WRITTEN:
             return
         yield from self._layout.savings

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from jaxckpt._planner import tuning as planner_tuning
+from jaxckpt._planner.driver.padding import Masked, Padding
 from jaxckpt._planner.ir.schedule import ScanPass, Schedule
 from jaxckpt._planner.solve.front import all_candidates, unbeaten
 from jaxckpt._planner.solve.replicas import Batch
@@ -49,6 +50,19 @@ class Fronts:
             given = [None] * len(given) if part.manual else given
             found.append(Batch(part.program.graph, given, part.parameters))
         return found
+
+    def padding(self, held: int) -> Padding:
+        """What these fronts offer for batches with rows to skip, beside so many `held` bytes."""
+        variants, target = self._variants, self._variants.boundary.target
+        masked = [
+            Masked(batch, target.platform, 1 if part.manual else target.devices)
+            if variants.options_of(part.program).skip_masked
+            else None
+            for part, batch in zip(variants.parts.found, self._batches, strict=True)
+        ]
+        return Padding(
+            masked, lambda: self.whole_batch, lambda: self.any_batch, lambda: held + self.gradients
+        )
 
     def _candidates(self, *, microbatches: bool, offloaded: bool) -> list[list[Candidate]]:
         """Each part's, with their memory on one device."""

@@ -102,6 +102,14 @@ class Parking:
             estimates.update(options)
             allowed = [c for c, found in options.items() if found.host * self._per_host <= host]
             fits = [choice for choice in allowed if options[choice].memory <= room]
+            if best is None and len(tried) == 1:
+                # The first miss may be one schedule's own, so the others keep their first room.
+                (missed,) = tried
+                for other, found in estimates.items():
+                    within = found.memory <= limit and found.host * self._per_host <= host
+                    if within and other.schedules != missed.schedules:
+                        options[other] = found
+                        fits.append(other)
             if not fits:
                 near = (c for c in allowed if tuning.OPTIMISM * options[c].memory <= limit)
                 fits = [] if best else sorted(near, key=lambda c: options[c].memory)[:1]

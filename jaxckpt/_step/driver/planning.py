@@ -14,10 +14,11 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.devices.pinned import HostLimit
 from jaxckpt._planner.driver.budget import Budget, Request
 from jaxckpt._planner.driver.faults import described, tolerating
-from jaxckpt._planner.driver.judging import Trial
+from jaxckpt._planner.driver.judging import Search, Trial
+from jaxckpt._planner.driver.padding import MOST_SLOWER
 from jaxckpt._planner.driver.planner import Planner, warn_of_replanning
 from jaxckpt._planner.driver.refusal import Floor, refusal_of_the_host
-from jaxckpt._planner.ir.choice import PLAIN
+from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN
 from jaxckpt._planner.store import cache
 from jaxckpt._planner.store.hashes import digest
 from jaxckpt._planner.store.identity import Identity, constants_of, contents_of, toolchain
@@ -27,7 +28,7 @@ from jaxckpt._step.driver.constants import present_bytes
 from jaxckpt._step.driver.describe import Description, argument_places
 from jaxckpt._step.driver.floor import floor_of
 from jaxckpt._step.driver.record import StepRecord
-from jaxckpt._step.driver.search import REWRITTEN, StepSearch
+from jaxckpt._step.driver.search import REWRITTEN, SKIPPING, StepSearch
 from jaxckpt._step.driver.tracing import SIGNATURE, listed
 from jaxckpt._step.driver.variants import Variants
 
@@ -94,12 +95,19 @@ class Planning(Planner):
 
     def search(self, variant: str) -> StepSearch:
         if variant not in self._searches:
-            request, rewrites = self.request, variant == REWRITTEN
+            request, rewrites = self.request, bool(variant)
+            padding = (lambda: self.search(SKIPPING).padding) if variant == SKIPPING else None
             variants = Variants(
-                self.boundary, request.options, parks=self._parks, rewrites=rewrites
+                self.boundary,
+                request.options,
+                parks=self._parks,
+                rewrites=rewrites,
+                padding=padding,
             )
             original = self.search("") if rewrites else None
-            self._searches[variant] = StepSearch(variants, request.offload is True, original)
+            self._searches[variant] = StepSearch(
+                variants, request.offload is True, original, variant
+            )
         return self._searches[variant]
 
     def searches(self) -> Iterator[StepSearch]:
@@ -107,6 +115,15 @@ class Planning(Planner):
         # The compiler may refuse a fused kernel, as it does for a sharded sequence.
         if first.faults:
             yield self.search("")
+
+    def _skipping(self, search: Search, found: Trial, limit: int, host: float) -> Trial:
+        if not self.request.options.skip_masked:
+            return found
+        padding = self.search(search.variant).padding
+        if found.choice.mode == AS_WRITTEN:
+            return padding.improved(search, found, limit, host)
+        other = self.search(SKIPPING).within(limit, host) if padding.is_worthwhile else None
+        return other if other and other.seconds <= MOST_SLOWER * found.seconds else found
 
     def release(self) -> None:
         """Frees the programs that were tried."""
@@ -242,4 +259,4 @@ class Planning(Planner):
 
 
 def _signature_of(avals: Sequence[Any]) -> str:
-    return digest([(aval.shape, str(aval.dtype)) for aval in avals])
+    return digest([(getattr(a, "shape", ()), str(getattr(a, "dtype", a))) for a in avals])

@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxckpt._planner.devices.placement import compile_only
 from jaxckpt._planner.driver.judging import Search, Trial, smallest
+from jaxckpt._planner.driver.padding import Padding
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._planner.store.hashes import digest
 from jaxckpt._planner.store.identity import fingerprint_of
@@ -31,6 +32,9 @@ from jaxckpt._step.driver.variants import ORDERED, TABLES, Program, Variants
 
 # The variant in which attention is fused, and gradients are reduced once over the devices.
 REWRITTEN = "rewritten"
+# The same, in which every program skips masked rows. A step that is rewritten around its gradients
+# needs this, as it can't see into the branch between a full batch and a padded one.
+SKIPPING = "skipping"
 
 
 class Built(NamedTuple):
@@ -56,10 +60,16 @@ class StepSearch(Search):
         held: The bytes of arguments, constants and results on each card, with nothing parked.
     """
 
-    def __init__(self, variants: Variants, always: bool, original: Search | None = None) -> None:
+    def __init__(
+        self,
+        variants: Variants,
+        always: bool,
+        original: Search | None = None,
+        variant: str = REWRITTEN,
+    ) -> None:
         self.variants, boundary = variants, variants.boundary
         target = boundary.target
-        super().__init__(target, REWRITTEN if original else "", original)
+        super().__init__(target, variant if original else "", original)
         self.runs, self.per_host = not compile_only(target.hardware[0]), target.per_host
         self._always, self._apart = always, target.quirks.separate_host_memory
         self._parks = variants.parks or any(boundary.pinned)
@@ -78,6 +88,11 @@ class StepSearch(Search):
 
     def fingerprint(self) -> str:
         return digest([fingerprint_of(part.program.graph) for part in self.variants.parts.found])
+
+    @functools.cached_property
+    def padding(self) -> Padding:
+        """What this search offers for batches with rows to skip."""
+        return self.fronts.padding(self.held)
 
     def built(self, choice: Choice) -> Built:
         """A choice, lowered. What is compiled from that serves its jitted function too."""

@@ -13,11 +13,11 @@ from jaxckpt._planner.costs.model import Roofline
 from jaxckpt._planner.devices.options import OVERLAPPING
 from jaxckpt._planner.driver import fusing
 from jaxckpt._planner.driver.budget import DEFAULTS, Options
+from jaxckpt._planner.driver.padding import Padding, check_choice
 from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.attention.rewrite import Fusion
 from jaxckpt._planner.frontend.program import Program as Gradient
-from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.store.cache import remembered
@@ -83,6 +83,7 @@ class Variants:
         options: The step's own options.
         parks: Whether values may wait on the host that the user has not put there.
         rewrites: Whether attention is fused, and gradients are reduced once over the devices.
+        padding: If every program skips masked rows, whatever its batch, gives what can.
     """
 
     def __init__(
@@ -92,9 +93,10 @@ class Variants:
         *,
         parks: bool = True,
         rewrites: bool = True,
+        padding: Callable[[], Padding] | None = None,
     ) -> None:
         self.boundary, self.parks, self.rewrites = boundary, parks, rewrites
-        self.options, target = options, boundary.target
+        self.options, self._padding, target = options, padding, boundary.target
         self.costs = Roofline(target.speeds, target.devices, frozenset(), target.platform != "cpu")
         # JAX can't lower a program that has both refs and values on the host.
         jaxpr = boundary.closed.jaxpr
@@ -124,15 +126,24 @@ class Variants:
             self.fused += Fusion(program, fusing.IMPLEMENTATIONS[name]).done()
         return planning.variant(name).program
 
-    def _jaxpr(self, schedules: Schedules) -> Any:
+    def padded(self, choice: Choice) -> Choice:
+        """A choice that says how each of its gradients skips rows."""
+        if self._padding is None or choice.padded:
+            return choice
+        return choice._replace(padded=self._padding().padded(choice.schedules, always=True))
+
+    def _jaxpr(self, choice: Choice) -> Any:
         def trace() -> Any:
-            functions, quirks = {}, self.boundary.target.quirks
-            for part, schedule in zip(self.parts.found, schedules, strict=False):
-                check(part.program.graph, schedule)
-                functions[part] = PlannedStep(part.program.graph, schedule, quirks).whole
+            functions, quirks, own = {}, self.boundary.target.quirks, self.padded(choice)
+            for i, (part, schedule) in enumerate(
+                zip(self.parts.found, own.schedules, strict=False)
+            ):
+                graph, padded = part.program.graph, own.padded_of(i)
+                check_choice(graph, schedule, padded)
+                functions[part] = PlannedStep(graph, schedule, quirks, padded).whole
             return self.parts.traced(functions)
 
-        return remembered(self._jaxprs, schedules, trace)
+        return remembered(self._jaxprs, (choice.schedules, choice.padded), trace)
 
     def layout(self, schedules: Schedules, mode: str) -> Layout:
         def make() -> Layout:
@@ -143,7 +154,7 @@ class Variants:
                 else like.shape
                 for like in boundary.types
             ]
-            flow = flatten(self._jaxpr(schedules), shards, boundary.target.devices)
+            flow = flatten(self._jaxpr(Choice(schedules)), shards, boundary.target.devices)
             return Layout(flow, self._ends, self.costs, mode)
 
         return remembered(self._layouts, (schedules, mode), make)
@@ -156,7 +167,7 @@ class Variants:
         """
         streamed, options = set[int](), {}
         if choice.mode == AS_WRITTEN:
-            closed = self._jaxpr(choice.schedules) if choice.schedules else self.boundary.closed
+            closed = self._jaxpr(choice) if choice.schedules else self.boundary.closed
             run = functools.partial(eval_jaxpr, closed.jaxpr, closed.consts)
         else:
             layout = self.layout(choice.schedules, choice.mode)
