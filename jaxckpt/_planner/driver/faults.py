@@ -35,10 +35,12 @@ def tolerating(effect: str, faults: list[Exception] | None = None) -> Iterator[N
 
 
 def described(describe: Callable[[], Iterable[str]]) -> tuple[str, ...]:
-    """Some lines about a plan, or none if they can't be made. The plan is as good without."""
+    """Some lines about a plan, as far as they can be made. The plan is as good without them."""
+    lines: list[str] = []
     with tolerating("A plan can't be described in full"):
-        return tuple(describe())
-    return ()
+        for line in describe():
+            lines.append(line)
+    return tuple(lines)
 
 
 def our_fault(asked: object, error: Exception, plain: str) -> RuntimeError:

@@ -134,6 +134,10 @@ class Search(abc.ABC):
     def adopt(self, choice: Choice, limit: int) -> Trial:
         """As `measure`, for a choice that was made elsewhere, to run in `limit` bytes."""
 
+    def early(self, limit: int) -> int | None:
+        """The `run_in` of a choice that is likely to win: `limit`, where a trial saves little."""
+        return None
+
     @property
     def baseline(self) -> Trial:
         """The plain step, as the user wrote it. An error in compiling that is the user's own."""

@@ -24,9 +24,8 @@ from jaxckpt._planner.driver.planner import Planner, warn_of_replanning
 from jaxckpt._planner.driver.refusal import Floor
 from jaxckpt._planner.driver.search import GradientSearch
 from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
-from jaxckpt._planner.frontend.attention.kernel import Kernel
 from jaxckpt._planner.frontend.attention.rewrite import Fusion
-from jaxckpt._planner.frontend.attention.views import UnprovenError
+from jaxckpt._planner.frontend.attention.signatures import Signature
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.ir.graph import Graph
@@ -59,8 +58,7 @@ class Planning:
 
     def __init__(self, program: Program) -> None:
         self.program = self.latest = program
-        self.kernels: list[Kernel] = []
-        self._unfused: dict[str, str] = {}
+        self.kernels: list[Signature] = []
         self._variants: dict[str, Planning] = {"": self}
 
     @functools.cached_property
@@ -95,11 +93,7 @@ class Planning:
         fusion = Fusion(self.latest, fusing.IMPLEMENTATIONS[name])
         if not fusion.kernels:
             return None
-        try:
-            fused = Planning(fusion.program())
-        except (*fusing.KERNEL_ERRORS, UnprovenError) as error:
-            self._unfused[name] = f"its fused attention can't be traced here: {error}"
-            return None
+        fused = Planning(fusion.program())
         fused.kernels = fusion.kernels
         return fused
 
@@ -107,9 +101,9 @@ class Planning:
         """The variant with the target's fused attention, or "" if there is none to use."""
         name = fusing.wanted(target, options)
         kernels = self.variant(name).kernels
-        if not kernels and name not in self._unfused:
+        if not kernels:
             return ""
-        if obstacle := fusing.obstacle(name, kernels, target) or self._unfused.get(name):
+        if obstacle := fusing.obstacle(name, kernels, target):
             _warn_once(f"Attention stays as it is written, which is slower: {obstacle}")
             return ""
         return name
@@ -197,10 +191,8 @@ class Planning:
         planner = GradientPlanner(self, target, request)
 
         def verify() -> Record:
-            found = (
-                self._unfused.get(saved._variant)
-                or fusing.obstacle(saved._variant, own.kernels, target)
-                or planner.carried_over(saved)
+            found = fusing.obstacle(saved._variant, own.kernels, target) or planner.carried_over(
+                saved
             )
             if isinstance(found, Record):
                 return found

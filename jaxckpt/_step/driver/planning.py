@@ -138,7 +138,7 @@ class Planning(Planner):
 
     def _limit(self, budget: Budget) -> int | None:
         if budget.size is not None:
-            self.search("").expect_to_fit(budget.size)
+            self.search(REWRITTEN).expect_to_fit(budget.size)
             return budget.size
         limit = super()._limit(budget)
         return limit if limit is None else int(min(limit, self._capacity))
@@ -246,13 +246,12 @@ class Planning(Planner):
     def describe(self, record: Record) -> StepRecord:
         """A plan, with what it does in the user's terms."""
         choice, variants = record._choice or PLAIN, self.search(record._variant).variants
-        said: dict[str, Any] = {"actions": (), "_timeline": (), "_signature": self._signature}
+        description = Description(variants, choice)
+        said = {"actions": described(description.actions), "_signature": self._signature}
         with tolerating("The plain step can't be measured"):
             record = record if record.baseline_seconds is not None else self._with_baseline(record)
         with tolerating("A plan can't be described in full"):
             said["_places"] = argument_places(variants, variants.program(choice).hosted)
-            description = Description(variants, choice)
-            said["actions"] = tuple(description.actions())
             if choice != PLAIN:
                 said |= {"_places": description.places(), "_timeline": description.timeline()}
         return StepRecord(**record.fields() | said)

@@ -27,11 +27,16 @@ def rivals(
         values = temporaries.union(layout.flow.inputs[i] for i in hosted)
         return best._replace(schedules=point.schedules, hosted=tuple(sorted(values)))
 
+    def with_the_same_skipping(point: Point) -> Choice:
+        # The first batches may be full and the later ones padded, so every rival skips too.
+        padded = search.padding.padded(point.schedules) if best.padded else ()
+        return best._replace(schedules=point.schedules, padded=padded)
+
     if best.mode in (AS_WRITTEN, ORDERED):
         gradients = fronts.gradients if best.mode == AS_WRITTEN else 0
         room = (limit - search.held - gradients) / tuning.OPTIMISM
         points = fronts.varied(room, microbatches=best.mode == AS_WRITTEN)
-        choices = (best._replace(schedules=point.schedules) for point in points)
+        choices = map(with_the_same_skipping, points)
     else:
         choices = (with_the_same_state(p) for p in fronts.offloaded if p.memory <= limit)
     seen = {best.schedules}

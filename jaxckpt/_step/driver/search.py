@@ -121,18 +121,24 @@ class StepSearch(Search):
         return self.measure(choice, run_in=limit if self.runs else None)
 
     def early(self, limit: int) -> int | None:
-        """The `run_in` of a choice that is likely to win.
-
-        On a CPU a trial takes half as long as a real compile, so it pays to start with that.
-        """
+        # On a CPU a trial takes half as long as a real compile.
         return limit if self.runs and self.target.quirks.assigns_buffers_before_llvm else None
 
+    @functools.cached_property
+    def _skips(self) -> bool:
+        """Whether the winner is likely to be replaced by one that skips masked rows."""
+        with self.dropping():
+            if self.variant == REWRITTEN and self.variants.options.skip_masked:
+                return self.padding.is_worthwhile
+        return False
+
     def expect_to_fit(self, limit: int) -> None:
-        """Compiles the plain step as it will run, with no trial, if it is sure to fit."""
+        """Compiles the plain step as it will run, with no trial, if it is sure to be the plan."""
         # With several processes that compile is shared, and one with a cached plan isn't here.
         if not self.runs or self._always or jax.process_count() > 1:
             return
-        if self.held + most_temporaries(self.variants.boundary.closed.jaxpr) <= limit:
+        fits = self.held + most_temporaries(self.variants.boundary.closed.jaxpr) <= limit
+        if fits and not self._skips and not self.variants.fused:
             self.measure(PLAIN, run_in=limit)
 
     def within(self, limit: int, host: float = math.inf) -> Trial | None:
@@ -143,7 +149,7 @@ class StepSearch(Search):
         if self._always:
             return fitting([self._all_parked(limit)]) or fitting([self.least()])
         if self._may_fit_as_it_is(limit) and fitting([self.baseline]):
-            return self.baseline
+            return self._worth_fusing(limit, host) or self.baseline
         found: list[Trial | None] = []
         with self.dropping():
             if self.held <= limit:
@@ -169,6 +175,16 @@ class StepSearch(Search):
         with self.dropping():
             return self.held + least_temporaries(self.variants) <= limit
         return True
+
+    def _worth_fusing(self, limit: int, host: float) -> Trial | None:
+        """For a step that fits as it is, a program whose fused kernels make it clearly faster."""
+        bar = tuning.WORTH_FUSING * self.baseline.seconds
+        with self.dropping():
+            if self.variant and self.variants.seconds_saved_by_fusing() > bar:
+                found = self._descend(self.fronts.any_batch, AS_WRITTEN, limit)
+                faster = found and found.seconds <= self.baseline.seconds - bar
+                return found if found and faster and found.fits(limit, host) else None
+        return None
 
     def _updating_early(self, limit: int, rival: Trial | None) -> Trial | None:
         """The best program with the update in the backward pass, if it may beat its `rival`."""
@@ -204,7 +220,7 @@ class StepSearch(Search):
         offset = floor + (self.fronts.gradients if mode == AS_WRITTEN else 0)
         if floor + tuning.OPTIMISM * (offset - floor + front[-1].memory) > limit:
             return None
-        run_in = self.early(limit)
+        run_in = None if self._skips else self.early(limit)
         best, low, high, slope, aim = None, 0, len(front), 1.0, float(limit)
         for _ in range(tuning.MOST_TRIALS):
             fits = (i for i in range(low, high) if offset + slope * front[i].memory <= aim)

@@ -109,6 +109,7 @@ class Variants:
         self._jaxprs = LRUCache[Hashable, Any](8)
         self._layouts = LRUCache[Hashable, Layout](12)
         self.fused: list[str] = []
+        self._written: dict[Gradient, Gradient] = {}
 
     @functools.cached_property
     def parts(self) -> Parts:
@@ -116,7 +117,13 @@ class Variants:
 
     def options_of(self, program: Gradient) -> Options:
         """A gradient's options: the step's, unless it is `jaxckpt.grad` and was given others."""
-        return self.boundary.marks.options.get(program, DEFAULTS).over(self.options)
+        written = self._written.get(program, program)
+        return self.boundary.marks.options.get(written, DEFAULTS).over(self.options)
+
+    def seconds_saved_by_fusing(self) -> float:
+        """An estimate for one device, with nothing recomputed or sliced."""
+        programs = (part.program for part in self.parts.found if part.program in self._written)
+        return sum(fusing.seconds_saved(self._written[p], p, self.costs) for p in programs)
 
     def _rewritten(self, program: Gradient) -> Gradient:
         if not self.rewrites:
@@ -124,6 +131,7 @@ class Variants:
         planning, boundary = Planning(program), self.boundary
         if name := planning.fused(boundary.target, self.options_of(program)):
             self.fused += Fusion(program, fusing.IMPLEMENTATIONS[name]).done()
+            self._written[planning.variant(name).program] = program
         return planning.variant(name).program
 
     def padded(self, choice: Choice) -> Choice:
