@@ -12,7 +12,7 @@ from jaxckpt._base.costs import flops
 from jaxckpt._base.errors import BudgetError
 from jaxckpt._planner.devices.placement import Placement
 from jaxckpt._planner.devices.target import Target, target_of
-from jaxckpt._planner.driver.budget import Budget, Options, parse_budget
+from jaxckpt._planner.driver.budget import Budget, Options, Request, parse_budget
 from jaxckpt._planner.driver.planning import Planning, planning_of
 from jaxckpt._planner.frontend.program import Program, is_staged
 from jaxckpt._planner.store.record import Record
@@ -39,7 +39,7 @@ class DerivedPlanner:
     @classmethod
     def of(cls, record: Record, device: Any = None) -> "DerivedPlanner":
         share = None if record._least else Fraction(record.budget, max(record.baseline_memory, 1))
-        return cls(share, record.budget, device, Options(record.objective), record._placement)
+        return cls(share, record.budget, device, Request.of(record).options, record._placement)
 
     def for_gradient(self) -> "DerivedPlanner":
         return dataclasses.replace(self, is_gradient=True)
@@ -61,5 +61,5 @@ class DerivedPlanner:
         record = self._record(planning, target)
         if record._schedule is None:
             return planning.plain(*operands)[1]
-        step = planning.variant(record._variant).step(record._schedule, target.quirks)
+        step = planning.step_of(record, target.quirks)
         return step.whole(*operands)[1]
