@@ -51,3 +51,22 @@ def inner_consts(params: Iterable[Any]) -> Iterator[Any]:
     """The consts of the programs among an equation's parameters."""
     for value in params:
         yield from inner_consts(value) if isinstance(value, tuple) else getattr(value, "consts", ())
+
+
+def held_consts(eqns: Iterable[JaxprEqn]) -> set[int]:
+    """The `id` of each const of a program that some equations call, at any depth."""
+    found = set[int]()
+    for eqn in eqns:
+        found.update(map(id, inner_consts(eqn.params.values())))
+        for jaxpr in inner_jaxprs(eqn):
+            found |= held_consts(jaxpr.eqns)
+    return found
+
+
+def held(const: Any) -> Any:
+    """An array as the result of a call that holds it, so that it is part of the traced program.
+
+    In the gradient of `jit(checkpoint(f))`, the forward call holds what `f` closes over, while the
+    repeat gets it as an operand. Only if both hold it can they be seen to compute the same.
+    """
+    return jax.jit(lambda: const)()

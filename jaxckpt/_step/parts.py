@@ -18,9 +18,10 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxckpt._base.compat import inner_jaxprs, shard_map_like
 from jaxckpt._base.costs import flops
-from jaxckpt._base.jaxprs import contains
+from jaxckpt._base.jaxprs import contains, held, held_consts
 from jaxckpt._planner.driver.budget import Options
 from jaxckpt._planner.emit.step import plain_step
+from jaxckpt._planner.frontend.attention.readings import readings_of
 from jaxckpt._planner.frontend.inline import callee
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.frontend.proved import op_of
@@ -109,7 +110,6 @@ class Parts:
     def __init__(self, closed: Any, marks: Marks, rewrite: Callable[[Program], Program]) -> None:
         self._rewrite = functools.cache(rewrite)
         self.found: list[GradientRegion] = []
-        self.stock = False
         self._closed, self._marks = closed, marks
         self._outlines: dict[int, tuple[Any, list[JaxprEqn | GradientRegion]]] = {}
         # A body is outlined inside its own `shard_map`, if it has one, and so under a trace.
@@ -250,7 +250,6 @@ class Parts:
                 before, own, after = regions.divided(eqns[start:stop], core[start:stop], shapes)
                 read = {v for eqn in own for v in eqn.outvars if last.get(v, 0) >= stop}
                 read.update(v for eqn in after for v in variables(eqn.invars))
-                self.stock |= not options and any(map(is_transposed, own))
                 yield from (*before, self._region(closed, own, read, options), *after)
 
     def _region(
@@ -268,9 +267,12 @@ class Parts:
 def _program(halves: regions.Halves, consts: Env) -> Program:
     """The program of a region, in a body that closes over `consts`."""
     forward, backward, ins, _, outputs, gradients = halves
+    known = {i: consts[var] for i, var in enumerate(ins) if var in consts}
+    inside = held_consts([*forward, *backward]) if known else set()
 
     def step(*inputs: Any) -> list[Any]:
         env = dict(zip(ins, inputs[:-1], strict=True))
+        env.update((ins[i], held(const)) for i, const in known.items() if id(const) in inside)
         for eqn in forward:
             _bind(eqn, env)
         lax.neg(inputs[-1])  # The backward half starts at the first use of the cotangent.
@@ -280,7 +282,13 @@ def _program(halves: regions.Halves, consts: Env) -> Program:
 
     jaxpr = jax.make_jaxpr(step)(*(var.aval for var in ins), ShapedArray((), np.float32)).jaxpr
     plain = plain_step(jaxpr, len(outputs))
-    return Program(lambda *inputs: plain(*inputs)[0], jaxpr, len(gradients), flops(jaxpr))
+    return Program(
+        lambda *inputs: plain(*inputs)[0],
+        jaxpr,
+        len(gradients),
+        flops(jaxpr),
+        readings=readings_of(known),
+    )
 
 
 def _as_written(region: GradientRegion, *inputs: Any) -> list[Any]:

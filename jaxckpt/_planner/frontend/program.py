@@ -18,7 +18,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt._base.costs import flops
 from jaxckpt._base.held import without_consts
-from jaxckpt._base.jaxprs import has_effects
+from jaxckpt._base.jaxprs import has_effects, held, held_consts
 from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.frontend.attention.readings import Readings, readings_of
 from jaxckpt._planner.frontend.builder import Builder
@@ -39,8 +39,6 @@ class Program:
         step: From the inputs and the loss's cotangent to the outputs and the gradients.
         flops: The FLOPs of the plain step.
         forward: The jaxpr of `loss`, whose consts are inputs after its own.
-        with_value: Whether the step computes the loss.
-        hoisted: The `id` of each value that differentiation made an input of the step.
         readings: What is known of the masks that the loss closes over.
         rewrite: What is done to each body of its graph, such as fusing attention.
     """
@@ -50,8 +48,6 @@ class Program:
     parameters: int
     flops: int
     forward: Jaxpr | None = None
-    with_value: bool = True
-    hoisted: tuple[int, ...] = ()
     readings: Readings = ()
     rewrite: Rewrite | None = None
 
@@ -177,8 +173,8 @@ def trace(
         info = forward.jaxpr.debug_info._replace(result_paths=("",) * len(computed))
         jaxpr = without_consts(forward.jaxpr.replace(outvars=computed, debug_info=info))
         program, rules_read = differentiate(jaxpr, parameters, with_value=with_value)
-        if (closed_over := _closed_over(forward.consts, len(traced), given)) or rules_read:
-            program = dataclasses.replace(program, readings=readings_of(jaxpr, closed_over))
+        if closed_over := _closed_over([*forward.consts, *rules_read], len(traced), given):
+            program = dataclasses.replace(program, readings=readings_of(closed_over))
     except BaseException:
         captured.discard()
         raise
@@ -314,12 +310,13 @@ def differentiate(
     with explained(jaxpr):
         joint = closed = jax.make_jaxpr(step)(*avals, cotangent)
     if closed.consts:
+        inside = held_consts(closed.jaxpr.eqns)
 
         def opened(*inputs: Any) -> list[Any]:
-            return eval_jaxpr(closed.jaxpr, inputs[used:-1], *inputs[:used], inputs[-1])
+            pairs = zip(closed.consts, inputs[used:-1], strict=True)
+            consts = [held(const) if id(const) in inside else x for const, x in pairs]
+            return eval_jaxpr(closed.jaxpr, consts, *inputs[:used], inputs[-1])
 
         joint = jax.make_jaxpr(opened)(*avals, *(v.aval for v in closed.jaxpr.constvars), cotangent)
     lean, _ = dce_jaxpr(joint.jaxpr, [True] * len(joint.out_avals), instantiate=True)
-    source = {"forward": jaxpr, "with_value": with_value, "hoisted": (*map(id, closed.consts),)}
-    program = Program(loss, lean, parameters, flops(joint.jaxpr), **source)
-    return program, list(closed.consts)
+    return Program(loss, lean, parameters, flops(joint.jaxpr), jaxpr), list(closed.consts)
