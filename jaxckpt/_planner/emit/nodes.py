@@ -12,6 +12,7 @@ from jax import numpy as jnp
 from jax.extend import source_info_util
 
 from jaxckpt._base.convolutions import convolve
+from jaxckpt._base.pooling import can_unpool, unpool
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.emit import buffers, tiles
 from jaxckpt._planner.emit.attention import lowerable
@@ -65,7 +66,9 @@ def _results(
         if node.op == DEVICE_SUM:
             return [buffers.typed(graph, v, x) for v, x in zip(node.outs, operands, strict=True)]
     if node.op == "select_and_scatter_add" and quirks.hoists_pooling_indices:
-        apply = functools.partial(buffers.isolated, apply)
+        fusible = functools.partial(unpool, params=node.params)
+        isolated = functools.partial(buffers.isolated, apply)
+        apply = fusible if can_unpool(operands[1], node.params) else isolated
     if node.op == "conv_general_dilated" and looped and quirks.slow_convolutions_in_loops:
         apply = functools.partial(convolve, params=node.params)
     if quirks.slow_fused_transposes and quirks.barriers_hold and _transposes_shared(graph, node):
