@@ -122,7 +122,10 @@ class Padding:
         if not self.is_worthwhile:
             return found
         for choice in self._choices(found, limit):
-            trial = search.attempt(lambda choice=choice: choice if any(choice.padded) else None)
+            trial = search.attempt(
+                lambda choice=choice: choice if any(choice.padded) else None,
+                run_in=search.early(limit),
+            )
             if trial and trial.fits(limit, host):
                 return trial
         return found

@@ -7,8 +7,8 @@ from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.masks.skipping import Skipping, skipping_of
 from jaxckpt._planner.masks.trips import WORTH_SKIPPING, trip_cost
 
-# If less than this share of the arithmetic is left unskipped, nobody need be told why.
-_WORTH_TELLING = 0.1
+# If this share of the arithmetic skips, nobody need be told why the rest does not.
+_NEARLY_ALL = 0.9
 
 
 def skipped(graph: Graph, padded: Padded | None, platform: str) -> Iterator[str]:
@@ -24,6 +24,6 @@ def skipped(graph: Graph, padded: Padded | None, platform: str) -> Iterator[str]
         )
     elif skipping.share >= WORTH_SKIPPING:
         yield "skips no masked rows: no loop over them fits this memory and these shardings"
-    if (keeper := skipping.liveness.keeper) is not None and skipping.share < 1 - _WORTH_TELLING:
+    if (keeper := skipping.liveness.keeper) is not None and 0 < skipping.share < _NEARLY_ALL:
         node = skipping.graph.nodes[keeper]
         yield f"computes masked rows too, as {node.op} at {skipping.graph.locate(node)} reads them"
