@@ -31,6 +31,8 @@ class Speeds:
         costly: Elements a second of exp, tanh and the like.
         launch: The start of a kernel.
         trip: One iteration of a loop, besides its kernels.
+        readback: The host's wait for a loop's test, and the restart of the idle card. It is an
+            estimate, and is fitted to nothing.
         tile: A matmul's rows and columns are padded to a multiple of this.
         ramp: Filling and draining the pipeline costs this many more terms of each sum.
         idle: The last wave of tiles leaves cores idle, as if there were this many more results.
@@ -60,6 +62,7 @@ class Speeds:
     costly: float
     launch: float = 3e-6
     trip: float = 3e-6
+    readback: float = 20e-6
     tile: int = 64
     ramp: float = 0.0
     idle: float = 0.0
@@ -236,6 +239,7 @@ def _tpu(half: float, bandwidth: float, link: float, clock: float, tile: int = 1
         costly=1e12,
         launch=1e-6,
         trip=1e-6,
+        readback=0.0,
         tile=tile,
         ramp=tile / 2,
         link=link,
@@ -255,6 +259,7 @@ REFERENCE: dict[str, Speeds] = {
         costly=0.74e9,
         launch=0.075e-6,
         trip=0.15e-6,
+        readback=0.0,
         tile=8,
         ramp=6,
         idle=80,

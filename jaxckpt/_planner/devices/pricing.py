@@ -6,9 +6,10 @@ wait for it only where the program does. A loop's body is timed once, and counte
 A transfer that is compiled to a kernel, and not to a copy, occupies the cores as well as the link.
 """
 
+import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,12 @@ from jaxckpt._planner.costs.speeds import Speeds, bytes_sent
 from jaxckpt._planner.devices.hlo import Computation, Instruction, Module
 from jaxckpt._planner.devices.kernels import Kernel, kernel_of
 
+# The name scopes that the emitter gives a loop over live rows, before its most trips, and the
+# choice between the programs for a full batch and for a padded one.
+LIVE_ROWS, FULL_OR_PADDED = "live_rows_", "full_or_padded"
+Trips = Callable[[str, int], float]
+
+_CALLS = ("call", "conditional", "while")
 _FREE = frozenset({
     "add-dependency", "after-all", "async-update", "bitcast", "constant", "get-tuple-element",
     "opt-barrier", "parameter", "partition-id", "replica-id", "tuple",
@@ -67,10 +74,14 @@ class Collective(NamedTuple):
 
 
 class Call(NamedTuple):
-    """The dearest of `bodies`: once, or as a loop of so many `trips`."""
+    """The dearest of `bodies`: once, or as a loop of so many `trips`.
+
+    A loop is `tested` if its trips depend on data, so that a card's host waits for each test.
+    """
 
     bodies: tuple["Body", ...]
-    trips: int | None = None
+    trips: float | None = None
+    tested: bool = False
 
 
 class Event(NamedTuple):
@@ -111,25 +122,31 @@ def price(compiled: jax.stages.Compiled, speeds: Speeds) -> Timing:
     return workload_of(compiled).timing(speeds)
 
 
-def workload_of(compiled: jax.stages.Compiled) -> Workload:
-    """Reads a compiled program, so that it can be timed at several speeds."""
+def workload_of(compiled: jax.stages.Compiled, trips: Trips | None = None) -> Workload:
+    """Reads a compiled program, so that it can be timed at several speeds. See `read`."""
     stats = compiled.memory_analysis()
     allocated = stats.temp_size_in_bytes if stats else 0
-    return Workload(read(compiled.as_text() or ""), allocated)
+    return Workload(read(compiled.as_text() or "", trips), allocated)
 
 
-def read(text: str) -> Body:
-    """The events of a program in XLA's text format."""
+def read(text: str, trips: Trips | None = None) -> Body:
+    """The events of a program in XLA's text format.
+
+    Args:
+        text: The program.
+        trips: For a padded batch, the trips of each loop over live rows, from its name and the most
+            that it can make. By default the batch is full.
+    """
     module = Module(text)
     if not module.entry:
         raise RuntimeError(
             "This backend's compiler doesn't show its programs, so their time can't be modelled. "
             "Plan on a CPU, GPU or TPU device."
         )
-    return _body(module, module.entry)
+    return _body(module, module.entry, trips)
 
 
-def _body(module: Module, name: str) -> Body:
+def _body(module: Module, name: str, trips: Trips | None) -> Body:
     within, events, channels = module[name], [], set()
     for instruction in within.instructions.values():
         op = instruction.op
@@ -139,11 +156,11 @@ def _body(module: Module, name: str) -> Body:
             events += _fused_collectives(module, instruction, channels)
         if op.endswith("-done"):
             events.append(Event(None, instruction.operands[0]))
-        elif op.endswith("-start"):
-            started = _synchronous(within, instruction)
-            events.append(Event(_work(module, within, started), instruction.name))
-        else:
-            events.append(Event(_work(module, within, instruction)))
+            continue
+        started = op.endswith("-start")
+        line = _synchronous(within, instruction) if started else instruction
+        work = _call(module, line, trips) if line.op in _CALLS else _work(module, within, line)
+        events.append(Event(work, instruction.name if started else None))
     return tuple(events)
 
 
@@ -173,18 +190,26 @@ def _synchronous(within: Computation, start: Instruction) -> Instruction:
     return start._replace(op="call" if op == "async" else op, arrays=arrays)
 
 
-def _work(module: Module, within: Computation, line: Instruction) -> Kernel | Collective | Call:
+def _call(module: Module, line: Instruction, trips: Trips | None) -> Call:
+    scope = line.find(r'op_name="([^"]*)"')
     if line.op == "while":
-        body = _body(module, line.callee("body")) + _body(module, line.callee("condition"))
-        return Call((body,), _trips(module, line))
-    if line.op == "conditional":
-        listed = line.find(r"branch_computations=\{([^}]*)")
-        names = re.findall(r"%([\w.\-]+)", listed) or [
-            line.callee(f"{branch}_computation") for branch in ("true", "false")
-        ]
-        return Call(tuple(_body(module, name) for name in names))
+        parts = (_body(module, line.callee(part), trips) for part in ("body", "condition"))
+        bodies = (tuple(itertools.chain(*parts)),)
+        if most := re.search(rf"{LIVE_ROWS}(\d+)\)*/while$", scope):
+            return Call(bodies, trips(scope, int(most[1])) if trips else int(most[1]), tested=True)
+        return Call(bodies, _trips(module, line))
     if line.op == "call":
-        return Call((_body(module, line.callee("(?:to_apply|calls)")),))
+        return Call((_body(module, line.callee("(?:to_apply|calls)"), trips),))
+    listed = line.find(r"branch_computations=\{([^}]*)")
+    names = re.findall(r"%([\w.\-]+)", listed) or [
+        line.callee(f"{branch}_computation") for branch in ("false", "true")
+    ]
+    if re.search(rf"{FULL_OR_PADDED}\)*/cond$", scope):
+        names = names[1:] if trips else names[:1]
+    return Call(tuple(_body(module, name, trips) for name in names))
+
+
+def _work(module: Module, within: Computation, line: Instruction) -> Kernel | Collective:
     if line.op in _COLLECTIVES:
         size = max(line.size, sum(operand.size for operand in within.operands(line)))
         return Collective(line.op, size, _group_size(line) or module.devices)
@@ -228,7 +253,7 @@ def _time(body: Body, speeds: Speeds) -> Timing:
         totals = [a + b for a, b in zip(totals, cost, strict=True)]
         used = {lane: seconds for lane, seconds in enumerate(_lanes(cost)) if seconds}
         # Each lane works in order, so a loop's first trip queues behind what is under way.
-        trips = (work.trips or 1) if isinstance(work, Call) else 1
+        trips = max(work.trips or 1, 1) if isinstance(work, Call) else 1
         first = max([now + cost.seconds / trips, *(free[i] + s / trips for i, s in used.items())])
         ends[token] = first + cost.seconds * (trips - 1) / trips
         for lane in used:
@@ -243,7 +268,8 @@ def _cost(work: Kernel | Collective | Call, speeds: Speeds) -> Timing:
         once = max(_time(body, speeds) for body in work.bodies)
         if work.trips is None:
             return once
-        once = once._replace(seconds=once.seconds + speeds.trip, compute=once.compute + speeds.trip)
+        trip = speeds.trip + (speeds.readback if work.tested else 0.0)
+        once = once._replace(seconds=once.seconds + trip, compute=once.compute + trip)
         return Timing(*(work.trips * part for part in once))
     if isinstance(work, Collective):
         seconds = speeds.collective(*work)

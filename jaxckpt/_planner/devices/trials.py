@@ -8,7 +8,6 @@ import jax
 from jaxckpt._base.costs import flops
 from jaxckpt._base.memory import host_memory, refused_memory, total_memory, working_memory
 from jaxckpt._planner.costs.speeds import Speeds
-from jaxckpt._planner.devices import options
 from jaxckpt._planner.devices.kernels import Kernel, Product
 from jaxckpt._planner.devices.placement import bytes_per_device
 from jaxckpt._planner.devices.pricing import Event, Timing, Workload, workload_of
@@ -102,8 +101,3 @@ def _ends(lowered: jax.stages.Lowered, arguments: Sequence[Any]) -> int:
     donated = (x for x in jax.tree.leaves(lowered.args_info) if x.donated)
     results = sum(map(size, jax.tree.leaves(lowered.out_info))) - sum(map(size, donated))
     return sum(map(bytes_per_device, arguments)) + max(results, 0)
-
-
-def trial_options(platform: str, *, attached: bool) -> dict[str, Any]:
-    """The compiler's options for a program that never runs."""
-    return options.trial_options(platform)

@@ -13,6 +13,7 @@ fetches a slice, computes the one before, and stores the one before that:
                   seam   loop a   seam   loop b   seam
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -25,6 +26,7 @@ from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir.graph import Node
 from jaxckpt._step.emit.iterations import Iterations, State, Streaming, fetch
 from jaxckpt._step.flow.ir import Call, Flow, Loop, Pass, Unit, is_barrier
+from jaxckpt._step.flow.whiles import While
 
 T = TypeVar("T")
 
@@ -78,7 +80,9 @@ def run_loops(flow: Flow, loops: Sequence[Loop], env: Env, how: Streaming) -> No
     chain: list[Iterations] = []
     for loop in loops:
         each = Iterations(flow, loop, env, how, run_unit)
-        if how.hinted and each.light:
+        if isinstance(loop, While):
+            _run_while(each, functools.partial(loop.goes_on, env))
+        elif how.hinted and each.light:
             chain.append(each)
         else:
             _run_alone(each, copies=how.hinted and each.travels)
@@ -96,6 +100,12 @@ def _repeat(trip: Callable[[Any, T], T], state: T, trips: int) -> T:
     start = jnp.int32(_FIRST_COUNT), state
     with set_xla_metadata(**(_KEPT if trips == 1 else {})):
         return lax.while_loop(lambda now: now[0] < _FIRST_COUNT + trips, body, start)[1]
+
+
+def _run_while(loop: Iterations, goes_on: Callable[[Sequence[Any]], Any]) -> None:
+    """A loop of unknown length. It has no rows, and so no use for a counter."""
+    trip = functools.partial(loop.iteration, jnp.int32(0))
+    loop.finish(lax.while_loop(lambda state: goes_on(state.carry), trip, loop.blank()))
 
 
 def _run_alone(loop: Iterations, *, copies: bool) -> None:

@@ -132,3 +132,46 @@ def test_only_large_allocations_pay_for_their_pages():
 def test_a_compiler_that_shows_nothing_is_named():
     with pytest.raises(RuntimeError, match="doesn't show its programs"):
         pricing.read("")
+
+
+@pytest.mark.parametrize(
+    ("root", "copied"),
+    [
+        ('dynamic-slice(%p, %i, %i), backend_config={"dynamic_slice_config":{}}', True),
+        ("dynamic-slice(%p, %i, %i), dynamic_slice_sizes={1,1000}", False),
+        ("slice(%p), slice={[2:3], [0:1000]}", True),
+    ],
+)
+def test_a_transfer_that_is_a_kernel_holds_the_cores(root, copied):
+    stack = "f32[4,1000]{1,0:S(5)}"
+    lines = f"%p = {stack} parameter(0)", "%i = s32[] parameter(1)", f"ROOT %r = f32[1,1000] {root}"
+    fused = "%row (p: f32[4,1000]) -> f32[1,1000] {\n" + "".join(f"  {x}\n" for x in lines) + "}"
+    text = program(
+        X,
+        f"%h = {stack} parameter(1)",
+        "%t = s32[] parameter(2)",
+        f"%in = (({stack}, s32[]), f32[1,1000]{{1,0}}, u32[]) fusion-start(%h, %t), calls=%row",
+        WORK,
+        "ROOT %b = f32[1,1000]{1,0} fusion-done(%in)",
+    )
+    found = timing(f"{text}\n{fused}\n", bandwidth=1, host_link=1)
+    assert (found.compute, found.to_device) == (8000, 4000)
+    assert found.seconds == found.overlapped == (8000 if copied else 12000)
+
+
+def test_a_loop_over_live_rows_makes_all_its_trips_unless_a_batch_is_given():
+    def padded(x, live):
+        with jax.named_scope(f"{pricing.LIVE_ROWS}7"):
+            return lax.fori_loop(0, live, lambda _, x: x @ x, x)
+
+    def either(x, live):
+        with jax.named_scope(pricing.FULL_OR_PADDED):
+            return lax.cond(live < 5, padded, lambda x, _: x @ x @ x, x, live)
+
+    def products(function, trips=None):
+        compiled = jax.jit(function).lower(jnp.ones((32, 32)), 3).compile()
+        speeds = dataclasses.replace(FREE, readback=0, **COUNTING["flops"])
+        return pricing.workload_of(compiled, trips).timing(speeds).seconds / (2 * 32**3)
+
+    assert (products(padded), products(either)) == (7, 2)
+    assert products(either, lambda name, most: most / 2) == 3.5
