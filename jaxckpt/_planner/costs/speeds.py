@@ -43,6 +43,11 @@ class Speeds:
             the pipeline anew and ends in a half-masked tile, so short sequences are slower.
         attention_start: Its start, beyond that of a matmul.
         convolution_share: Convolutions' share of it.
+        fewest_inputs: A convolution with fewer input features takes as long as with this many.
+        fewest_outputs: The same for its output features.
+        packing: Gathering its windows takes as long as this many more output features.
+        line: The bytes that are read at once, however few are wanted. It is 0 where the compiler
+            chooses layouts, as slices then need not be strided.
         cache: A kernel that moves no more bytes than this finds them in the cache.
         cache_bandwidth: Bytes a second from there.
         cache_edge: The power at which the share that is found there falls, beyond that size.
@@ -72,6 +77,10 @@ class Speeds:
     attention_ramp: float = 0.0
     attention_start: float = 0.0
     convolution_share: float = 0.6
+    fewest_inputs: int = 1
+    fewest_outputs: int = 1
+    packing: int = 0
+    line: int = 0
     cache: float = 0
     cache_bandwidth: float = 1.0
     cache_edge: float = 1.0
@@ -107,6 +116,18 @@ class Speeds:
     def convolution(self, flops: float, traffic: float, dtype: str) -> float:
         """A convolution, or one of its gradients."""
         return self._roofline(flops / (self.convolution_share * self.rate(dtype)), traffic)
+
+    def convolution_of(
+        self, flops: float, inputs: int, outputs: int, traffic: float, dtype: str
+    ) -> float:
+        """The same, given its features. Each slice of the outputs gathers all the windows again."""
+        columns = max(outputs, self.fewest_outputs) + self.packing
+        padded = max(inputs, self.fewest_inputs) * columns
+        return self.convolution(flops * padded / max(inputs * outputs, 1), traffic, dtype)
+
+    def wasted(self, size: float, run: int, stride: int) -> float:
+        """The bytes moved in vain for a slice of `size`, which has `run` bytes in each `stride`."""
+        return size * max(min(self.line, stride) / max(run, 1) - 1, 0)
 
     def attention(self, flops: float, traffic: float, dtype: str) -> float:
         """Fused attention. `flops` are those really done: about half of all, if it is causal."""
@@ -265,7 +286,11 @@ REFERENCE: dict[str, Speeds] = {
         idle=80,
         overlap=1,
         library=0.4e-6,
-        convolution_share=0.5,
+        convolution_share=1.0,
+        fewest_inputs=8,
+        fewest_outputs=16,
+        packing=16,
+        line=64,
         cache=1 << 20,
         cache_bandwidth=42e9,
         link=5e9,

@@ -37,6 +37,7 @@ class Kernel(NamedTuple):
         cycles: The compiler's own estimate, if it makes one.
         blocks: Whether it reads or writes the host's memory from the cores, which then wait for the
             link. A true copy is made by an engine of its own.
+        strided: The arguments of `Speeds.wasted`, for each slice that it takes or fills.
     """
 
     traffic: float
@@ -46,14 +47,16 @@ class Kernel(NamedTuple):
     to_device: float = 0
     cycles: int = 0
     blocks: bool = False
+    strided: tuple[tuple[float, int, int], ...] = ()
 
     def seconds(self, speeds: Speeds) -> float:
         """Its time, unless it is a copy to or from the host."""
         if self.cycles:
             return self.cycles / speeds.clock
+        traffic = self.traffic + sum(speeds.wasted(*each) for each in self.strided)
         if not self.products:
-            return speeds.fusion(self.traffic, self.costly)
-        share = self.traffic / len(self.products)
+            return speeds.fusion(traffic, self.costly)
+        share = traffic / len(self.products)
         return self.costly / speeds.costly + sum(
             getattr(speeds, kind)(*sizes, traffic=share, dtype=dtype)
             for kind, sizes, dtype in self.products
@@ -82,6 +85,7 @@ def kernel_of(module: Module, within: Computation, instruction: Instruction) -> 
         traffic,
         demand.costly,
         tuple(demand.products),
+        strided=tuple(demand.strided),
         to_host=demand.written if parked else 0,
         to_device=0 if parked else fetched,
         cycles=int(instruction.find(r'"estimated_cycles":"(\d+)"') or 0),
@@ -131,6 +135,7 @@ class _Demand:
         self.written = 0.0
         self.costly = 0.0
         self.products: list[Product] = []
+        self.strided: list[tuple[float, int, int]] = []
         self._module, self._body = module, body
         self._shares: dict[str, float] = {}
         self._write(body.root)
@@ -149,6 +154,8 @@ class _Demand:
         elif result.op in _UPDATES and len(result.arrays) == 1:
             update = operands[1 if result.op == "dynamic-update-slice" else 2].size
             self.written += 2 * update if result.op == "scatter" else update
+            if result.op == "dynamic-update-slice":
+                self.strided += _runs(result.arrays[0], operands[1].arrays[0], 1.0)
             for name in result.operands[1:]:
                 self._need(name, 1.0)
             if self._source(operands[0]).op != "parameter":
@@ -174,6 +181,13 @@ class _Demand:
             for i, read in inner.reads.items():
                 self._need(names[i], share * read)
             return
+        if op == "dynamic-slice":
+            whole = self._body.instructions[names[0]].arrays[0]
+            self.strided += _runs(whole, instruction.arrays[0], share)
+        if op == "reduce-window" and instruction.arrays[1:]:
+            # As in XLA's gradient of a max-pool. It isn't vectorized: each step is like two of exp.
+            steps = math.prod(instruction.numbers(r"window=\{size=([\dx]+)"))
+            self.costly += 2 * share * steps * sum(array.elements for array in instruction.arrays)
         if op in _SLICES:
             whole = self._body.instructions[names[0]].arrays[0].elements
             self._need(names[0], share * instruction.arrays[0].elements / max(whole, 1))
@@ -185,6 +199,15 @@ class _Demand:
             self.products += _products(instruction, operands)
         for name in names:
             self._need(name, share)
+
+
+def _runs(whole: Array, part: Array, share: float) -> list[tuple[float, int, int]]:
+    """The bytes of a slice, of each of its runs, and from one run to the next."""
+    cut = [d for d, extent in enumerate(part.shape) if extent != whole.shape[d]]
+    if not cut or math.prod(part.shape[: cut[-1]]) < 2:
+        return []
+    run = part.size // math.prod(part.shape[: cut[-1]])
+    return [(share * part.size, run, run * whole.shape[cut[-1]] // max(part.shape[cut[-1]], 1))]
 
 
 def _target(instruction: Instruction) -> str:
@@ -238,7 +261,7 @@ def _convolution(instruction: Instruction, kernel: Array, result: Array, dtype: 
     # Dilating the input inserts zeros, which no backend multiplies.
     zeros = math.prod(instruction.numbers(r"lhs_dilate=([\dx]+)"))
     flops = 2 * result.elements * kernel.elements // max(features * zeros, 1)
-    return Product("convolution", (flops,), dtype)
+    return Product("convolution_of", (flops, kernel.shape[labels.index("i")], features), dtype)
 
 
 def _attention(instruction: Instruction, operands: list[Array], *, backward: bool) -> Product:
