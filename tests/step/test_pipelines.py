@@ -1,7 +1,11 @@
-"""Loops whose rows travel as they would on a card, run on a CPU against the plain step."""
+"""Loops whose rows travel as they would on a card, run on a CPU against the plain step.
+
+`JAXCKPT_FUZZ_STEPS=200:300 pytest tests/step/test_pipelines.py` tries other random steps.
+"""
 
 import dataclasses
 import functools
+import os
 import random
 
 import jax
@@ -17,7 +21,9 @@ from jaxckpt._step.flow import pipeline
 from jaxckpt._step.flow.flatten import flatten
 from jaxckpt._step.flow.ir import Loop
 from jaxckpt._step.flow.timetable import FETCH, STORE, Job, Timetable
-from tests.step import test_fuzz
+from tests.step.fuzz.compare import check
+
+SEEDS = range(*map(int, os.environ.get("JAXCKPT_FUZZ_STEPS", "100:102").split(":")))
 
 
 def test_a_fetch_is_hidden_by_the_work_before_its_use():
@@ -92,7 +98,7 @@ def test_any_way_for_rows_to_travel_gives_the_same_result(seed, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [seed + 100 for seed in test_fuzz.SEEDS[::2]])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_steps_as_a_card_runs_them(seed, monkeypatch):
     def on_a_card(transfers, _, *inputs):
         # From a link so slow that every loop waits for it, to one that none does.
@@ -101,4 +107,4 @@ def test_random_steps_as_a_card_runs_them(seed, monkeypatch):
         return step.run_flow(transfers, transfers.ahead, *inputs)
 
     monkeypatch.setattr(variants, "run_flow", on_a_card)
-    test_fuzz.test_random_steps(seed)
+    check(seed)

@@ -140,7 +140,8 @@ def reserve(device: Any, size: int, present: int) -> None:
     """Makes one region hold what a step of `size` bytes needs besides those that are `present`."""
     pool, live = _pool_of(device)
     needed = int((size - present) * (1 + _SLACK))
-    if needed > max(pool.reserved - live, 0):
+    # A region that was made for this step may hold its state by now.
+    if pool.reserved < int(size * (1 + _SLACK)) and needed > max(pool.reserved - live, 0):
         runtime.touch(device, needed, runtime.HOST)
         pool.reserved = max(pool.reserved, pool.grow(needed))
         _pools[device] = pool
