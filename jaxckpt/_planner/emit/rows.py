@@ -12,7 +12,6 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._base.quirks import Quirks
-from jaxckpt._planner.devices.pricing import LIVE_ROWS
 from jaxckpt._planner.emit import buffers
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.emit.masks import Masks
@@ -21,6 +20,9 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.masks.algebra import Factor
 from jaxckpt._planner.masks.rows import Cut, Member, RowLoop, Rows, Wanted
+
+# The name scope of such a loop is this and its most trips, which XLA has no way to know.
+SCOPE = "live_rows_"
 
 
 def run_rows(
@@ -64,8 +66,7 @@ def run_rows(
 
     axes = buffers.varying(live)
     first = {v: buffers.varied(x, axes) for v, x in (empty | start).items()}
-    # The time model reads the most trips from the name, as XLA has no way to know them.
-    with jax.named_scope(f"{LIVE_ROWS}{trips.most}"):
+    with jax.named_scope(f"{SCOPE}{trips.most}"):
         _, outputs = lax.while_loop(lambda state: state[0] < trips.count, body, (0, first))
     for v, cut in loop.results:
         env[v] = trips.restored(outputs.pop(v), graph.values[v].shape, cut)
