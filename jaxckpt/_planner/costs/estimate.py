@@ -4,11 +4,16 @@ One pass backward decides which values are stored and when each dies. One pass f
 stored value a kernel, which reads the stored values behind everything that is fused into it. A
 loop's body is followed once, so the time taken is linear in the length of the schedule.
 
+    h = x @ w           stored, as a matmul is a kernel of its own
+    t = tanh(h) * 2     never stored: it is computed where it is read, so `h` lives until then
+    y = t + x           stored, and may take over the buffer of `h`
+
 Estimates rank schedules and explain them. Only the compiler's figure ever proves a budget.
 """
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -85,8 +90,8 @@ def usage(
         made = [Buffer(v, sizes[v], time, time, added=v in graph.partial_sums) for v in outs]
         if node is None or node.op == "scatter-add":
             # These add to a running total in place, and a scatter needs no zeros to start from.
-            for buffer in made:
-                buffer.size *= not buffer.added
+            for buffer in (b for b in made if b.added):
+                buffer.size = 0
             read = [b for b in read if not (node and graph.values[b.value].zero)]
         if isinstance(step, ScanPass) and graph.nodes[step.node].op == LOOP_FORWARD:
             made[-1].size = residual_size(graph, step.node, step.segments, costs)
@@ -104,7 +109,7 @@ def usage(
         until = _fuse(_op_of(graph, node), time, read, made, costs)
         if node and costs.fuses_reductions and ops.rule(node.op).unit == "matmul":
             # A card's matmul adds to a running total in place.
-            made[0].size *= not made[0].added or made[0].readers > 0
+            made[0].size = 0 if made[0].added and not made[0].readers else made[0].size
         for buffer in read:
             buffer.dies = max(buffer.dies, until)
             buffer.readers += 1
@@ -119,7 +124,8 @@ def usage(
         # That happens on sequences so long that their residuals are offloaded, and seldom else.
         if costs.offloaded and buffer.reduced and buffer.dies + 1 < len(rows):
             _, node, _, _, made = rows[buffer.dies + 1]
-            buffer.dies += bool(node and node.op in ops.ELEMENTWISE and made[0].stored)
+            if node and node.op in ops.ELEMENTWISE and made[0].stored:
+                buffer.dies += 1
         change[buffer.born] += buffer.size
         change[buffer.dies + 1] -= buffer.size
     return Usage(list(itertools.accumulate(change[:-1])), buffers, cost)
@@ -159,7 +165,8 @@ def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: Cos
             buffer.reduced = True
     # A stored result can take over the buffer of an operand that dies here.
     in_place = op in ops.ELEMENTWISE or op == "transpose"
-    return max(time - in_place if b.stored else b.dies for b in made)
+    needed = time - 1 if in_place else time
+    return max(needed if b.stored else b.dies for b in made)
 
 
 def _kernels(graph: Graph, rows: Sequence[_Row], costs: CostModel) -> float:
@@ -244,7 +251,8 @@ def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> Work:
     one = sliced(graph, chunk, chunk.size)
     inner = usage(one, chunk.steps, costs)
     axes = dict(chunk.axes)
-    copied = [2 * one.sizes[v] for v in (*chunk.reads(graph), *chunk.assembled) if v in axes]
+    crossing = (v for v in (*chunk.reads(graph), *chunk.assembled) if v in axes)
+    copied = [_copy_traffic(graph, one, v, axes[v], costs) for v in crossing]
     # A total is not shared among devices.
     passes = ((_passes_to_add(graph, part, costs), part) for part, _ in chunk.partial_sums)
     copies = 1 if graph.spread.alone else chunk.shards
@@ -253,6 +261,15 @@ def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> Work:
     around += costs.gathering(graph, chunk)
     cost = inner.cost * chunk.units / chunk.size + around * chunk.count
     return Work(inner.peak + accumulators(graph, chunk), cost)
+
+
+def _copy_traffic(graph: Graph, one: Graph, v: int, axis: int, costs: CostModel) -> int:
+    """The bytes moved to copy `one` slice of a value. Along a minor axis, its runs are short."""
+    part, whole = one.values[v], graph.values[v]
+    if math.prod(part.shape[:axis]) < 2:
+        return 2 * one.sizes[v]
+    run, stride = (math.prod(x.shape[axis:]) * x.itemsize for x in (part, whole))
+    return 2 * one.sizes[v] + costs.wasted(one.sizes[v], run, stride)
 
 
 def _passes_to_add(graph: Graph, part: int, costs: CostModel) -> int:

@@ -40,6 +40,10 @@ class CostModel(Protocol):
         """One iteration of a loop, besides its body: `kernels` copies of `traffic` bytes in all."""
         ...
 
+    def wasted(self, size: int, run: int, stride: int) -> int:
+        """The bytes moved in vain for a slice of `size`, which has `run` bytes in each `stride`."""
+        ...
+
     def gathering(self, graph: Graph, chunk: Chunk) -> float:
         """What each slice pays to fetch the sharded arguments that it reads whole."""
         ...
@@ -70,6 +74,9 @@ class Flops:
 
     def iteration(self, traffic: int, kernels: int) -> float:
         return tuning.TRAFFIC_WEIGHT * traffic
+
+    def wasted(self, size: int, run: int, stride: int) -> int:
+        return 0
 
     def gathering(self, graph: Graph, chunk: Chunk) -> float:
         return 0.0
@@ -121,6 +128,12 @@ class Roofline:
             sides[longest] = -(-sides[longest] // self.devices)
             batch, m, n, k = sides
             return speeds.matmul(batch, m, n, k, dtype, traffic * share)
+        if node.op == "conv_general_dilated":
+            kernel, axes = graph.values[node.ins[1]], node.params["dimension_numbers"][1]
+            outputs, inputs = (kernel.shape[d] for d in axes[:2])
+            return speeds.convolution_of(
+                node.flops * share, inputs, outputs, traffic * share, dtype
+            )
         timed = speeds.attention if rule.unit == "attention" else speeds.convolution
         return timed(node.flops * share, traffic * share, dtype)
 
@@ -136,6 +149,9 @@ class Roofline:
     def iteration(self, traffic: int, kernels: int) -> float:
         each = self.speeds.fusion(traffic / self.devices / kernels) if kernels else 0.0
         return self.speeds.trip + kernels * each
+
+    def wasted(self, size: int, run: int, stride: int) -> int:
+        return int(self.speeds.wasted(size, run, stride))
 
     def gathering(self, graph: Graph, chunk: Chunk) -> float:
         whole = self.sharded.intersection(chunk.reads(graph)).difference(dict(chunk.axes))
