@@ -12,7 +12,8 @@ from jax import numpy as jnp
 import jaxckpt
 from jaxckpt._base.costs import flops
 from jaxckpt._planner.api.plans import prepare
-from jaxckpt._planner.devices.cudnn import cudnn_obstacle
+from jaxckpt._planner.devices.cudnn import cudnn_obstacle, unattached_options
+from jaxckpt._planner.devices.target import target_of
 from jaxckpt._planner.devices.topologies import unattached
 from jaxckpt._planner.driver import fusing, planning, reuse
 from jaxckpt._planner.emit.step import PlannedStep
@@ -58,8 +59,8 @@ def test_the_kernel_is_sliced_along_its_batch_and_its_heads(style, shared, axis,
     loss, args = styles.problem(styles.PROVED[style][0], shared=shared, **HALF)
     graph = prepare(loss, args, None, 0, False, None)[0].variant(fusing.CUDNN).program.graph
     nodes = (*graph.step.forward, *graph.step.backward)
-    (backward,) = (n for n in nodes if "attention_bwd" in graph.nodes[n].op)
-    (forward,) = (n for n in nodes if "attention_fwd" in graph.nodes[n].op)
+    (backward,) = (n for n in nodes if graph.nodes[n].op == "attention_backward")
+    (forward,) = (n for n in nodes if graph.nodes[n].op == "attention_forward")
 
     def around(n, nodes):
         start = graph.nodes[n].outs[0], axis
@@ -71,6 +72,38 @@ def test_the_kernel_is_sliced_along_its_batch_and_its_heads(style, shared, axis,
     schedule = Schedule(around(forward, graph.step.forward), around(backward, graph.step.backward))
     expected = quickly(jax.value_and_grad(loss), *args)(*args)
     assert_close(run_schedule(graph, schedule, *args)[1], expected[1], 3e-2)
+
+
+@pytest.mark.parametrize(
+    ("style", "size", "target"),
+    [
+        ("where", 256, "fmhaSoftmaxBackward"),
+        ("flax padded", 64, "PADDING_CAUSAL"),
+        ("mild padding", 64, "fmhaScaleBiasSoftmaxBackward"),
+        ("relative bias", 64, "fmhaScaleBiasSoftmaxBackward"),
+        ("masked tiles", 64, "PADDING_CAUSAL"),
+    ],
+)
+def test_each_form_of_call_compiles(style, size, target):
+    """This also fails if JAX changes the operands of cuDNN's primitives."""
+    loss, args = styles.problem(styles.PROVED[style][0], size=size, **HALF | {"length": 128})
+    graph = prepare(loss, args, None, 0, False, None)[0].variant(fusing.CUDNN).program.graph
+    leaves = jax.tree.leaves(args)
+    on = target_of(leaves, "h100", arguments=len(leaves))
+    placed = jax.sharding.make_single_device_sharding(on.hardware[0])
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed) for x in leaves]
+    lowered = jax.jit(PlannedStep(graph, in_order(graph)).whole).lower(*shapes)
+    assert target in lowered.compile(unattached_options("h100")).as_text()
+
+
+def test_large_heads_need_hopper():
+    loss, args = styles.problem(styles.PROVED["where"][0], size=256, **HALF)
+    kernels = prepare(loss, args, None, 0, False, None)[0].variant(fusing.CUDNN).kernels
+    reasons = [
+        fusing.obstacle(fusing.CUDNN, kernels, target_of((), card, arguments=0))
+        for card in ("h100", "a100")
+    ]
+    assert reasons[0] is None and "only on Hopper" in reasons[1]
 
 
 def test_a_step_with_the_kernel_can_be_mapped():

@@ -23,8 +23,8 @@ from jaxckpt.layers._attention import passes
 from jaxckpt.layers._attention.kernel import Empty, Kernel, Operands
 
 # The names of the rewritten programs, as plan files have them.
-CUDNN, XLA = "cudnn attention", "xla attention"
-IMPLEMENTATIONS: dict[str, Implementation] = {CUDNN: "cudnn", XLA: "tiles"}
+CUDNN, XLA, CPU = "cudnn attention", "xla attention", "cpu attention"
+IMPLEMENTATIONS: dict[str, Implementation] = {CUDNN: "cudnn", XLA: "tiles", CPU: "cpu"}
 # What JAX raises for a kernel that it can't trace, lower or run. Its runtime errors are among them.
 KERNEL_ERRORS = (RuntimeError, TypeError, ValueError)
 # Compute capabilities.
@@ -33,13 +33,19 @@ _AMPERE, _HOPPER = 8, 9
 
 def wanted(target: Target, options: Options) -> str:
     """The rewrite that the options ask for on a target, or ""."""
-    return rewrite_for(options, has_cudnn=_generation(target) >= _AMPERE)
+    # Tiles would gather a sequence that the compiler has spread over devices.
+    on_cpu = target.platform == "cpu" and target.devices == 1
+    return rewrite_for(options, has_cudnn=_generation(target) >= _AMPERE, on_cpu=on_cpu)
 
 
-def rewrite_for(options: Options, *, has_cudnn: bool) -> str:
-    if options.fuse_attention == "auto":
-        return CUDNN if has_cudnn and options.objective == "time" else ""
-    return "" if not options.fuse_attention else CUDNN if has_cudnn else XLA
+def rewrite_for(options: Options, *, has_cudnn: bool, on_cpu: bool = False) -> str:
+    if options.fuse_attention is True:
+        return CUDNN if has_cudnn else XLA
+    if options.fuse_attention != "auto" or options.objective != "time":
+        return ""
+    if has_cudnn:
+        return CUDNN
+    return CPU if on_cpu else ""
 
 
 def _generation(target: Target) -> int:

@@ -117,7 +117,9 @@ def _either(setup: _Setup, x: Operands, fused: Callable[[], Any], exact: Callabl
         return lax.pcast(y, tuple(wanted - has), to="varying") if wanted - has else y
 
     passed = _all([jnp.all(check) for check in setup.checks])
-    return lax.cond(passed, lambda: [*map(typed, fused())], lambda: [*map(typed, exact())])
+    # The time model knows this name, and prices the branch that is taken.
+    with jax.named_scope("usually_true"):
+        return lax.cond(passed, lambda: [*map(typed, fused())], lambda: [*map(typed, exact())])
 
 
 def _setup(kernel: Kernel, x: Operands, *, spread: bool) -> _Setup:

@@ -1,4 +1,4 @@
-"""Attention's forward and backward passes as two primitives, whose one parameter is a `Kernel`.
+"""Attention's forward and backward passes as two primitives, which a `Kernel` describes.
 
 Differentiation, checkpoints and scans leave a primitive in one piece, so a plan finds each pass as
 one node. What runs it is chosen when it is lowered, so a plan for a card also runs on a CPU.
@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax import numpy as jnp
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -25,12 +26,32 @@ _SCOPE = "fused_attention"
 
 def forward(kernel: Kernel, x: Operands) -> list[jax.Array]:
     """`out`, `peak` and `total`."""
-    return _forward_p.bind(*x.flat(), kernel=kernel)
+    return _forward_p.bind(*x.flat(), **params_of(kernel))
 
 
 def backward(kernel: Kernel, x: Operands) -> list[jax.Array]:
     """The gradients of `q`, `k`, `v` and the trained biases."""
-    return _backward_p.bind(*x.flat(), kernel=kernel)
+    return _backward_p.bind(*x.flat(), **params_of(kernel))
+
+
+def params_of(kernel: Kernel) -> dict[str, Any]:
+    """The parameters of either primitive."""
+    if kernel.implementation == "tiles":
+        return {"kernel": kernel}
+    return {"kernel": kernel, "partitioned": _partitioned()}
+
+
+@functools.cache
+def _partitioned() -> Any:
+    """A program that is never run.
+
+    cuDNN's primitives partition themselves, and so need the devices when they are lowered. JAX
+    passes those on only if it has seen such a primitive beforehand, at any depth of the program.
+    """
+    identity = custom_partitioning(lambda x: x)
+    identity.def_partition(partition=None, sharding_rule="i -> i")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), jnp.float32)).jaxpr
 
 
 def with_live(kernel: Kernel, operands: Sequence[Any], live: Any) -> tuple[Kernel, list[Any]]:
@@ -38,7 +59,7 @@ def with_live(kernel: Kernel, operands: Sequence[Any], live: Any) -> tuple[Kerne
     return kernel._replace(live=True), kernel.operands(operands)._replace(live=live).flat()
 
 
-def _forward_types(*avals: Any, kernel: Kernel) -> list[Any]:
+def _forward_types(*avals: Any, kernel: Kernel, **_: Any) -> list[Any]:
     x = kernel.operands(avals)
     rows = x.q.sharding.update(spec=jax.P(*tuple(x.q.sharding.spec)[:3]))
     like = functools.partial(x.q.update, sharding=rows, weak_type=False)
@@ -46,7 +67,7 @@ def _forward_types(*avals: Any, kernel: Kernel) -> list[Any]:
     return [like(shape=(*x.q.shape[:3], x.v.shape[3])), statistic, statistic]
 
 
-def _backward_types(*avals: Any, kernel: Kernel) -> list[Any]:
+def _backward_types(*avals: Any, kernel: Kernel, **_: Any) -> list[Any]:
     x = kernel.operands(avals)
     trained = (x.biases[index] for index in kernel.trained)
     return [aval.update(weak_type=False) for aval in (x.q, x.k, x.v, *trained)]
@@ -66,11 +87,11 @@ def _primitive(
     primitive = Primitive(name)
     primitive.multiple_results = True
 
-    def tiled(skipping: Skipping, *arrays: Any, kernel: Kernel) -> list[jax.Array]:
+    def tiled(skipping: Skipping, *arrays: Any, kernel: Kernel, **_: Any) -> list[jax.Array]:
         with jax.named_scope(_SCOPE):
             return in_tiles(kernel, kernel.operands(arrays), skipping)
 
-    def lower_on_cuda(ctx: Any, *arrays: Any, kernel: Kernel) -> Any:
+    def lower_on_cuda(ctx: Any, *arrays: Any, kernel: Kernel, **_: Any) -> Any:
         def run(*arrays: Any) -> list[jax.Array]:
             if kernel.implementation == "tiles":
                 return tiled(Skipping.BATCH, *arrays, kernel=kernel)
@@ -79,16 +100,16 @@ def _primitive(
 
         return mlir.lower_fun(run)(ctx, *arrays)
 
-    def lower_on_cpu(ctx: Any, *arrays: Any, kernel: Kernel) -> Any:
+    def lower_on_cpu(ctx: Any, *arrays: Any, kernel: Kernel, **_: Any) -> Any:
         # An accelerator needs large tiles, and a loop over a spread batch would gather it.
         skipping = Skipping.BATCH if _is_spread(ctx) else Skipping.EXAMPLES
         return mlir.lower_fun(functools.partial(tiled, skipping))(ctx, *arrays, kernel=kernel)
 
-    def jvp(primals: Any, tangents: Any, *, kernel: Kernel) -> Any:
+    def jvp(primals: Any, tangents: Any, *, kernel: Kernel, **_: Any) -> Any:
         function = functools.partial(tiled, Skipping.STATIC, kernel=kernel)
         return jax.jvp(function, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
-    def batched(arrays: Any, axes: Any, *, kernel: Kernel) -> Any:
+    def batched(arrays: Any, axes: Any, *, kernel: Kernel, **_: Any) -> Any:
         if kernel.implementation == "tiles":
             function = functools.partial(tiled, Skipping.STATIC, kernel=kernel)
             results = jax.vmap(function, tuple(axes))(*arrays)
@@ -96,7 +117,7 @@ def _primitive(
             # JAX's own rule for cuDNN fails on a mask that the heads share.
             def one(mapped: dict[int, Any]) -> list[jax.Array]:
                 operands = (mapped.get(i, x) for i, x in enumerate(arrays))
-                return primitive.bind(*operands, kernel=kernel)
+                return primitive.bind(*operands, **params_of(kernel))
 
             moved = {i: jnp.moveaxis(arrays[i], d, 0) for i, d in enumerate(axes) if d is not None}
             results = lax.map(one, moved)

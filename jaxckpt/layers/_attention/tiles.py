@@ -136,7 +136,7 @@ class _Grid:
         live = jnp.ones((1, 1), bool) if self.x.live is None else self.x.live
         return live[:, None, None, :, None]
 
-    def visitor(self, step: _Step) -> Callable[[Any, Any], Any]:
+    def visitor(self, step: _Step) -> Callable[..., Any]:
         """A function of what is carried, and a choice of tiles or None for the static one."""
         kernel, lengths = self.kernel, (self.x.q.shape[1], self.x.k.shape[1])
         q, k = self.by_head(self.x.q), self.by_head(self.x.k)
@@ -163,13 +163,17 @@ class _Grid:
                 scores = jnp.where((i >= starts[0]) & (j >= starts[1]), scores, -jnp.inf)
             return step(carry, tile, scores, visible)
 
-        def over(carry: Any, tiles: Any) -> Any:
+        def over(carry: Any, tiles: Any, rounds: int = 1) -> Any:
             if tiles is None:
                 chosen = np.ones_like(self.meets) if kernel.fill else self.meets
                 numbers = np.flatnonzero(chosen).astype(np.int32)
                 return lax.scan(lambda c, number: (visit(c, number), None), carry, numbers)[0]
             (numbers,) = jnp.nonzero(tiles.ravel(), size=tiles.size)
-            return lax.fori_loop(0, tiles.sum(), lambda n, c: visit(c, numbers[n]), carry)
+            # The time model takes a loop's constant end for its length. That is the tiles of a
+            # batch with no padding, shared among the rounds.
+            end = len(tiles) * int(self.meets.sum()) // rounds
+            start = end - tiles.sum()
+            return lax.fori_loop(start, end, lambda n, c: visit(c, numbers[n - start]), carry)
 
         return over
 
@@ -251,7 +255,7 @@ def forward(kernel: Kernel, x: Operands, skipping: Skipping) -> list[jax.Array]:
 
         def one_round(number: jax.Array, carry: Any) -> Any:
             rest = grid.unsettled(live, carry[1]) & ~visible
-            return over(carry, jnp.where(number == 0, visible, rest))
+            return over(carry, jnp.where(number == 0, visible, rest), rounds=2)
 
         carry = lax.fori_loop(0, 2, one_round, carry)
     out, peak, total = carry

@@ -60,6 +60,30 @@ def test_the_option(options, cudnn, other):
     assert chosen == [cudnn, other]
 
 
+def test_a_cpu_gets_tiles_by_default_only_for_long_attention():
+    def kernels(length):
+        loss, args = styles.problem(styles.PROVED["where"][0], batch=1, length=length)
+        planned, target = prepare(loss, args, None, 0, False, None)
+        return planned.variant(planned.fused(target)).kernels
+
+    assert kernels(256) and not kernels(128)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transform", [jax.grad, lambda f: f], ids=["gradient", "forward"])
+def test_a_stock_step_with_a_checkpointed_scan(transform):
+    mask = np.tri(64, dtype=bool)
+    attend = jax.checkpoint(styles.masking(lambda s, d, real: jnp.where(mask & real, s, -1e30)))
+
+    def layers(q, k, v, real):
+        return jax.lax.scan(lambda x, _: (attend(x, k, v, real), None), q, length=2)[0]
+
+    loss, args = styles.problem(layers, **SIZES)
+    step = jaxckpt.jit(transform(loss), memory="80%", fuse_attention=True)
+    assert any(line.startswith(SAYS) for line in step.plan(*args).actions)
+    assert_close(step(*args), jax.jit(transform(loss))(*args), 1e-4)
+
+
 def test_a_bad_option_is_an_error():
     with pytest.raises(ValueError, match="fuse_attention='flash' must be"):
         jaxckpt.grad(jnp.sum, budget="min", fuse_attention="flash")

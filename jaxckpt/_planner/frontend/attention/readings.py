@@ -33,9 +33,8 @@ class Reading(NamedTuple):
 Readings = tuple[Reading, ...]
 
 
-def readings_of(*given: Any) -> Readings:
+def readings_of(arrays: Mapping[int, Any]) -> Readings:
     """Those of some inputs, by position, that count positions or depend only on a distance."""
-    arrays: Mapping[int, Any] = given[-1]
     found = ((position, x, _description(x)) for position, x in sorted(arrays.items()))
     return tuple(
         Reading(position, x.shape, line.dtype, line.tobytes())

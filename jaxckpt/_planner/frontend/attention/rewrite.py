@@ -23,28 +23,35 @@ from jaxckpt._planner.frontend.attention.views import (
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.inline import Scope
 from jaxckpt._planner.frontend.program import Program
-from jaxckpt._planner.ir.graph import Node
+from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt.layers._attention import passes
 from jaxckpt.layers._attention.kernel import BACKWARD, FORWARD, Kernel, Operands
 from jaxckpt.layers._sharding import on_mesh
 
-Implementation = Literal["cudnn", "tiles"]
-_TITLES = {"cudnn": "cuDNN's fused kernel", "tiles": "a fused kernel, in tiles"}
+# "cpu" is tiles too, but only for attention that is long enough to gain from them on a CPU.
+Implementation = Literal["cudnn", "tiles", "cpu"]
+# Timed on a CPU, tiles take as long as written attention at 128 queries and keys, 0.6 times as long
+# at 384 and 0.25 times at 1,024. The smaller tile skips more of a short sequence's padding.
+_SHORTEST_ON_CPU = 256
+_SMALL_TILE, _LARGE_TILE, _LONGEST_IN_SMALL_TILES = 64, 128, 512
 
 
 class Fusion:
     """The attention of a program that one implementation can take over."""
 
     def __init__(self, program: Program, implementation: Implementation) -> None:
-        self._implementation = implementation
-        self._fused, self._refused = _fused(program, implementation)
+        self._on_card = implementation == "cudnn"
+        self._fused, rewrite = _fused(program, implementation)
         graph = self._fused.graph
         nodes = (graph.nodes[n] for n in graph.descend((*graph.step.forward, *graph.step.backward)))
+        self._refused = rewrite.refused
         self._passes = [
             (node, Signature.of(graph, node))
             for node in nodes
             if node.op in (FORWARD, BACKWARD)
-            and node.params["kernel"].implementation == implementation
+            and (node.params["kernel"].implementation == "cudnn") == self._on_card
+            # By default a CPU runs `layers.attention` as it would without a plan.
+            and (rewrite.has_changed or implementation != "cpu")
         ]
 
     @property
@@ -54,7 +61,8 @@ class Fusion:
 
     def done(self) -> list[str]:
         """What is replaced, in words."""
-        title, locate = _TITLES[self._implementation], self._fused.graph.locate
+        title = "cuDNN's fused kernel" if self._on_card else "a fused kernel, in tiles"
+        locate = self._fused.graph.locate
         return _counted(
             f"runs the attention at {locate(node)} as {title} ({signature})"
             for node, signature in self._passes
@@ -76,11 +84,11 @@ class Fusion:
 
 # A plan asks for the same fusion to search it, and again to describe it.
 @functools.lru_cache(maxsize=4)
-def _fused(
-    program: Program, implementation: Implementation
-) -> tuple[Program, list[tuple[Node, str]]]:
-    rewrite = _Rewrite(program, implementation)
-    return dataclasses.replace(program, rewrite=rewrite), rewrite.refused
+def _fused(program: Program, implementation: Implementation) -> tuple[Program, "_Rewrite"]:
+    rewrite, graph = _Rewrite(program, implementation), program.graph
+    if any(rewrite.may_change(graph, node) for node in graph.nodes):
+        program = dataclasses.replace(program, rewrite=rewrite)
+    return program, rewrite
 
 
 class _Replacement(NamedTuple):
@@ -99,15 +107,23 @@ class _Rewrite:
     def __init__(self, program: Program, implementation: Implementation) -> None:
         self._known = {reading.position: reading.array() for reading in program.readings}
         self._implementation: Implementation = implementation
+        self._shortest = _SHORTEST_ON_CPU if implementation == "cpu" else 2
         self.refused: list[tuple[Node, str]] = []
+        self.has_changed = False
+
+    def may_change(self, graph: Graph, node: Node) -> bool:
+        """A quick test, which spares most programs with no attention a second graph."""
+        if node.op == "exp":
+            return sum(extent >= self._shortest for extent in graph.values[node.outs[0]].shape) > 1
+        return node.op in (FORWARD, BACKWARD) and self._implementation == "cudnn"
 
     def __call__(self, builder: Builder, scope: Scope, boundary: int, results: list[int]) -> int:
         graph = builder.graph
-        if not any(graph.nodes[n].op in ("exp", FORWARD, BACKWARD) for n in scope.nodes):
+        if not any(self.may_change(graph, graph.nodes[n]) for n in scope.nodes):
             return boundary
         constants = {v: self._known[i] for v, i in builder.positions.items() if i in self._known}
         readers = Readers(Values(graph, builder.producers, constants), scope.nodes, results)
-        sites, refused = find(readers)
+        sites, refused = find(readers, self._shortest)
         self.refused += refused
         replacements = [*map(self._of_site, sites), *self._of_layers(readers)]
         makers = {v: n for n in scope.nodes for v in graph.nodes[n].outs}
@@ -117,12 +133,18 @@ class _Rewrite:
                 before |= _replace(builder, readers, makers, replacement)
             except UnprovenError as error:
                 self.refused.append((replacement.node, str(error)))
+        self.has_changed |= bool(before)
         boundary += sum(len(before.get(n, ())) for n in scope.nodes[:boundary])
         scope.nodes[:] = [m for n in scope.nodes for m in (*before.get(n, ()), n)]
         return boundary
 
     def _of_site(self, site: Site) -> _Replacement:
-        kernel, layout = site.kernel._replace(implementation=self._implementation), site.layout
+        kernel, layout = site.kernel, site.layout
+        if self._implementation == "cudnn":
+            kernel = kernel._replace(implementation="cudnn")
+        elif self._implementation == "cpu":
+            is_short = extent_of(layout.k[1]) <= _LONGEST_IN_SMALL_TILES
+            kernel = kernel._replace(tile=_SMALL_TILE if is_short else _LARGE_TILE)
         dims = layout.q, layout.k, layout.v, *(dims for _, dims in (*layout.biases, *layout.masks))
         shapes = kernel.operands([tuple(map(extent_of, each)) for each in dims])
         views = [*layout.views, *(result.cotangent for result in site.results if result.cotangent)]
@@ -138,10 +160,10 @@ class _Rewrite:
     def _of_layers(self, readers: Readers) -> Iterator[_Replacement]:
         """The passes of `layers.attention`, which only need another implementation."""
         for node in readers.nodes:
-            if node.op in (FORWARD, BACKWARD) and self._implementation != "tiles":
-                kernel = node.params["kernel"]._replace(implementation=self._implementation)
+            if node.op in (FORWARD, BACKWARD) and self._implementation == "cudnn":
+                kernel = node.params["kernel"]._replace(implementation="cudnn")
                 signature = Signature.of(readers.values.graph, node)._replace(kernel=kernel)
-                function = functools.partial(node.eqn.primitive.bind, kernel=kernel)
+                function = functools.partial(node.eqn.primitive.bind, **passes.params_of(kernel))
                 yield _Replacement(node, signature, function, node.ins, node.outs)
 
 

@@ -101,10 +101,16 @@ class _Matmul(NamedTuple):
         )
 
 
-def find(readers: Readers) -> tuple[list[Site], list[tuple[Node, str]]]:
-    """The attention of a body that is proved, and the rest with the reason for each."""
+def find(readers: Readers, shortest: int) -> tuple[list[Site], list[tuple[Node, str]]]:
+    """The attention of a body that is proved, and the rest with the reason for each.
+
+    Attention with fewer than `shortest` keys, or no other axis that long, is passed over.
+    """
     sites, refused = list[Site](), list[tuple[Node, str]]()
     for softmax in _softmaxes(readers):
+        others = [extent_of(dim) for dim in softmax.exps[0].dims if dim != softmax.keys]
+        if min(extent_of(softmax.keys), max(others)) < shortest:
+            continue
         try:
             if site := softmax.site():
                 sites.append(site)

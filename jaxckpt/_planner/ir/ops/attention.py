@@ -56,7 +56,7 @@ def dense_bias(shapes: Any) -> int:
 
 
 _PASS = Rule(_splits, mergeable=True, opaque=True, unit="attention", scratch=_scratch).taking(
-    "kernel"
+    "kernel partitioned"
 )
 
 RULES = {
