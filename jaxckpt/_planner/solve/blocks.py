@@ -1,5 +1,7 @@
 """Cutting a body into a chain of blocks, where few bytes cross.
 
+    x -> up -> gelu -> down -> x -> up -> gelu -> down -> x      widths 4, 1, 4: the cut is at the 1
+
 Between each two heavy nodes of the forward half, the narrowest place is a possible cut. It is made
 if it is about as narrow as its neighbours, which finds a model's layers without knowing them. Each
 is paired with a cut in the backward half, so that no block's backward nodes read what a later
@@ -13,11 +15,15 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Body, Graph
+
+# A value that waits across more gaps than this, only to be concatenated, is a skip connection. The
+# halves of a rotated query wait for two: the products that make the keys and the values.
+_JOINED_SKIP = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +88,12 @@ class Derived:
         """The value or, if it is derived, the values that it is derived from."""
         return self.sources(self._recipes[v][-1]) if v in self._recipes else [v]
 
+    def joined(self, n: int) -> set[int]:
+        """The values that a node reads as pieces of a concatenation."""
+        nodes = (self._graph.nodes[m] for m in self.expand([n]))
+        pieces = (v for node in nodes if node.op == "concatenate" for v in node.ins)
+        return {u for v in pieces for u in self.stored(v)}
+
     def sources(self, n: int) -> list[int]:
         """The values that a node reads, looking through the derived ones."""
         nodes = self._graph.nodes
@@ -105,6 +117,11 @@ class _Lifetimes:
             {v: i for i, sources in enumerate(half) for v in sources}
             for half in (self.read, self.read_back)
         )
+        self.last_unjoined = {
+            v: i
+            for i, n in enumerate(self.forward)
+            for v in set(self.read[i]).difference(derived.joined(n))
+        }
 
 
 def cut(graph: Graph, body: Body, derived: Derived, *, whole: bool = False) -> list[Block]:
@@ -147,6 +164,23 @@ def _crossing(count: int, lifetimes: Iterable[tuple[int, int, int]]) -> list[int
     return list(itertools.accumulate(change))
 
 
+def _without_skips(
+    graph: Graph, lives: _Lifetimes, heavy: Sequence[int]
+) -> Iterator[tuple[int, int, int]]:
+    """The lifetimes that bear on where to cut. A skip connection crosses all places alike."""
+
+    def gaps(start: int, stop: int) -> int:
+        return bisect.bisect(heavy, stop) - bisect.bisect(heavy, start)
+
+    for v, made in lives.made.items():
+        last = lives.last.get(v)
+        if last is None or gaps(made, last) > tuning.SKIP:
+            continue
+        # As in a U-Net, a value that has gone on through other layers may be joined in again.
+        unjoined = lives.last_unjoined.get(v, last)
+        yield made, unjoined if gaps(unjoined, last) > _JOINED_SKIP else last, graph.sizes[v]
+
+
 def _forward_cuts(graph: Graph, lives: _Lifetimes) -> list[int]:
     """The narrowest place between each two heavy nodes, where that is a natural boundary."""
     heavy: list[int] = []
@@ -159,12 +193,7 @@ def _forward_cuts(graph: Graph, lives: _Lifetimes) -> list[int]:
             or i - max(heavy[-1:], default=0) > tuning.LONGEST_GAP
         ):
             heavy.append(i)
-    lifetimes = [
-        (made, lives.last[v], graph.sizes[v])
-        for v, made in lives.made.items()
-        if v in lives.last
-        and bisect.bisect(heavy, lives.last[v]) - bisect.bisect(heavy, made) <= tuning.SKIP
-    ]
+    lifetimes = list(_without_skips(graph, lives, heavy))
     width = _crossing(len(lives.forward), lifetimes)
     places = []
     for a, b in itertools.pairwise(heavy):
