@@ -141,7 +141,7 @@ class Roofline:
         written = sum(graph.sizes[v] for v in node.outs)
         if node.op not in ops.FUSIBLE:
             return self.kernel(graph, node, written + sum(graph.sizes[v] for v in node.ins), 0)
-        costly = graph.values[node.outs[0]].elements * (node.op in ops.COSTLY)
+        costly = graph.values[node.outs[0]].elements if node.op in ops.COSTLY else 0
         return self.kernel(graph, node, int(tuning.FUSED_TRAFFIC * written), costly) - (
             self.speeds.launch
         )

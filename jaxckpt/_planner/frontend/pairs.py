@@ -1,65 +1,31 @@
 """Rewrites that let a matrix of pairs be cut along one axis at a time.
 
-A value has one axis in a slice, and a node one split. Two things in a pairwise loss defeat that:
+A value has one axis in a slice, and a node one split. Two things defeat that in a loss such as
+
+    s = where(mask, a @ b.T, 0);  loss = s.max(0).sum() + s.T.max(0).sum()
 
 - A matrix and its transpose share a value, such as a mask, which is then wanted along both axes.
-  `oriented` gives each axis a copy. Where neither is sliced, XLA merges them again.
+  `_oriented` gives each axis a copy. Where neither is sliced, XLA merges them again.
 - The derivative of a maximum must be sliced along an axis that the maximum keeps, and a loss that
-  takes maxima both ways adds the two. `distributed` carries them apart until they are small.
+  takes maxima both ways adds the two. `_distributed` carries them apart until they are small.
 
 Neither changes a graph without such a conflict, and each is about linear in the nodes.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.frontend.builder import Builder
-from jaxckpt._planner.frontend.rewriting import Halves
+from jaxckpt._planner.frontend.rewriting import Halves, Writer
 from jaxckpt._planner.ir import decisions, ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import is_linear
 
-# Adds a node to the graph, with new results of the types of those it has, and gives its number.
-Add = Callable[[Node], int]
-
 
 def untangled(builder: Builder, step: Halves) -> Halves:
     """`step` after both rewrites."""
-    return oriented(builder.graph, distributed(builder.graph, step, builder.copy), builder.copy)
-
-
-class _Writer:
-    """A step that is being written again. A node whose operands are unchanged keeps its number."""
-
-    def __init__(self, graph: Graph, step: Halves, add: Add) -> None:
-        self._graph, self._step, self._add = graph, step, add
-        self._nodes: list[int] = []
-        self._boundary = 0
-        self.now: dict[int, int] = {}
-
-    def __iter__(self) -> Iterator[tuple[int, Node]]:
-        for i, n in enumerate(self._step.nodes):
-            yield n, self._graph.nodes[n]
-            if i < self._step.boundary:
-                self._boundary = len(self._nodes)
-
-    def copy(self, node: Node, ins: Sequence[int]) -> tuple[int, ...]:
-        self._nodes.append(self._add(dataclasses.replace(node, ins=tuple(ins))))
-        return self._graph.nodes[self._nodes[-1]].outs
-
-    def keep(self, n: int, ins: Sequence[int]) -> None:
-        node = self._graph.nodes[n]
-        if tuple(ins) == node.ins:
-            self._nodes.append(n)
-        else:
-            self.now.update(zip(node.outs, self.copy(node, ins), strict=True))
-
-    def operands(self, node: Node) -> list[int]:
-        return [self.now.get(v, v) for v in node.ins]
-
-    def finished(self) -> Halves:
-        return Halves(self._nodes, self._boundary, [self.now.get(v, v) for v in self._step.results])
+    return _oriented(builder, _distributed(builder, step))
 
 
 def _long_axes(graph: Graph, v: int) -> list[int]:
@@ -71,10 +37,10 @@ def _paired_axes(graph: Graph, v: int) -> list[int]:
     return [d for d in _long_axes(graph, v) if shape.count(shape[d]) > 1]
 
 
-def oriented(graph: Graph, step: Halves, add: Add) -> Halves:
+def _oriented(builder: Builder, step: Halves) -> Halves:
     """`step`, with a copy for each axis of the values that one result wants along two."""
     # The graph remembers who makes each value, and is still growing.
-    view = dataclasses.replace(graph, _shared={})
+    view = dataclasses.replace(builder.graph, _shared={})
     wanted: dict[int, list[int]] = {}
     chosen: dict[int, Sequence[int | None]] = {}
     for n in _after_swaps(view, step.nodes):
@@ -88,7 +54,7 @@ def oriented(graph: Graph, step: Halves, add: Add) -> Halves:
     twice = {v for v, axes in wanted.items() if axes[1:]}
     if not twice or not _may_copy(view, step.nodes, twice):
         return step
-    writer, copies = _Writer(graph, step, add), dict[tuple[int, int | None], int]()
+    writer, copies = Writer(builder, step), dict[tuple[int, int | None], int]()
 
     def operands(node: Node, axes: Sequence[int | None] | None) -> list[int]:
         pairs = zip(node.ins, axes or [None] * len(node.ins), strict=True)
@@ -151,12 +117,13 @@ def _may_copy(graph: Graph, nodes: Sequence[int], values: set[int]) -> bool:
     )
 
 
-def distributed(graph: Graph, step: Halves, add: Add) -> Halves:
+def _distributed(builder: Builder, step: Halves) -> Halves:
     """`step`, with the terms of a large sum kept apart if no one axis suits them both."""
+    graph = builder.graph
     allowed = _searches_for_maxima(graph, step.nodes)
     if len(allowed) < 2:
         return step
-    writer, terms, adder = _Writer(graph, step, add), dict[int, list[int]](), dict[int, Node]()
+    writer, terms, adder = Writer(builder, step), dict[int, list[int]](), dict[int, Node]()
 
     def follow(node: Node, ins: Sequence[int], result: int) -> None:
         """Notes the long axes along which a result can be cut, if an operand limits them."""

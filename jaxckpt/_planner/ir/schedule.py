@@ -71,7 +71,7 @@ class Chunk:
 
     Attributes:
         axes: The axis of each sliced value. They all divide into `shards * units` equal parts.
-        shards: A slice takes from this many equal stretches of the axis, one on each device.
+        shards: A slice takes from this many equal ranges of the axis, one on each device.
         size: The units in a slice. The last slice has what is left.
         assembled: The values that are put together from their slices.
         partial_sums: The values that each slice adds to a sum, each with that sum.

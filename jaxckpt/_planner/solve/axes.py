@@ -1,5 +1,8 @@
 """Following an axis from value to value, through the rules of the nodes between them.
 
+    h = x @ w;  y = h - h.max(0)      axis 1 of `h` reaches `w`, the maximum and `y`;
+                                      axis 0 reaches `x`, and the maximum refuses it
+
 Each node is looked at once, when the axis first reaches it, and takes the first of its splits that
 agrees with all that is known. That is linear in the nodes, and never revised: a failure says which
 node stood in the way, and why.
@@ -91,6 +94,10 @@ class Axes:
     def spread(self, links: Sequence[Node], value: int, axis: int) -> Refusal | None:
         """Follows an axis through `links`, as far as the first that refuses."""
         return next(self.refusals(links, value, axis), None)
+
+    def spread_round_refusals(self, links: Sequence[Node], value: int, axis: int) -> None:
+        """Follows an axis through those of `links` that allow it."""
+        collections.deque(self.refusals(links, value, axis), maxlen=0)
 
     def refusals(self, links: Sequence[Node], value: int, axis: int) -> Iterator[Refusal]:
         """Follows an axis through `links`, and round those that refuse."""

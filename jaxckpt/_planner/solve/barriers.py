@@ -1,5 +1,7 @@
 """The fewest values to hide from the compiler so that recomputation happens, and happens late.
 
+    h = x @ w;  ...;  x = barrier(x);  h = x @ w      the second product is now another one
+
 XLA merges two equal computations, and starts each as soon as it can. So every repeated node must
 depend on a value that has passed a barrier. One walk over the steps hides the smallest operand of
 each node that doesn't yet.
@@ -17,13 +19,13 @@ from jaxckpt._planner.solve.blocks import Block
 def with_barriers(
     graph: Graph, steps: Steps, repeated: Container[int], *, first: bool, fuses: bool = False
 ) -> Steps:
-    """A block's backward steps, with a barrier before each large stretch of recomputation.
+    """A block's backward steps, with a barrier before each large stage of recomputation.
 
     Args:
         graph: The graph.
         steps: The steps.
         repeated: The nodes that the forward pass has run already.
-        first: Whether the first stretch needs one too, as it could be merged with that pass.
+        first: Whether the first stage needs one too, as it could be merged with that pass.
         fuses: Whether the compiler fuses all that it can. Such a node can't start too soon, and a
             barrier before it would only cut kernels in two.
     """

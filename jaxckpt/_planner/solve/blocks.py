@@ -28,7 +28,7 @@ _JOINED_SKIP = 2
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """A stretch of the forward pass, with the backward nodes that read it.
+    """Consecutive nodes of the forward pass, with the backward nodes that read it.
 
     Attributes:
         outputs: For each value that it makes and a later block reads, the last such block.

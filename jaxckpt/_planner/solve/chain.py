@@ -5,9 +5,12 @@ The recurrence is Rotor's (Beaumont et al., 2019) with Rockmate's options per st
 keeping only what later stages read, finish k..t, and then solve s..k afresh. A value belongs to
 the stage that makes it, which accounts for skip connections of any length.
 
+    save all four:   F0 F1 F2 F3 B3 B2 B1 B0                holds the residuals of four stages
+    run 0..2 again:  f0 f1 F2 F3 B3 B2 F0 F1 B1 B0          holds two, for two more forward runs
+
 Each subproblem keeps its whole front of (memory, cost), so memory is never rounded and one solve
 answers every budget. Up to `exact` stages, the result is optimal to within `tolerance` of memory
-per stage. On a longer chain, a stretch that is run again ends on a coarse grid, or lies within one
+per stage. On a longer chain, a span that is run again ends on a coarse grid, or lies within one
 cell of it; that keeps the work near the square of the length, in small array operations. Layers
 repeat, so most subproblems are copies of others and are solved once. That, and fewer ends on a very
 long chain, leave work in proportion to the length.
@@ -31,7 +34,7 @@ class Option(NamedTuple):
         forward: The peak of the forward pass, above what earlier stages hold.
         backward: The same for the backward pass, with the cotangents.
         cost: The cost of both.
-        last_cost: The cost when nothing reads the stage's outputs, as it ends a stretch.
+        last_cost: The cost when nothing reads the stage's outputs, as it ends a span.
     """
 
     held: int
@@ -74,7 +77,7 @@ class Recompute(NamedTuple):
 class _Front(NamedTuple):
     """Points by rising memory and falling cost.
 
-    A move is an option, or minus the length of a stretch. `reruns` counts the stages run again.
+    A move is an option, or minus the length of a span. `reruns` counts the stages run again.
     """
 
     memory: np.ndarray
@@ -119,13 +122,13 @@ class Solution:
         self.memory, self.cost, self.reruns = whole.memory, whole.cost, whole.reruns
 
     def _ends(self, start: int, stop: int) -> list[int]:
-        """Where a stretch from `start` may end, in a subproblem that goes on to `stop`."""
+        """Where a span from `start` may end, in a subproblem that goes on to `stop`."""
         cell = self._cell
         near = range(start + 1, min(stop, start - start % cell + cell))
         far = range(near.stop, stop, cell)
         if not self._is_long or not far:
             return [*near, *far]
-        # A stretch that crosses cells starts on the grid, and a shorter one is a power of two long.
+        # A span that crosses cells starts on the grid, and a shorter one is a power of two long.
         short = [end for end in near if (end - start).bit_count() == 1]
         return [*short, *(far[:1] if start % cell else far)]
 
@@ -145,13 +148,13 @@ class Solution:
 
     def _solve(self, start: int, stop: int, ends: list[int]) -> _Front:
         waiting = self._stages[stop - 1].cotangents
-        ends_stretch = start + 1 == stop < len(self._stages)
+        ends_span = start + 1 == stop < len(self._stages)
         rest = self._fronts[start + 1, stop]
         points = np.arange(len(rest.memory))
         found = []
         for i, option in enumerate(self._stages[start].options):
             peak = max(waiting + option.forward, option.backward)
-            cost = option.last_cost if ends_stretch else option.cost
+            cost = option.last_cost if ends_span else option.cost
             memory = np.maximum(rest.memory + option.held, peak)
             found.append((i, memory, rest.cost + cost, points, points, rest.reruns))
         for end in ends:

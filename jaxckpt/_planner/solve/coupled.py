@@ -1,5 +1,8 @@
 """Whole steps whose large values can be cut, but not into independent examples.
 
+    conv(conv(image)).sum()         tiles: each reads a margin of its neighbours' rows
+    softmax(a @ b.T, axis=0)        passes: one for each column's sum, and one that divides by it
+
 One large image runs in tiles, each a step of its own like a micro-batch. Pairs, edges and
 statistics run in passes, with every value streamed that is over some share of the largest. Neither
 depends on where the chain would cut the step, which may be in the middle of those values.

@@ -1,5 +1,7 @@
 """The Pareto front: every schedule worth compiling, from the cheapest to the smallest.
 
+    (MiB, ms):  (90, 10)  (60, 11)  (70, 12)  (30, 14)      the third is beaten by the second
+
 Each scheme gives its own candidates: the whole batch at once, micro-batches if the examples are
 independent, and two passes if only the loss couples them. Where those divide poorly, there are
 tiles or several passes. The front is what nothing else beats in both estimated memory and cost. It

@@ -69,9 +69,10 @@ def one_pass(graph: Graph, region: Region, chunk: Chunk) -> Schedule:
     """The step around a chunk of a `separable` region."""
     # The loss may need the last sums, but the rest of the backward pass waits for the cotangent.
     backward = set(graph.step.backward)
-    early, late = (tuple(n for n in region.after if (n in backward) == side) for side in (0, 1))
-    before, early, late = (with_residuals(graph, side) for side in (region.before, early, late))
-    return Schedule((*before, chunk, *early), late)
+    early = [n for n in region.after if n not in backward]
+    late = [n for n in region.after if n in backward]
+    steps = functools.partial(with_residuals, graph)
+    return Schedule((*steps(region.before), chunk, *steps(early)), steps(late))
 
 
 class Microbatches:

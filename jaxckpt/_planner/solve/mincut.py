@@ -1,5 +1,8 @@
 """Which values a block keeps, and which it recomputes: a minimum cut for each price of memory.
 
+    h = x @ w;  t = tanh(h);  the backward pass reads `h` and `t`
+    cheap memory: keep both;  dearer: keep `h`, and repeat the tanh;  dearest: repeat both
+
 At a given price per byte, the best choice is a minimum cut between the values that the backward
 pass reads and the nodes' costs. Bisecting on the price finds each corner of the lower convex hull
 of (bytes kept, cost). Choices between two corners are left to the chain, which mixes blocks.

@@ -1,5 +1,7 @@
 """The strategies for one block: what it saves, how finely it is sliced, and how its loops run.
 
+    an MLP:  save its hidden layer;  or recompute that;  or recompute it in 4, 16 or 64 slices
+
 Each minimum cut gives a forward list of nodes, and a backward list with its recomputation. Each
 pair is sliced at a few levels, and combined with each segmentation of its loops. The last block
 also gets strategies that slice both halves together. All are priced by following their buffers, and

@@ -1,4 +1,9 @@
-"""Proving that a stretch of nodes is independent along an axis.
+"""Proving that some nodes are independent along an axis.
+
+    u = cast(w)             before: every slice reads all of it
+    h = tanh(x @ u)         inside, on a slice of the rows of `x`
+    s = h.sum(0)            inside: each slice adds its part
+    y = sqrt(s)             after: it needs the total
 
 The axis is followed from one value through each node's splits, and through loops. The proof fails
 if a node has no such split, if a value is needed along two axes, or if a slice needs a sum over
@@ -237,8 +242,12 @@ def _part(
             shared = [v for v in node.ins if v in made_inside and v in axes.of]
             large = any(graph.values[v].elements >= floor for v in shared)
             joins = large and axes.adopt(node) is not None
-        (made_inside if joins else made_after).update(node.outs)
-        inside.add(n) if joins else after.append(n)
+        if joins:
+            made_inside.update(node.outs)
+            inside.add(n)
+        else:
+            made_after.update(node.outs)
+            after.append(n)
     # What comes after the core stays there if it can. Run early, it would be held all along.
     last = max((i for i, n in enumerate(nodes) if n in core), default=0)
     fixed = {*nodes[:last], *inside, *(n for n in before if graph.nodes[n].paired)}

@@ -1,5 +1,7 @@
 """A schedule on a few repeats of a model's layers, which compiles in a fraction of the time.
 
+    embed, layer 0, layer 1, ..., layer 30, head      runs as      embed, layers 0, 15 and 30, head
+
 Blocks that compute the same from the same types are found in runs, and all but a few evenly spaced
 periods of each run are left out. What a missing block would have made is taken from its twin in the
 last period that ran, so each layer still waits for the one before. The result computes another

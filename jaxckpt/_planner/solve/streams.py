@@ -4,6 +4,10 @@ One pass is not enough where a slice needs what all the slices give: a softmax d
 matrix that is cut into rows, or over the edges of each node of a graph. The *streamed* values are
 then computed again in each pass that needs them, and only the small values are kept in between.
 
+    e = exp(x @ w)        streamed: both passes make it again, a slice of rows at a time
+    total = e.sum(0)      a sink, in the first pass
+    y = (e / total) @ v   a sink that needs all of `total`, and so is in the second
+
 A *sink* reads a streamed value and gives a stored one. Each pass starts from the first sink that is
 left, tries each axis, and takes in every later sink that can run along it without waiting for a
 sum. A comparison is streamed along with the maximum that it looks for, so that it sees one copy.
@@ -11,14 +15,14 @@ If no axis will do for a sink, what it reads is stored after all. A pass costs a
 for each axis, each linear in the nodes.
 """
 
-import collections
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import decisions, ops
 from jaxckpt._planner.ir.check import keeps_ties
-from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.following import agreeing, cut_values
+from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.schedule import Step, Steps, reads, writes
 from jaxckpt._planner.solve.axes import Axes, made_outside
 from jaxckpt._planner.solve.regions import Region, between, prove
@@ -155,35 +159,44 @@ class _Streams:
                     yield region
 
     def _group(self, sinks: list[int], start: tuple[int, int]) -> list[int]:
-        """The sinks that look as if they can share a pass along an axis."""
+        """The sinks that look as if they can share a pass along an axis. `_pass` proves it."""
         graph, cone = self._graph, self._cone(sinks)
-        links = [graph.nodes[n] for n in self._nodes if n in cone and n in self.makers]
-        guess = Axes(graph, tiled=True)
-        guess.free = made_outside(links) - self._streamed
-        collections.deque(guess.refusals(links, *start), maxlen=0)
+        streamed = self._streamed_axes(cone, start)
         # Only the values that the pass makes have to agree. It can cut the others as it likes.
         cut, late, group = dict[int, int](), set[int](), []
         for n in (n for n in self._nodes if n in cone or n in self.pending):
             node = graph.nodes[n]
-            unreached = any(v in self._streamed and v not in guess.of for v in node.outs)
+            unreached = any(v in self._streamed and v not in streamed for v in node.outs)
             if unreached or not late.isdisjoint(node.ins):
                 late.update(node.outs)
             elif n in cone or not cut.keys().isdisjoint(node.ins):
-                wanted = [cut.get(v) for v in node.ins]
-                wanted += (guess.of[v] if v in self._streamed else None for v in node.outs)
-                fitting = (
-                    split.outs
-                    for split in (*ops.splits(node, graph.values), *ops.slides(node, graph.values))
-                    if all(
-                        a in (None, b) for a, b in zip(wanted, split.ins + split.outs, strict=True)
-                    )
-                )
-                outs = next(fitting, None)
-                if outs is not None and n in cone and n in self.pending:
+                sliced = self._sliced_results(node, cut, streamed)
+                if sliced is not None and n in cone and n in self.pending:
                     group.append(n)
-                for v, axis in zip(node.outs, outs or [None] * len(node.outs), strict=True):
-                    late.add(v) if axis is None or axis == ops.SUM else cut.update({v: axis})
+                cut.update(sliced or {})
+                # A sum is known only after the pass, and so is all that a node left out gives.
+                late.update(v for v in node.outs if v not in cut)
         return group
+
+    def _streamed_axes(self, cone: set[int], start: tuple[int, int]) -> dict[int, int]:
+        """The axis of each streamed value that a pass along `start` reaches."""
+        links = [self._graph.nodes[n] for n in self._nodes if n in cone and n in self.makers]
+        axes = Axes(self._graph, tiled=True)
+        axes.free = made_outside(links) - self._streamed
+        axes.spread_round_refusals(links, *start)
+        return {v: axis for v, axis in axes.of.items() if v in self._streamed}
+
+    def _sliced_results(
+        self, node: Node, cut: Mapping[int, int], streamed: Mapping[int, int]
+    ) -> dict[int, int] | None:
+        """The axes of a node's sliced results, or None if it can't run on the `cut` operands."""
+        values = self._graph.values
+        wanted = {v: cut[v] for v in node.ins if v in cut}
+        wanted |= {v: streamed[v] for v in node.outs if v in streamed}
+        split = agreeing(node, (*ops.splits(node, values), *ops.slides(node, values)), wanted)
+        if split is None:
+            return None
+        return {v: axis for v, axis in cut_values(node, split) if v in node.outs}
 
     def _pass(
         self, sinks: list[int], group: list[int], start: tuple[int, int], tiled: bool
@@ -197,8 +210,11 @@ class _Streams:
             blocked = n in waiting or not unmade.isdisjoint(node.ins) or (later and node.effectful)
             if blocked and n in cone:
                 return None
-            (later if blocked else nodes).append(n)
-            unmade.update(node.outs if blocked else ())
+            if blocked:
+                later.append(n)
+                unmade.update(node.outs)
+            else:
+                nodes.append(n)
         needed = self._cone(later)
         keep = self._keep.union(reads(graph, (n for n in self._nodes if n in needed)))
         # A later pass may run such a node again, and must not be left to store its other results.

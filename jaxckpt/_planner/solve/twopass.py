@@ -9,6 +9,7 @@ costs one forward pass:
     g = sum(pull_back(encode, x[i], dz[i]) for i in slices)
 """
 
+import bisect
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ def two_passes(graph: Graph, settings: Settings) -> Microbatches | None:
         return None
     heavy = [n for n in graph.step.forward if nodes[n].flops or nodes[n].paired]
     done = list(itertools.accumulate(nodes[n].flops for n in heavy))
-    counts = (1 + sum(work < (1 - tail) * done[-1] for work in done) for tail in tuning.LOSS_TAILS)
+    counts = (1 + bisect.bisect_left(done, (1 - tail) * done[-1]) for tail in tuning.LOSS_TAILS)
     # With a large batch, the one product that pairs the examples may be any share of the work.
     counts = (*counts, max(len(heavy) - 1, 1)) if heavy else ()
     # A scalar may be a sum over all examples, which the second pass could not compute again.

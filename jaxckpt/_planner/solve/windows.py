@@ -1,5 +1,8 @@
 """Giving each value of a tiled chunk its window. `ir/tiles.py` says what a window is.
 
+    y = conv(x, width 3);  z = pool(y, stride 2)
+    a tile that owns z[4:8] needs y[8:16], and so x[7:17]: rates 1, 2 and 2
+
 One walk gives each value a rate, and the place in it that lies opposite the start of the others.
 The sums and the assembled values are shared out among the tiles from those places. A second walk,
 from the results back, widens each window to all that its readers touch. So the windows are right
@@ -97,7 +100,7 @@ def _with_windows(
         units = int(least)
     places = {key: place + start * rates[key] for key, place in places.items()}
     windows = {v: Window(rates[key], places[key], places[key]) for v, key in owners.items()}
-    ring = units * chunk.cyclic
+    ring = units if chunk.cyclic else 0
     for n, slide in reversed(list(slides.items())):
         node = graph.nodes[n]
         positions = tiles.positions_of(slide, node, windows, ring)
