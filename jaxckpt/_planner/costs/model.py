@@ -4,6 +4,7 @@ import dataclasses
 from typing import Protocol
 
 from jaxckpt._planner import tuning
+from jaxckpt._planner.costs.attention import work_of
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
@@ -134,8 +135,9 @@ class Roofline:
             return speeds.convolution_of(
                 node.flops * share, inputs, outputs, traffic * share, dtype
             )
-        timed = speeds.attention if rule.unit == "attention" else speeds.convolution
-        return timed(node.flops * share, traffic * share, dtype)
+        if rule.unit == "attention":
+            return speeds.attention(work_of(graph, node) * share, traffic * share, dtype)
+        return speeds.convolution(node.flops * share, traffic * share, dtype)
 
     def repeat(self, graph: Graph, node: Node) -> float:
         written = sum(graph.sizes[v] for v in node.outs)
