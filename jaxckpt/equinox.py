@@ -4,13 +4,15 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import jax
+from cachetools import LRUCache
 
 from jaxckpt import _step
 from jaxckpt._base.errors import import_extra
+from jaxckpt._planner.store.cache import remembered
 
 if TYPE_CHECKING:
     import equinox as eqx
@@ -92,8 +94,12 @@ class _Steps:
         return _ignoring_donations() if self.donate.startswith("all") else contextlib.nullcontext()
 
 
+# People write `filter_jit(model)(x)` for each new model, and expect it to compile once.
+_recent = LRUCache[Hashable, _Steps](16)
+
+
 @contextlib.contextmanager
-def _ignoring_donations() -> Any:
+def _ignoring_donations() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Some donated buffers were not usable")
         yield
@@ -206,5 +212,8 @@ def filter_jit(
         )
     if fun is None:
         return functools.partial(filter_jit, donate=donate, **options)
-    steps = _Steps(fun, donate, *_step.Limits.split(options))
-    return eqx.module_update_wrapper(FilteredStep(_Filtered.of(fun, _is_array), steps))
+    filtered, (limits, options) = _Filtered.of(fun, _is_array), _step.Limits.split(options)
+    _check_hashable(filtered)
+    key = jax.tree.structure(filtered), donate, limits, repr(sorted(options.items()))
+    steps = remembered(_recent, key, lambda: _Steps(fun, donate, limits, options))
+    return eqx.module_update_wrapper(FilteredStep(filtered, steps))

@@ -12,7 +12,11 @@ from jaxckpt._base.errors import import_extra
 if TYPE_CHECKING:
     import keras
 else:
-    keras = import_extra("keras", extra="keras", needed_by="jaxckpt.keras")
+    try:
+        keras = import_extra("keras", extra="keras", needed_by="jaxckpt.keras")
+    except ImportError as error:
+        error.add_note("If Keras is installed, set KERAS_BACKEND=jax before it is imported.")
+        raise
 
 __all__ = ["MemoryLimit"]
 
@@ -116,7 +120,7 @@ class MemoryLimit(keras.callbacks.Callback):
         """One of the model's steps, within the limit. It is made again when `stock` is."""
 
         def limited(state: Any, data: Any) -> Any:
-            shapes = tuple(getattr(x, "shape", ()) for x in jax.tree.leaves(data))
+            shapes = tuple([getattr(x, "shape", ()) for x in jax.tree_util.tree_leaves(data)])
             if (key := (kind, stock, shapes, self._waiting)) not in self._steps:
                 self._steps[key] = self._step(kind, function, state, data)
             return self._steps[key](state, data)

@@ -69,6 +69,17 @@ def test_modules_and_methods_are_traced_with_their_weights():
     assert jax.tree.leaves(eqx.filter_grad(lambda f: f(3.0, 2))(wrapped)) == [9]
 
 
+def test_wrapping_a_function_again_traces_nothing():
+    traces = []
+
+    def double(x):
+        traces.append(1)
+        return 2 * x
+
+    assert [jaxckpt.equinox.filter_jit(double)(jnp.int32(i)) for i in (1, 2)] == [2, 4]
+    assert len(traces) == 1
+
+
 def test_errors():
     with pytest.raises(eqx.EquinoxRuntimeError, match="negative"):
         jaxckpt.equinox.filter_jit(lambda x: eqx.error_if(x, x < 0, "negative"))(jnp.int32(-1))

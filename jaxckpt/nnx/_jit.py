@@ -13,6 +13,7 @@ from typing import Any, overload
 
 import jax
 from flax import nnx
+from flax.nnx import jit as flax_jit
 
 from jaxckpt import _step
 from jaxckpt.nnx._wrapper import exchange_jit
@@ -30,8 +31,10 @@ class Step:
         functools.update_wrapper(self, fun)
         options = limits.signature | dict(options)
         flax_options = {key: value for key, value in options.items() if key != _ONLY_JAX}
-        self._flax = nnx.jit(fun, **flax_options)
+        self._flax = flax_jit(fun, **flax_options)
         exchange_jit(self._flax, options, lambda *made: _Pure(limits.step(*made)))
+        # Trainers such as Tunix's read this attribute of Flax's.
+        self.jitted_fn = self._flax.jitted_fn
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -68,7 +71,10 @@ class _Pure:
     """What Flax calls in the place of a `jax.jit`. Its trace has the plan too."""
 
     def __init__(self, step: _step.Step) -> None:
-        self._step, self.lower, self.eval_shape = step, step.lower, step.eval_shape
+        self._step = step
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._step, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._step(*args, **kwargs)

@@ -104,6 +104,14 @@ def test_the_shortcut_is_never_taken_for_other_arguments(long_ways):
     assert not long_ways
 
 
+@pytest.mark.parametrize("other", [{"b": W}, {"a": (W, W)}, {"a": None}, [W]])
+def test_the_shortcut_is_never_taken_for_another_structure(other):
+    step = jaxckpt.jit(lambda tree: tree)
+    for _ in range(3):
+        step({"a": W})
+    assert jax.tree.structure(step(other)) == jax.tree.structure(other)
+
+
 def test_a_callback_and_a_result_may_trace():
     @jax.tree_util.register_pytree_node_class
     class Doubling:
@@ -181,7 +189,7 @@ def test_the_memory_is_kept_under_jit_and_vmap():
 
 def test_a_memory_that_can_t_be_kept_inside_another_program_is_reported():
     summed = jaxckpt.jit(lambda x: lax.psum(x, "i"), memory="1GiB")
-    with pytest.warns(UserWarning, match="can't be kept"):
+    with pytest.warns(UserWarning, match='^memory="1GiB" can.t be kept'):
         assert_same(jax.vmap(summed, axis_name="i")(W)[0], W.sum(0))
     with pytest.warns(UserWarning, match="closes over traced"):
         scaled = jax.jit(lambda w: jaxckpt.jit(lambda x: x * w, memory="1GiB")(2.0))

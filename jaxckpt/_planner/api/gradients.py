@@ -171,7 +171,7 @@ def _within(budget: Budget, call: Call, device: Any, options: Options) -> Callab
         # The cached step has the derivative rules of an earlier call, which a transform would use.
         transformed = traced or any(isinstance(x, Tracer) for x in call.inputs)
         return plain_step(program.step, program.outputs) if transformed else planning.plain
-    step = planning.variant(record._variant).step(record._schedule, target.quirks)
+    step = planning.step_of(record, target.quirks)
     return as_step(step, program.step, program.outputs, DerivedPlanner.of(record, device))
 
 

@@ -58,6 +58,8 @@ class _Guesses:
         self._by_varying: dict[tuple[Any, ...], Runner] = {}
 
     def find(self, leaves: Sequence[Any]) -> Runner | None:
+        if not self._varying:
+            return self._by_varying.get(())
         return self._by_varying.get(tuple([getattr(leaves[i], "shape", ()) for i in self._varying]))
 
     def note(self, runner: Runner, leaves: Sequence[Any]) -> None:
@@ -89,6 +91,11 @@ class Calls:
         self._guesses.clear()
         self._tracing.stock.clear_cache()
 
+    def _cache_size(self) -> int:
+        """How many plans it has. Trainers such as Tunix's ask a jitted function for this."""
+        plans = (each for known in self._contexts.values() for each in known.plans.values())
+        return sum(len(set(each.values())) for each in plans)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the step. Arguments may be anywhere, and results are where the next call wants them.
 
@@ -98,10 +105,7 @@ class Calls:
         """
         if jax.config.jax_disable_jit:
             return self._tracing.stock(*args, **kwargs)
-        call = self._tracing.split(args, kwargs)
-        static, _, tree, leaves = call
-        guesses = self._guesses.get((static, tree))
-        runner = guesses and guesses.find(leaves)
+        runner, leaves = self._guess(args, kwargs)
         if runner and runner.shortcut:
             try:
                 with jax.no_tracing(True):
@@ -112,11 +116,29 @@ class Calls:
                         raise
             else:
                 return runner.boundary.result.of(outputs, leaves)
+        call = self._tracing.split(args, kwargs)
         if nested.is_transformed():
             return self._call_inside(call, args, kwargs)
         runner = self._runner(call)
-        self._guesses.setdefault((static, tree), _Guesses()).note(runner, leaves)
+        self._guesses.setdefault((call.static, call.tree), _Guesses()).note(runner, call.leaves)
         return runner(self._tracing, call)
+
+    def _guess(self, args: Any, kwargs: Any) -> tuple[Runner | None, Sequence[Any]]:
+        """The likeliest runner for a call, if any, and the call's leaves."""
+        if len(self._guesses) != 1:
+            call = self._tracing.split(args, kwargs)
+            guesses = self._guesses.get((call.static, call.tree))
+            return guesses and guesses.find(call.leaves), call.leaves
+        # Most steps have one structure. Checking for it takes half as long as finding it anew.
+        [((known, tree), guesses)] = self._guesses.items()
+        static, dynamic = self._tracing.divide(args, kwargs)
+        try:
+            if static == known:
+                leaves = tree.flatten_up_to(dynamic)
+                return guesses.find(leaves), leaves
+        except (TypeError, ValueError):
+            pass
+        return None, ()
 
     def _known(self) -> _Known:
         context = _context.eval_shape()

@@ -118,7 +118,7 @@ class Step(Calls):
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
-        return f"<jaxckpt.jit of {self._tracing.function!r}, {self._request}>"
+        return f"<jaxckpt.jit of {self._tracing.name}, {self._request.memory}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         tracing = self._tracing
@@ -155,7 +155,7 @@ class Step(Calls):
         is_symbolic = has_symbolic_shapes(call)
         if is_symbolic and is_named:
             raise ValueError(
-                f"{self._request} can't be kept for symbolic shapes, as the memory depends on "
+                f"{self._request.memory} can't be kept for symbolic shapes, as the memory depends on "
                 "them. Give fixed shapes, or leave memory out."
             )
         if is_symbolic or (nested.is_transformed() and not is_named):
@@ -262,7 +262,7 @@ class Limits:
         request, budget = self.request, self.request.memory
         size = plan.budget if plan and budget.share is not None else budget.size
         if size is not None:
-            request = dataclasses.replace(request, memory=parse_budget(max(size - less, 0)))
+            request = dataclasses.replace(request, memory=parse_budget(max(size - less, 0), "memory"))
         return Limits(request, self.device, None)
 
 

@@ -42,7 +42,7 @@ def obstacle(boundary: Boundary) -> str | None:
 
 def warn(name: str, request: Request, where: str) -> None:
     warnings.warn(
-        f"{request} can't be kept for {name} {where}, so it runs as under jax.jit. Put "
+        f"{request.memory} can't be kept for {name} {where}, so it runs as under jax.jit. Put "
         "jaxckpt.jit around the outermost function.",
         stacklevel=2,
     )

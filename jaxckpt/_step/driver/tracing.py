@@ -136,21 +136,27 @@ class Tracing:
                     chosen |= {i, parameter.name}
         return chosen
 
+    def divide(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """A `Call`'s `static` and `dynamic` arguments. Every call needs them, so this is quick."""
+        if not (chosen := self._static):
+            return (), (args, kwargs)
+        static, others, count = [], [], len(args)
+        for i, x in enumerate(args):
+            if i in chosen or i - count in chosen:
+                static.append((i, type(x), x))
+            else:
+                others.append(x)
+        if kwargs and (names := sorted(chosen.intersection(kwargs))):
+            static += [(name, type(kwargs[name]), kwargs[name]) for name in names]
+            kwargs = {name: x for name, x in kwargs.items() if name not in chosen}
+        return tuple(static), (tuple(others), kwargs)
+
     def split(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        """Sets the static arguments apart. Every call does this, so it must be quick."""
-        static = []
-        if chosen := self._static:
-            count = len(args)
-            positions = [i for i in range(count) if i in chosen or i - count in chosen]
-            static = [(i, type(args[i]), args[i]) for i in positions]
-            args = tuple(x for i, x in enumerate(args) if i not in positions)
-            if names := sorted(chosen.intersection(kwargs)):
-                static += [(name, type(kwargs[name]), kwargs[name]) for name in names]
-                kwargs = {name: x for name, x in kwargs.items() if name not in chosen}
-            for key, _, x in static:
-                self._check_hashable(key, x)
-        leaves, tree = jax.tree_util.tree_flatten(dynamic := (args, kwargs))
-        return Call(tuple(static), dynamic, tree, leaves)
+        static, dynamic = self.divide(args, kwargs)
+        for key, _, x in static:
+            self._check_hashable(key, x)
+        leaves, tree = jax.tree_util.tree_flatten(dynamic)
+        return Call(static, dynamic, tree, leaves)
 
     def _check_hashable(self, key: int | str, x: Any) -> None:
         try:
