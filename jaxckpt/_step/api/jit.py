@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 import types
-import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -112,7 +111,7 @@ class Step(Calls):
         if isinstance(tracing.function, types.FunctionType):
             vars(self).update(vars(tracing.function) | vars(self))
         super().__init__(tracing, request, device, saved)
-        self._plans = weakref.WeakKeyDictionary[Planned, tuple[StepRecord, StepPlan]]()
+        self._plans: dict[Planned, tuple[StepRecord, StepPlan]] = {}
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -124,6 +123,10 @@ class Step(Calls):
         tracing = self._tracing
         given = tracing.function, tracing.options, tracing.forwards
         return _unpickled, (given, self._request, self._device, self._saved)
+
+    def clear_cache(self) -> None:
+        super().clear_cache()
+        self._plans.clear()
 
     def plan(self, /, *args: Any, **kwargs: Any) -> StepPlan:
         """The plan for these arguments, which may be `jax.ShapeDtypeStruct`s. Nothing is run.
@@ -138,7 +141,7 @@ class Step(Calls):
             shardings = _Shardings(
                 boundary.in_shardings(planned.program.hosted),
                 boundary.in_tree.unflatten,
-                functools.partial(boundary.target.reserve_host, record.host_memory, 0),
+                planned.reserve_host,
             )
             plan = StepPlan(**record.fields(), _shardings=shardings)
             self._plans[planned] = record, plan
