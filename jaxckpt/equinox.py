@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import jax
 from cachetools import LRUCache
+from jax.core import Tracer
 
 from jaxckpt import _step
 from jaxckpt._base.errors import import_extra
@@ -136,7 +137,7 @@ class FilteredStep(eqx.Module):
             with self._steps.quietly():
                 result = step(*args, **kwargs)
             for x in jax.tree.leaves(result)[:1]:
-                if not isinstance(x, jax.core.Tracer):
+                if not isinstance(x, Tracer):
                     jax.block_until_ready(x)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             _, found, message = str(error).partition("_EquinoxRuntimeError: ")

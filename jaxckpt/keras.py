@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+from jax import numpy as jnp
 
 from jaxckpt import _step
 from jaxckpt._base.errors import import_extra
@@ -72,19 +73,19 @@ class MemoryLimit(keras.callbacks.Callback):
         self._enter("train")
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._leave("train")
+        self._finish("train")
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._enter("test")
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._leave("test")
+        self._finish("test")
 
     def on_predict_begin(self, logs: Any = None) -> None:
         self._enter("predict")
 
     def on_predict_end(self, logs: Any = None) -> None:
-        self._leave("predict")
+        self._finish("predict")
 
     def _enter(self, kind: str) -> None:
         """Has Keras build its function, such as `train_function`, around our step and no jit."""
@@ -107,6 +108,25 @@ class MemoryLimit(keras.callbacks.Callback):
         finally:
             model.jit_compile = was_jitted
         setattr(model, f"{kind}_function", self._guarded(kind, getattr(model, f"{kind}_function")))
+
+    def _finish(self, kind: str) -> None:
+        """Brings variables back from the host, where Keras's own functions can't use them.
+
+        The model's come first, and then the optimizer's, each only if all of them fit the limit.
+        """
+        self._leave(kind)
+        if self._originals or self._first is None:
+            return
+        model: Any = self.model
+        optimizer = getattr(model, "optimizer", None)
+        groups = [*model.variables, *model.metrics_variables], getattr(optimizer, "variables", [])
+        held = [v for group in groups for v in group if isinstance(v.value, jax.Array)]
+        room = self._first.budget - sum(_bytes_on_the_card(v, v.value.sharding) for v in held)
+        for group in groups:
+            parked = [v for v in group if _is_parked(v.value)]
+            room -= sum(_bytes_on_the_card(v, _on_the_card(v.value)) for v in parked)
+            for variable in parked if room >= 0 else ():
+                variable.assign(jax.device_put(variable.value, _on_the_card(variable.value)))
 
     def _leave(self, kind: str) -> None:
         if kind in self._originals:
@@ -177,6 +197,10 @@ class MemoryLimit(keras.callbacks.Callback):
                     variable.assign(value)
 
 
+def _is_parked(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.sharding.memory_kind == "pinned_host"
+
+
 def _on_the_card(x: Any) -> Any:
     return x.sharding.with_memory_kind("device")
 
@@ -184,4 +208,4 @@ def _on_the_card(x: Any) -> Any:
 def _bytes_on_the_card(x: Any, sharding: Any) -> int:
     if sharding.memory_kind == "pinned_host":
         return 0
-    return math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize
+    return math.prod(sharding.shard_shape(tuple(x.shape))) * jnp.dtype(x.dtype).itemsize

@@ -28,6 +28,7 @@ def used(*callbacks, **options):
     model, given = compiled(**options), {"callbacks": list(callbacks), **QUIET}
     history = model.fit(X, X, shuffle=False, epochs=2, validation_data=(X[:8], X[:8]), **given)
     scores = model.evaluate(X[:8], X[:8], **given), model.predict(X[:16], **given)
+    model(X[:8])  # Keras can use the weights where they are.
     assert "train_step" not in vars(model) and model.jit_compile
     return history.history, model.get_weights(), scores
 

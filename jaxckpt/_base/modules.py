@@ -12,9 +12,10 @@ that can't be traced back gets the path that the modules of its class share, suc
 import collections
 import contextlib
 import inspect
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +56,28 @@ class _Call(NamedTuple):
     scope: Any
 
 
+class _Roles(NamedTuple):
+    """How a function may get a module: as the `self` of a public method, or among its `*args`."""
+
+    is_method: bool
+    varargs: str | None
+
+
+_NO_ROLE = _Roles(False, None)
+_JAX = os.path.join(os.path.dirname(jax.__file__), "")
+
+
+def _roles_of(code: CodeType) -> _Roles:
+    if code.co_flags & _RESUMABLE:
+        return _NO_ROLE
+    is_public = code.co_name[0] != "_" or code.co_name == "__call__"
+    has_self = code.co_argcount > 0 and code.co_varnames[0] == "self"
+    is_method = is_public and has_self and not code.co_filename.startswith(_JAX)
+    if code.co_flags & inspect.CO_VARARGS:
+        return _Roles(is_method, code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+    return _Roles(True, None) if is_method else _NO_ROLE
+
+
 class _Watcher:
     def __init__(self, bases: tuple[type, ...]) -> None:
         self.calls: list[_Call] = []
@@ -62,25 +85,34 @@ class _Watcher:
         # Holding each module keeps its id from being used again.
         self._known: dict[int, tuple[Any, _Path]] = {}
         self._paths: dict[type, dict[_Path, None]] = collections.defaultdict(dict)
+        # Hashing a function's code is slow, so it is known by its id too.
+        self._roles: dict[int, _Roles] = {}
+        self._codes: list[CodeType] = []
         self._holders: dict[tuple[int, ...], _Path] = {}
 
     def notice(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "return":
-            if self.calls and self.calls[-1].frame is frame:
-                self.leave()
-        elif event == "call" and not (code := frame.f_code).co_flags & _RESUMABLE:
-            is_public = code.co_name[0] != "_" or code.co_name == "__call__"
-            is_method = is_public and code.co_argcount and code.co_varnames[0] == "self"
-            own = frame.f_locals.get("self") if is_method else None
-            if self._is_module(own):
-                if id(own) not in self._known:
-                    self._find(own, frame)
-                self._enter(frame, self._known[id(own)][1])
-            elif code.co_flags & inspect.CO_VARARGS:
-                given = frame.f_locals.get(
-                    code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
-                )
-                self._hand_over(frame, (own, *given) if type(given) is tuple else (own,))
+        # This runs a million times in a large trace, nearly always for JAX's own functions.
+        if event == "call":
+            code = frame.f_code
+            if (roles := self._roles.get(id(code))) is None:
+                roles = self._roles[id(code)] = _roles_of(code)
+                self._codes.append(code)
+            if roles is not _NO_ROLE:
+                self._called(frame, roles)
+        elif event == "return" and self.calls and self.calls[-1].frame is frame:
+            self.leave()
+
+    def _called(self, frame: FrameType, roles: _Roles) -> None:
+        own = frame.f_locals.get("self") if roles.is_method else None
+        if own is not None and self._is_module(own):
+            if id(own) not in self._known:
+                self._find(own, frame)
+            self._enter(frame, self._known[id(own)][1])
+        elif roles.varargs:
+            given = frame.f_locals.get(roles.varargs)
+            values = (own, *given) if type(given) is tuple else (own,)
+            if any(issubclass(kind, self._bases) for kind in set(map(type, values))):
+                self._hand_over(frame, values)
 
     def leave(self) -> None:
         self.calls.pop().scope.__exit__(None, None, None)

@@ -31,7 +31,7 @@ class Step:
         functools.update_wrapper(self, fun)
         options = limits.signature | dict(options)
         flax_options = {key: value for key, value in options.items() if key != _ONLY_JAX}
-        self._flax = flax_jit(fun, **flax_options)
+        self._flax: Any = flax_jit(fun, **flax_options)
         exchange_jit(self._flax, options, lambda *made: _Pure(limits.step(*made)))
         # Trainers such as Tunix's read this attribute of Flax's.
         self.jitted_fn = self._flax.jitted_fn
@@ -51,8 +51,8 @@ class Step:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> _step.StepPlan:
         """The plan. In its `in_shardings`, a module is a `nnx.State` of shardings."""
-        request = self._flax.trace(*args, **kwargs).traced
-        return _step.with_shardings(request.plan, _as_states(request, args, kwargs))
+        traced = self._flax.trace(*args, **kwargs).traced
+        return _step.with_shardings(traced.plan, _as_states(traced, args, kwargs))
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         """The planned step, as `nnx.jit`'s `trace` gives it."""
@@ -117,12 +117,16 @@ def _as_states(traced: _Traced, args: Any, kwargs: Any) -> Callable[[Sequence[An
     for i in nodes:
         leaves[i] = state[i] if i in state else nnx.State({})
     arrays, states = jax.tree.flatten(leaves)
-    # Flax's order of the inputs is its own affair, so they are found by identity.
-    inputs = collections.defaultdict(collections.deque)
-    for i, x in enumerate(traced.leaves):
-        inputs[id(x)].append(i)
-    order = [inputs[id(x)].popleft() for x in arrays]
-    return lambda shardings: tree.unflatten(states.unflatten([shardings[i] for i in order]))
+    wanted, given = list(map(id, arrays)), list(map(id, traced.leaves))
+
+    def arrange(shardings: Sequence[Any]) -> Any:
+        # Flax's order of the inputs is its own affair, so they are found by identity.
+        places = collections.defaultdict(collections.deque)
+        for identity, sharding in zip(given, shardings, strict=True):
+            places[identity].append(sharding)
+        return tree.unflatten(states.unflatten([places[each].popleft() for each in wanted]))
+
+    return arrange
 
 
 def _hold_in_new_places(arguments: Any, moves: _step.Moves) -> None:

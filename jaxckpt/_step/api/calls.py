@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 from cachetools import LRUCache
+from jax.core import Tracer, eval_context
 
 from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import sharding_of
@@ -83,7 +84,7 @@ class Calls:
         self._tracing, self._device = tracing, device
         self._request, self._saved = request, saved
         self._contexts = weakref.WeakKeyDictionary[_Context, _Known]()
-        self._guesses: dict[Hashable, _Guesses] = {}
+        self._guesses: dict[tuple[Hashable, Any], _Guesses] = {}
 
     def clear_cache(self) -> None:
         """Forgets this step's traces and executables."""
@@ -156,7 +157,7 @@ class Calls:
             boundary = dataclasses.replace(other.boundary, committed=setting.committed)
         else:
             boundary = self._tracing.trace(call, setting)
-        with jax.core.eval_context():
+        with eval_context():
             options = self._tracing.options
             planned = Planned(
                 boundary, self._request, options, _concrete(call, boundary), self._saved
@@ -204,7 +205,7 @@ class Calls:
     def _transformable(self, boundary: Boundary, setting: Setting) -> Callable[..., Any]:
         # Where the arguments and results live is for the outer program to say.
         request = dataclasses.replace(self._request, offload=False, tune=0)
-        with jax.core.eval_context():
+        with eval_context():
             planned = Planned(boundary, request, self._tracing.options, boundary.types, None)
         again = functools.partial(_calls, request=request, device=self._device)
         function = nested.transformable(boundary, planned.program.function, request, again)
@@ -219,7 +220,7 @@ def _calls(function: Callable[..., Any], request: Request, device: Any) -> Calls
 def _concrete(call: Call, boundary: Boundary) -> Sequence[Any]:
     """The leaves, with a type in the place of each tracer."""
     pairs = zip(call.leaves, boundary.types, strict=True)
-    return [like if isinstance(x, jax.core.Tracer) else x for x, like in pairs]
+    return [like if isinstance(x, Tracer) else x for x, like in pairs]
 
 
 def has_symbolic_shapes(call: Call) -> bool:

@@ -158,8 +158,8 @@ class Step(Calls):
         is_symbolic = has_symbolic_shapes(call)
         if is_symbolic and is_named:
             raise ValueError(
-                f"{self._request.memory} can't be kept for symbolic shapes, as the memory depends on "
-                "them. Give fixed shapes, or leave memory out."
+                f"{self._request.memory} can't be kept for symbolic shapes, as the memory depends "
+                "on them. Give fixed shapes, or leave memory out."
             )
         if is_symbolic or (nested.is_transformed() and not is_named):
             return self._tracing.stock.trace(*args, **kwargs)
@@ -265,7 +265,9 @@ class Limits:
         request, budget = self.request, self.request.memory
         size = plan.budget if plan and budget.share is not None else budget.size
         if size is not None:
-            request = dataclasses.replace(request, memory=parse_budget(max(size - less, 0), "memory"))
+            request = dataclasses.replace(
+                request, memory=parse_budget(max(size - less, 0), "memory")
+            )
         return Limits(request, self.device, None)
 
 

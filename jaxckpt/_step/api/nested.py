@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.core import eval_jaxpr
+from jax.core import eval_context, eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
 from jaxckpt._planner.driver.budget import Request
 from jaxckpt._step.driver.boundary import Boundary
 
-with jax.core.eval_context():
+with eval_context():
     _TOP_LEVEL = get_opaque_trace_state()
 
 

@@ -146,13 +146,22 @@ class Boundary:
         return [i for i, like in enumerate(self.types) if isinstance(like, jax.ShapeDtypeStruct)]
 
     @functools.cached_property
+    def _avals(self) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The inputs' types and the outputs'. A jaxpr builds each list anew when asked."""
+        return self.closed.in_avals, self.closed.out_avals
+
+    @functools.cached_property
+    def _kinds(self) -> tuple[list[Any], list[Any]]:
+        ins, outs = self._avals
+        return list(map(_kind, ins)), list(map(_kind, outs))
+
+    @functools.cached_property
     def reuses(self) -> dict[int, int]:
         """For some outputs, the donated input whose buffer JAX gives it: the first one alike."""
-        free = collections.defaultdict(collections.deque)
+        free, (ins, outs) = collections.defaultdict(collections.deque), self._kinds
         for i in (i for i in self.arrays if self.donated[i]):
-            free[_kind(self.closed.in_avals[i])].append(i)
-        kinds = enumerate(map(_kind, self.closed.out_avals))
-        return {o: free[kind].popleft() for o, kind in kinds if free[kind]}
+            free[ins[i]].append(i)
+        return {o: free[kind].popleft() for o, kind in enumerate(outs) if free[kind]}
 
     @functools.cached_property
     def feeds(self) -> dict[int, int]:
@@ -160,14 +169,14 @@ class Boundary:
 
         An argument is paired with the part of the result that has most of its paths and types.
         """
-        endings = collections.defaultdict(list)
+        endings, (ins, outs) = collections.defaultdict(list), self._kinds
         for o, path in enumerate(self.out_paths):
             for cut in range(len(path) + 1):
-                endings[path[cut:], _kind(self.closed.out_avals[o])].append((path[:cut], o))
+                endings[path[cut:], outs[o]].append((path[:cut], o))
         matches: dict[Any, dict[int, int]] = collections.defaultdict(dict)
         paths = self.in_paths
         for i in self.arrays:
-            for start, o in endings[paths[i][2:], _kind(self.closed.in_avals[i])]:
+            for start, o in endings[paths[i][2:], ins[i]]:
                 # A bare array is like too many others, unless its buffer is given up.
                 if paths[i][2:] or self.donated[i] or len(start) < 2:
                     matches[paths[i][:2], start][o] = i
@@ -192,7 +201,7 @@ class Boundary:
         """An output's bytes on one device, or a guess that it is spread evenly."""
         if o in self.feeds:
             return self.size(self.feeds[o])
-        return nbytes(self.closed.out_avals[o]) // len(self.target.hardware)
+        return nbytes(self._avals[1][o]) // len(self.target.hardware)
 
     def ends(self, inputs: Collection[int], outputs: Collection[int]) -> int:
         """The bytes on one device of some inputs and outputs, less what is donated."""

@@ -116,7 +116,7 @@ class Tracing:
             if value is not None
         }
         self.function, self.options, self.forwards = function, options, forwards
-        self.stock = jax.jit(function, **options)
+        self.stock: Any = jax.jit(function, **options)
         named = function.func if isinstance(function, functools.partial) else function
         self.name = getattr(function, "__name__", None) or getattr(named, "__name__", "step")
         try:
@@ -146,7 +146,7 @@ class Tracing:
                 static.append((i, type(x), x))
             else:
                 others.append(x)
-        if kwargs and (names := sorted(chosen.intersection(kwargs))):
+        if kwargs and (names := sorted(name for name in kwargs if name in chosen)):
             static += [(name, type(kwargs[name]), kwargs[name]) for name in names]
             kwargs = {name: x for name, x in kwargs.items() if name not in chosen}
         return tuple(static), (tuple(others), kwargs)
