@@ -7,6 +7,7 @@ knows of other processes, so the driver is asked too.
 On an RTX 4090 of 23.5 GiB that gives 17.6 GiB with jax 0.11.2, and 22.5 GiB with 0.12.1.
 """
 
+import os
 from typing import Any
 
 import jax
@@ -33,15 +34,24 @@ def capacity(device: Any) -> int | None:
     if not limit:
         # The "platform" and "vmm" allocators keep no statistics. "cuda_async" may have no limit.
         card = CHIPS.get(kind_of(runtime.title(device)))
-        limit = card.usable_memory if card else seen and seen.total - reserve_of(seen.total)
-    elif quirks_of("gpu").pool_grows and memory_fraction() is None:
+        return card.usable_memory if card else seen and seen.total - reserve_of(seen.total)
+    grows = quirks_of("gpu").pool_grows and memory_fraction() is None
+    if grows:
         total = seen.total if seen else limit
         limit = min(limit, total - reserve_of(total))
-    if not limit or seen is None:
+    if seen is None or "pool_bytes" not in stats:
         return limit
-    # The context is there already. The other half of the reserve is for kernels not yet loaded.
-    ours = stats.get("pool_bytes") or in_use(device)
-    return min(limit, ours + max(seen.free - reserve_of(seen.total) // 2, 0))
+    if grows or os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
+        return min(limit, _left_by_others(device, seen))
+    # The pool is taken in one piece, at the first allocation. If the card hasn't that much free,
+    # XLA asks for a tenth less until it has.
+    return stats["pool_bytes"] or (limit if limit <= seen.free else int(0.9 * seen.free))
+
+
+def _left_by_others(device: Any, seen: runtime.Occupancy) -> int:
+    """The context is there already. The other half of the reserve is for kernels not yet loaded."""
+    ours = runtime.statistics(device).get("pool_bytes") or in_use(device)
+    return ours + max(seen.free - reserve_of(seen.total) // 2, 0)
 
 
 def in_use(device: Any) -> int:
@@ -61,10 +71,8 @@ def how_to_get(size: int, name: str, device: Any | None) -> str:
     most = total - reserve_of(total)
     if size > most:
         return "More takes a larger device, or sharding over several."
-    if device is not None and seen:
-        ours = runtime.statistics(device).get("pool_bytes") or in_use(device)
-        if ours + seen.free - reserve_of(total) // 2 < size:
-            return "Other processes hold part of the card: nvidia-smi lists them."
+    if seen and _left_by_others(device, seen) < size:
+        return "Other processes hold part of the card: nvidia-smi lists them."
     # Rounded up, the share of a size that only just fits would leave CUDA too little.
     share = min(-(-size * 100 // total) / 100, -(-most * 1000 // total) / 1000)
     if memory_fraction() is not None:
