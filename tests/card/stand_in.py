@@ -230,7 +230,7 @@ def _bytes(tensor):
 
 
 class Program:
-    """What the CPU compiled, with pinned arguments and results counted as a card's compiler does."""
+    """What the CPU compiled, with pinned arrays counted as a card's compiler counts them."""
 
     def __init__(self, card, compiled, options, tuned):
         self.options, self.tuned, self._card, self._compiled = options, tuned, card, compiled

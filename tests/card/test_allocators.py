@@ -185,7 +185,7 @@ def test_a_real_block_is_freed(kind):
 )
 def test_the_replay_fails_without_the_pinned_pools_care(module, name, fault, monkeypatch):
     monkeypatch.setattr(module, name, fault)
-    with pytest.raises((jaxckpt.BudgetError, jax.errors.JaxRuntimeError), match="host|pins"):
+    with pytest.raises((jaxckpt.BudgetError, jax.errors.JaxRuntimeError), match=r"host|pins"):
         replay(STEPS["8B"], monkeypatch)
 
 

@@ -9,6 +9,7 @@ import math
 import re
 from typing import NamedTuple
 
+from jaxckpt._planner.costs.attention import attention_work
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.devices.hlo import Array, Computation, Instruction, Module
 
@@ -276,4 +277,6 @@ def _attention(instruction: Instruction, operands: list[Array], *, backward: boo
     # The backward pass makes the scores again, and then four gradients.
     matmuls = 5 if backward else 2
     flops = 2 * matmuls * math.prod(heads) * pairs * operands[0].shape[-1]
-    return Product("attention", (flops,), operands[0].dtype)
+    biased = "Bias" in _target(instruction)
+    work = attention_work(flops, operands[0].shape[-1], backward=backward, biased=biased)
+    return Product("attention", (round(work),), operands[0].dtype)

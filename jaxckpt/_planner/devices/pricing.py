@@ -206,6 +206,8 @@ def _call(module: Module, line: Instruction, trips: Trips | None) -> Call:
     ]
     if re.search(rf"{FULL_OR_PADDED}\)*/cond$", scope):
         names = names[1:] if trips else names[:1]
+    elif re.search(r"usually_true\)*/cond$", scope):
+        names = names[1:]  # The other branch is for data that cuDNN's attention would get wrong.
     return Call(tuple(_body(module, name, trips) for name in names))
 
 
