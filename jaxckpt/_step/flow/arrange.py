@@ -65,7 +65,8 @@ def arrange(
         if not isinstance(unit, Pass) or not (saving or streamed):
             units.append(unit)
             continue
-        loops = own_loops(flow, unit, saving.piece if saving and not streamed else flow.piece)
+        piece = saving.piece if saving and not streamed else flow.piece
+        loops = own_loops(flow, unit, piece, fused=saving is None)
         if saving and loops != [unit]:
             savings.append(saving.phrase)
         units += loops

@@ -48,10 +48,10 @@ def _graph(flow: Flow, node: Node) -> Graph:
 
 
 def _chunk(graph: Graph, start: tuple[int, int]) -> Chunk | None:
-    """The graph in slices along an axis of an input, if no slice needs anything of another."""
+    """The graph in slices along an axis of a value, if no slice needs anything of another."""
     nodes, outputs = graph.step.forward, graph.step.outputs
-    loops = [n for n in nodes if start[0] in graph.nodes[n].ins]
-    if not loops or graph.step.backward:
+    touched = any(start[0] in graph.nodes[n].ins + graph.nodes[n].outs for n in nodes)
+    if not touched or graph.step.backward:
         return None
     region = prove(graph, nodes, nodes, start, keep=outputs, devices=1, floor=0)
     if region is None or region.after or region.chunk.partial_sums or region.chunk.shards > 1:
@@ -62,17 +62,16 @@ def _chunk(graph: Graph, start: tuple[int, int]) -> Chunk | None:
 
 
 def control_splits(flow: Flow, node: Node, v: int, axis: int, units: int) -> list[Split]:
-    """The split of control flow into `units` along an axis of an operand, if there is one.
+    """The split of control flow into `units` along an axis of its value `v`, if there is one.
 
     A result that is the same for every slice, such as a count of steps, is given as a `SUM`.
     """
-    if v not in node.ins:
-        return []
     graph = _graph(flow, node)
-    chunk = _chunk(graph, (graph.inputs[node.ins.index(v)], axis))
-    if chunk is None or chunk.units % units:
+    own = (*graph.inputs, *graph.step.outputs)[(*node.ins, *node.outs).index(v)]
+    chunk = _chunk(graph, (own, axis))
+    axes = dict(chunk.axes) if chunk else {}
+    if chunk is None or chunk.units % units or axes.keys().isdisjoint(graph.inputs):
         return []
-    axes = dict(chunk.axes)
     split = Split(
         tuple(axes.get(u) for u in graph.inputs),
         tuple(axes.get(u, SUM) for u in graph.step.outputs),

@@ -33,6 +33,7 @@ from jaxckpt._step import tuning
 from jaxckpt._step.flow.cuts import typed
 from jaxckpt._step.flow.indices import Indices, find_rows, mark_fresh, note_index
 from jaxckpt._step.flow.ir import Call, Flow, Loop, Read, Rows, Unit, Write
+from jaxckpt._step.flow.whiles import can_stream, opened_while
 from jaxckpt._step.parts import PLANNED
 
 _IDENTITIES = ("copy", "name", "stop_gradient")
@@ -99,8 +100,7 @@ class _Flattener:
             units.append(Node(name, tuple(dict.fromkeys(ins)), ()))
             return ins
         if name != "remat2" and (inner := callee(eqn)) is not None:
-            planned = str(eqn.params.get("name")).startswith(PLANNED)
-            return (self._gradient if planned else self.call)(units, inner, ins, where)
+            return (self._gradient if _is_planned(eqn) else self.call)(units, inner, ins, where)
         if not self._in_gradient and any(_bytes(v.aval) >= max(flow.large, 1) for v in eqn.outvars):
             if name == "cond" and _is_selection(eqn):
                 return self._selection(units, eqn, ins, where)
@@ -122,9 +122,20 @@ class _Flattener:
             origin=where,
         )
         note_index(flow, node, self._known)
-        opens = name == "scan" and eqn.params["length"] > 0 and _is_plain(eqn)
-        units.append(self._loop(node) if opens else node)
+        units.append(self._opened(node))
         return outs
+
+    def _opened(self, node: Node) -> Unit:
+        """A node, or the loop that it is if the rest of the step may reach inside."""
+        if node.op not in ("scan", "while") or not _is_plain(node.eqn):
+            return node
+        if node.op == "scan":
+            return self._loop(node) if node.params["length"] > 0 else node
+        # An optimizer's own while loop stays whole, to be sliced with the rest of its update.
+        planned = self._in_gradient or contains(node.eqn, _is_planned)
+        if planned and can_stream(self._flow, node):
+            return opened_while(self._flow, node, self.call)
+        return node
 
     def _gradient(
         self, units: list[Unit], called: Any, ins: Sequence[int], origin: Any
@@ -177,6 +188,11 @@ class _Flattener:
 
 def _as_row(x: Any, dtype: Any) -> Any:
     return typed(x, dtype)[None]
+
+
+def _is_planned(eqn: JaxprEqn) -> bool:
+    """Whether an equation calls a gradient that has its own schedule."""
+    return op_of(eqn) == "jit" and eqn.params["name"].startswith(PLANNED)
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:

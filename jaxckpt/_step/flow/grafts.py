@@ -38,12 +38,14 @@ class Span(NamedTuple):
     size: int
 
 
-def own_loops(flow: Flow, work: Pass, piece: int | None = None) -> list[Unit]:
-    """A pass as loops over slices of about `piece` bytes, or itself if it is small."""
-    piece = piece or flow.piece
+def own_loops(flow: Flow, work: Pass, piece: int, *, fused: bool) -> list[Unit]:
+    """A pass as loops over slices of about `piece` bytes, or itself if it is small.
+
+    If XLA has it `fused`, only what it reads and keeps counts.
+    """
     sliced = [(v, d) for v, d in (*work.sources, *work.made.items()) if d not in (None, SUM)]
     ends = {*work.ins, *work.outs}
-    largest = max((flow.size(v) for v, _ in sliced if v in ends), default=0)
+    largest = max((flow.size(v) for v, _ in sliced if v in ends or not fused), default=0)
     if largest <= 2 * piece or work.units < 2:
         return [work]
     if any(d in flow.values[v].sharded for v, d in sliced):

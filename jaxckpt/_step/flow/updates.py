@@ -191,9 +191,12 @@ class _Stages:
         self._born = {v: i for i, unit in enumerate(flow.units) for v in unit.outs}
         # The values of members that something waits for, and so can't be put off.
         self._needed: dict[int, None] = {}
-        # For a member's value, the large results of gradients that it is computed from.
+        # For a member's value: the large results of gradients that it is computed from, and if
+        # there are several, the value in which the last of them meets the others.
         self._terms: dict[int, set[int]] = {}
-        self._running: dict[int, set[int]] = {}
+        self._totals: dict[int, int] = {}
+        # The totals that are kept.
+        self._running: set[int] = set()
 
     def earliest(self, position: int) -> int:
         """The first stage in which a unit can run. Those before it have been given theirs."""
@@ -225,20 +228,35 @@ class _Stages:
         for v in filter(self._flow.is_large, sliced):
             terms = self._terms_of(v)
             if len(terms) > 1 and max(self._born[u] for u in terms) < latest:
-                self._running[v] = terms
+                self._running.add(v)
         terms = set[int]().union(*map(self._terms_of, sliced))
-        self._terms.update(dict.fromkeys(member.node.outs, terms))
+        for result in member.node.outs:
+            self._terms[result] = terms
+            if len(terms) > 1:
+                complete = (self._totals[v] for v in sliced if self._terms_of(v) == terms)
+                self._totals[result] = next(complete, result)
         return [v for v in sliced if v in self._running]
+
+    def _keep_for_later_stages(self, v: int) -> None:
+        """Keeps what a later stage had better not compute again on its way to `v`."""
+        node = self._makers[v].node
+        if node.flops or node.op in CONTROL:
+            self._needed[v] = None
+        elif v in self._totals and self._flow.is_large(total := self._totals[v]):
+            self._running.add(total)
+            self._needed[total] = None
 
     def passes(self) -> list[Unit]:
         """The passes of all groups, once each unit has its stage."""
         makers = self._makers
         for member in self.members.values():
-            # A product or a loop is too dear to compute again in a later stage.
-            for v in (v for v in member.node.ins if v in makers):
-                dear = makers[v].node.flops or makers[v].node.op in CONTROL
-                if dear and self.of[v] < self.of[member.node.outs[0]]:
-                    self._needed[v] = None
+            for v in member.node.ins:
+                if (
+                    v in makers
+                    and v not in self._needed
+                    and self.of[v] < self.of[member.node.outs[0]]
+                ):
+                    self._keep_for_later_stages(v)
         kept = collections.defaultdict[_UpdateGroup, dict[int, int]](dict)
         for v in (*self._needed, *(v for v in self._flow.outputs if v in makers)):
             kept[makers[v].group][v] = self.of[v]
@@ -260,7 +278,7 @@ class _Stages:
             stages.update(delayed)
         for stage, work in passes.items():
             for v in (v for v in work.outs if v in self._running and v not in work.reuses):
-                self._add_in_place(work, v, [u for u in self._running[v] if last.get(u) == stage])
+                self._add_in_place(work, v, [u for u in self._terms[v] if last.get(u) == stage])
         return list(passes.values())
 
     def _add_in_place(self, work: Pass, total: int, spent: Collection[int]) -> None:
@@ -269,7 +287,7 @@ class _Stages:
         alike = [u for u in spent if flow.avals[u] == flow.avals[total] and u not in flow.outputs]
         first = min(alike, key=self._born.__getitem__, default=None)
         # The last term may never be whole, if the pass is moved into the loop that makes it.
-        newest = max(self._running[total], key=self._born.__getitem__)
+        newest = max(self._terms[total], key=self._born.__getitem__)
         if first is not None and first != newest and first not in work.reuses.values():
             work.reuses[total] = first
 
