@@ -83,12 +83,23 @@ def is_differentiated(eqn: JaxprEqn) -> bool:
 def cores(eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: Shapes) -> list[bool]:
     """Which equations belong to a region for certain. Those that are `apart` hold gradients."""
     found, updated = [], set()
+    # What JAX hoists out of a differentiated loop loses its name stack, though not its source. It
+    # has to be in the region to be merged with the copy that a checkpoint leaves in the transpose.
+    transposes = (eqn for eqn in eqns if is_transposed(eqn) and inner_jaxprs(eqn))
+    repeated = set[int]().union(*map(_sources, transposes))
     for eqn, gradient in zip(eqns, apart, strict=True):
         late = not updated.isdisjoint(variables(eqn.invars))
         if late or gradient or is_transposed(eqn):
             updated.update(eqn.outvars)
-        found.append(is_differentiated(eqn) or _works_on_batch(eqn, shapes, late=late))
+        hoisted = not late and not repeated.isdisjoint(_sources(eqn))
+        found.append(is_differentiated(eqn) or hoisted or _works_on_batch(eqn, shapes, late=late))
     return found
+
+
+def _sources(eqn: JaxprEqn) -> set[int]:
+    """The `id` of the traceback of an equation, and of each one inside it."""
+    tracebacks = (each.source_info.traceback for each in _with_inner(eqn))
+    return {id(traceback) for traceback in tracebacks if traceback is not None}
 
 
 def _works_on_batch(eqn: JaxprEqn, shapes: Shapes, *, late: bool) -> bool:
