@@ -188,6 +188,8 @@ NEAR_LEAST = 1.15
 # Other schemes whose smallest candidate is compiled before a budget is refused. Errors in the
 # estimates are alike within a scheme, and differ between two.
 MOST_FALLBACKS = 2
+# New objects between two runs of the cycle collector, while planning. They take some megabytes.
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # Seconds before progress is shown.
 PATIENCE = 5.0
 

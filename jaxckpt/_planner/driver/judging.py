@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import contextvars
+import gc
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -31,6 +32,20 @@ def progress() -> Iterator[None]:
             yield
         finally:
             _bar.reset(token)
+
+
+@contextlib.contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Runs Python's cycle collector less often inside the block.
+
+    Planning makes millions of small objects that stay alive, and each full collection visits all.
+    """
+    young, *older = before = gc.get_threshold()
+    gc.set_threshold(young and max(young, tuning.OBJECTS_BETWEEN_COLLECTIONS), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def say(stage: str) -> None:

@@ -17,7 +17,7 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.budget import Budget, Request
 from jaxckpt._planner.driver.faults import our_fault, tolerating
-from jaxckpt._planner.driver.judging import Search, Trial, progress
+from jaxckpt._planner.driver.judging import Search, Trial, collecting_seldom, progress
 from jaxckpt._planner.driver.refusal import Floor, refusal
 from jaxckpt._planner.ir.check import ScheduleError
 from jaxckpt._planner.ir.choice import PLAIN
@@ -108,7 +108,7 @@ class Planner(abc.ABC):
         """
         key = self.key(budget, host)
         if afresh or (record := self.recall(key)) is None:
-            with progress():
+            with progress(), collecting_seldom():
                 record = self._solve(budget, host)
             cache.keep(key, record)
         return dataclasses.replace(record, _request=self.request.as_saved(record.budget))

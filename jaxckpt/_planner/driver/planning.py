@@ -44,6 +44,7 @@ from jaxckpt._planner.store.record import Record
 
 # Versions of jaxckpt differ in which of these they open, and in how they trace their own layers
 # ("attach_rule"). So the products inside them may count in one version's signature and not in ours.
+# The same goes for a checkpoint around a scan.
 _OPENED_DIFFERENTLY = ("attach_rule", "cond", "shard_map", "while")
 
 
@@ -110,8 +111,8 @@ class Planning:
 
     def attention(self, record: Record) -> tuple[list[str], list[str]]:
         """In words: the attention that a record has fused, and that which it could not."""
-        on_gpu = platform_of(record) == "gpu"
-        name = fusing.rewrite_for(Request.of(record).options, has_cudnn=on_gpu)
+        platform, options = platform_of(record), Request.of(record).options
+        name = fusing.rewrite_for(options, has_cudnn=platform == "gpu", on_cpu=platform == "cpu")
         if not name or record._schedule is None:
             return [], []
         fusion = Fusion(self.latest, fusing.IMPLEMENTATIONS[name])
@@ -182,7 +183,7 @@ class Planning:
     def _has_stable_signature(self) -> bool:
         """Whether every version of jaxckpt gives this program the same signature."""
         eqns = (self.program.forward or self.program.step).eqns
-        return not any(contains(e, lambda e: e.primitive.name in _OPENED_DIFFERENTLY) for e in eqns)
+        return not any(contains(eqn, _is_opened_differently) for eqn in eqns)
 
     def verified(self, saved: Record, target: Target) -> Record:
         """A plan with the compiler's figure for `target`, or a new one if it doesn't hold there."""
@@ -267,6 +268,12 @@ class GradientPlanner(Planner):
             min(fixed // self.target.devices, least.memory),
             obstacles=described(lambda: obstacles(graph, schedule, least=True)),
         )
+
+
+def _is_opened_differently(eqn: Any) -> bool:
+    if "prevent_cse" in eqn.params or eqn.primitive.name.startswith("remat"):
+        return contains(eqn, lambda inner: inner.primitive.name == "scan")
+    return eqn.primitive.name in _OPENED_DIFFERENTLY
 
 
 def platform_of(record: Record) -> str:

@@ -16,7 +16,7 @@ import jax
 from jaxckpt._planner.devices import processes
 from jaxckpt._planner.driver.budget import Request
 from jaxckpt._planner.driver.faults import log
-from jaxckpt._planner.driver.judging import progress
+from jaxckpt._planner.driver.judging import collecting_seldom, progress
 from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.store import cache
 from jaxckpt._planner.store.hashes import digest
@@ -61,7 +61,7 @@ class Planned:
         self.boundary = boundary
         self._planning = planning = Planning(boundary, request, options, leaves)
         self._times: list[float] = []
-        with progress():
+        with progress(), collecting_seldom():
             record = planning.from_file(saved) if saved else planning.choose()
             tunes = request.tune > 1 and planning.search("").runs and record._choice != PLAIN
             self._key = record._identity, record._toolchain, record._request, record.device
