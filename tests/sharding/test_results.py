@@ -67,3 +67,19 @@ def test_devices_that_no_argument_names(by):
             found, expected = ours(given), jax.jit(step)(given)
             assert found.sharding.is_equivalent_to(expected.sharding, 2)
     assert_same(found, expected)
+
+
+def test_results_are_spelled_as_the_arguments_are_and_both_spellings_share_a_plan():
+    step = jaxckpt.jit(jnp.sin)
+    long, short = jax.device_put((X, X), (spread("d", None), spread("d")))
+    assert step(long).sharding == jax.jit(jnp.sin)(long).sharding
+    assert step.plan(long) is step.plan(short)
+
+
+def test_unreduced_arguments_and_results():
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(X, P("d"))
+        product = lambda x: jnp.einsum("bi,bj->ij", x, x, out_sharding=P(unreduced={"d"}))  # noqa: E731
+        whole = jaxckpt.jit(lambda x: jax.sharding.reshard(x, P()))(jaxckpt.jit(product)(x))
+    assert_same(whole, X.T @ X)

@@ -214,6 +214,12 @@ def test_stages_and_export_take_the_step_s_own_arguments():
         jax.export.export(jaxckpt.jit(jnp.sin, memory="1GiB"))(rows)
 
 
+def test_a_step_is_lowered_for_a_mesh_that_is_not_here():
+    mesh = jax.sharding.AbstractMesh((64,), ("d",))
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(mesh, jax.P("d")))
+    assert jax.export.export(jaxckpt.jit(jnp.sin))(x).nr_devices == 64
+
+
 def test_layouts_backends_and_iterators_as_options():
     columns = Format(Layout((1, 0)), jnp.ones(1).sharding)
     step = jaxckpt.jit(lambda x: 2 * x, out_shardings=columns)
@@ -238,6 +244,11 @@ def test_a_step_keeps_no_argument_alive():
     del x
     gc.collect()
     assert ref() is None
+
+
+def test_a_token_is_passed_through():
+    step = jaxckpt.jit(lambda x, token: (x + 1, token))
+    assert step(1.0, lax.create_token())[0] == 2
 
 
 def test_debug_nans_and_disable_jit():

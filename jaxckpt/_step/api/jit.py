@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import jax
+from jax.sharding import AbstractMesh
 
 from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.api.plans import READERS
@@ -21,7 +22,8 @@ from jaxckpt._step.api.tables import tables_of
 from jaxckpt._step.driver.boundary import is_on_host
 from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.record import SCOPE, StepRecord
-from jaxckpt._step.driver.tracing import Tracing
+from jaxckpt._step.driver.shardings import ambient_mesh
+from jaxckpt._step.driver.tracing import Call, Tracing
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -161,7 +163,9 @@ class Step(Calls):
                 f"{self._request.memory} can't be kept for symbolic shapes, as the memory depends "
                 "on them. Give fixed shapes, or leave memory out."
             )
-        if is_symbolic or (nested.is_transformed() and not is_named):
+        # With no memory named and no devices to ask, there is no limit.
+        is_unlimited = not is_named and self._device is None and _has_no_devices(call)
+        if is_symbolic or is_unlimited:
             return self._tracing.stock.trace(*args, **kwargs)
         planned = self._planned(call)
         boundary = planned.boundary
@@ -195,6 +199,20 @@ class Step(Calls):
         """
         call = self._tracing.split(args, kwargs)
         return call.arguments(self._runner(call).place(self._tracing, call))
+
+
+def _has_no_devices(call: Call) -> bool:
+    """Whether a call is part of another program, or for a mesh that nothing attached can fill."""
+
+    def is_absent(mesh: Any) -> bool:
+        if not isinstance(mesh, AbstractMesh) or mesh.empty:
+            return False
+        here = jax.devices()[0].device_kind
+        kind = mesh.abstract_device.device_kind if mesh.abstract_device else here
+        return mesh.size > jax.device_count() or kind != here
+
+    meshes = {ambient_mesh(), *(getattr(sharding_of(x), "mesh", None) for x in call.leaves)}
+    return nested.is_transformed() or any(map(is_absent, meshes))
 
 
 def _unpickled(given: tuple[Any, ...], *limits: Any) -> Step:

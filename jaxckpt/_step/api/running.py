@@ -57,6 +57,7 @@ class Runner:
         self._jitted = planned.program.jitted(attached) if attached else None
         self._misplaced = _misplaced(boundary, planned.program.hosted, leaves)
         self._has_run = False
+        self._has_tokens = not all(hasattr(aval, "shape") for aval in boundary.closed.in_avals)
         # A shortcut is taken where JAX may trace nothing, and a callback might.
         self._is_pure = not any(map(has_effects, boundary.closed.jaxpr.eqns))
         self.shortcut: Any = None
@@ -69,10 +70,15 @@ class Runner:
     def __call__(self, tracing: Tracing, call: Call) -> Any:
         planned = self._planned
         with self._placed(tracing, call) as leaves:
-            # The jitted function finds the checked executable in JAX's cache, and has JAX's own
-            # handling of `debug_nans`.
+            # The jitted function finds the checked executable in JAX's cache. Only it has JAX's
+            # handling of `debug_nans`, and only it takes tokens.
             debugs = jax.config.jax_debug_nans or jax.config.jax_debug_infs
-            if self._is_named or debugs or (self._has_run and planned.is_settled):
+            if (
+                self._is_named
+                or debugs
+                or self._has_tokens
+                or (self._has_run and planned.is_settled)
+            ):
                 program = self._jitted or planned.jitted
                 self.shortcut = program if self._is_pure and not self._misplaced else None
             else:

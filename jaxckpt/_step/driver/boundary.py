@@ -28,7 +28,7 @@ def is_on_host(sharding: Any) -> bool:
 
 
 def settled(shardings: Sequence[Any], target: Target) -> list[Any]:
-    """A sharding on the target's cards for each one given, or for None, in one spelling."""
+    """A sharding on the target's cards for each one given, or for None."""
     meshes = [s.mesh for s in shardings if isinstance(s, NamedSharding)]
     meshes.append(jax.sharding.get_abstract_mesh())
     count = len(target.hardware)
@@ -50,10 +50,7 @@ def settled(shardings: Sequence[Any], target: Target) -> list[Any]:
     def one(sharding: Any) -> Any:
         if not isinstance(sharding, NamedSharding) or sharding.mesh.size != count:
             return NamedSharding(ours(meshes[0]), jax.P())
-        spec = list(sharding.spec)
-        while spec and spec[-1] is None:
-            spec.pop()
-        return NamedSharding(ours(sharding.mesh), sharding.spec.update(partitions=spec))
+        return NamedSharding(ours(sharding.mesh), sharding.spec)
 
     return list(map(functools.cache(one), shardings))
 
@@ -139,7 +136,10 @@ class Boundary:
         arrays = [i for i in self.arrays if id(jaxpr.invars[i]) in read and i not in self.pinned[0]]
         if not self.target.chip or not arrays:
             return None
-        return min(arrays, key=lambda i: (any(self.types[i].sharding.spec), nbytes(self.types[i])))
+        return min(
+            arrays,
+            key=lambda i: (any(self.types[i].sharding.spec.partitions), nbytes(self.types[i])),
+        )
 
     @functools.cached_property
     def arrays(self) -> list[int]:
@@ -312,7 +312,7 @@ class Boundary:
 
     def _concrete(self, sharding: Any) -> Any:
         """A sharding on the devices themselves: with no mesh, which could clash, if it can."""
-        if sharding is None or not any(sharding.spec):
+        if sharding is None or not any(sharding.spec.partitions):
             return GSPMDSharding.get_replicated(self.target.hardware)
         mesh = sharding.mesh
         devices = np.reshape(self.target.hardware, mesh.axis_sizes)
@@ -339,7 +339,17 @@ def _laid_out(sharding: Any, layout: Any) -> Any:
     return sharding if layout is None else Format(layout, sharding)
 
 
+def spelled_once(sharding: Any) -> Any:
+    """The same for shardings that differ only as `P("x")` and `P("x", None)` do."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    partitions = list(sharding.spec.partitions)
+    while partitions and partitions[-1] is None:
+        partitions.pop()
+    return sharding.update(spec=sharding.spec.update(partitions=partitions))
+
+
 def _kind(aval: Any) -> Any:
-    spec = getattr(getattr(aval, "sharding", None), "spec", ())
-    named = tuple((d, names) for d, names in enumerate(spec) if names)
+    spec = getattr(getattr(aval, "sharding", None), "spec", jax.P())
+    named = tuple((d, names) for d, names in enumerate(spec.partitions) if names)
     return getattr(aval, "shape", None), getattr(aval, "dtype", None), named

@@ -138,7 +138,9 @@ def _given_by(eqn: JaxprEqn) -> list[Any]:
 
 
 def _exact(sharding: Any) -> Any:
-    is_exact = isinstance(sharding, NamedSharding) and jax.P.UNCONSTRAINED not in sharding.spec
+    is_exact = (
+        isinstance(sharding, NamedSharding) and jax.P.UNCONSTRAINED not in sharding.spec.partitions
+    )
     return sharding if is_exact else INFLUENCED
 
 

@@ -18,7 +18,7 @@ from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import devices_of, sharding_of
 from jaxckpt._planner.devices.target import Target, target_of
 from jaxckpt._step.driver import lost_updates
-from jaxckpt._step.driver.boundary import Boundary, Result, is_on_host, settled
+from jaxckpt._step.driver.boundary import Boundary, Result, is_on_host, settled, spelled_once
 from jaxckpt._step.driver.shardings import Asked, ambient_mesh, asked_of, on_devices
 from jaxckpt._step.driver.trees import Named, flatten_with_paths
 from jaxckpt._step.parts import Marks
@@ -78,7 +78,13 @@ class Setting(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        types = (t if isinstance(t, jax.ShapeDtypeStruct) else jax.typeof(t) for t in self.types)
+        spelled = functools.cache(spelled_once)
+        types = (
+            (t.shape, t.dtype, t.weak_type, spelled(t.sharding))
+            if isinstance(t, jax.ShapeDtypeStruct)
+            else jax.typeof(t)
+            for t in self.types
+        )
         return self.target.hardware, tuple(types)
 
 
