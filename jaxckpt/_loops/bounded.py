@@ -66,10 +66,10 @@ def while_loop(
     # New lambdas keep jit from reusing an earlier trace.
     goes_on, advance = jax.jit(lambda carry: cond(carry)), jax.jit(lambda carry: body(carry))
     # This raises lax.while_loop's own errors, and finds the dtypes that it gives Python scalars.
-    plain, final = jax.make_jaxpr(
-        lambda: lax.while_loop(goes_on, advance, init), return_shape=True
-    )()
-    init = jax.tree.map(_promote, init, final)
+    plain = jax.make_jaxpr(lambda: lax.while_loop(goes_on, advance, init))()
+    # A pytree may check its fields, so it is never built from shapes.
+    leaves, tree = jax.tree.flatten(init)
+    init = tree.unflatten(map(_promote, leaves, plain.out_avals))
 
     def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
         carry = advance(state[1])
@@ -106,5 +106,5 @@ def _keeping_every_carry(step: Callable[[Any], Any], state: Any, max_steps: int)
     return lax.fori_loop(0, max_steps, lambda _, s: lax.cond(s[0], once, lambda s: s, s), state)
 
 
-def _promote(value: Any, like: jax.ShapeDtypeStruct) -> Any:
+def _promote(value: Any, like: Any) -> Any:
     return jnp.asarray(value, None if jax.typeof(value).dtype == like.dtype else like.dtype)
