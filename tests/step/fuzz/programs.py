@@ -83,13 +83,20 @@ def accumulated(rng, gradient):
         total, values = lax.scan(one, jax.tree.map(jnp.zeros_like, params), tokens)
         return values[: rng.choice([1, 2])], total
 
+    def in_a_while_loop(params, frozen, key, tokens):
+        def one(i, total):
+            return jax.tree.map(add, total, gradient(params, frozen, key, tokens[i])[1])
+
+        count = 2 + tokens[0, 0, 0] % 2
+        return count, lax.fori_loop(0, count, one, jax.tree.map(jnp.zeros_like, params))
+
     def written_out(params, frozen, key, tokens):
         values, total = gradient(params, frozen, key, tokens[0])
         for batch in tokens[1:]:
             total = jax.tree.map(add, total, gradient(params, frozen, key, batch)[1])
         return values, total
 
-    return rng.choice([at_once] * 5 + [in_a_scan] * 2 + [written_out])
+    return rng.choice([at_once] * 5 + [in_a_scan] * 2 + [in_a_while_loop, written_out])
 
 
 def random_step(seed):

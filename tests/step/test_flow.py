@@ -1,0 +1,71 @@
+"""What a step does with a gradient that is made a layer at a time."""
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from jax import numpy as jnp
+
+from jaxckpt._step.driver.fronts import Fronts
+from jaxckpt._step.driver.variants import ORDERED, TABLES, Choice
+from jaxckpt._step.flow.flatten import flatten
+from jaxckpt._step.flow.ir import Loop, Rows, nodes_in
+from tests.step import steps
+
+W = np.random.default_rng(0).standard_normal((8, 16, 16), np.float32) / 8
+X = np.ones((2, 16), np.float32)
+gradient = jax.grad(lambda w, x: lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, w)[0].sum())
+
+
+def planned(function, args, mode=ORDERED):
+    """A step's results with its update inside the backward pass, and those of `jax.jit`."""
+    variants = steps.variants_of(function, args, donate_argnums=0)
+    schedules = Fronts(variants).whole_batch[0].schedules
+    layout = variants.layout(schedules, mode)
+    assert layout.early
+    hosted = layout.placer(True).everything().hosted if mode == TABLES else ()
+    expected = jax.jit(function)(*args)
+    return steps.as_step(variants, Choice(schedules, mode, hosted, True))(*args), expected
+
+
+def flow_of(function, *args):
+    return flatten(jax.make_jaxpr(function)(*args), [x.shape for x in args], 1)
+
+
+def test_rows_are_gathered_from_a_loop_that_runs_backwards():
+    def step(w, x):
+        g, rows = gradient(w, x), jnp.array([0, 4, 7, 9, -12])
+        norms = (g * g).sum((1, 2))
+        filled = norms.at[rows].get(mode="fill", fill_value=2.0)
+        return w - g, filled, norms.at[rows].get(mode="clip"), g[rows[:3], rows[:3]]
+
+    steps.assert_same(*planned(step, (W, X)))
+
+
+def test_results_are_weakly_typed_just_where_they_were():
+    step = lambda w, x: (w - gradient(w, x).astype(jnp.float32), w * 0.5)  # noqa: E731
+    found, expected = planned(step, (jnp.full(W.shape, 0.01), X), TABLES)
+    assert [x.weak_type for x in found] == [x.weak_type for x in expected] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("place", "rows"),
+    [
+        (lambda i: 3 - i, [Rows(0, 3, -1, 1)]),
+        (lambda i: i + (i < 9).astype(int) - (i < 0).astype(int), [Rows(0, 1, 1, 1)]),
+        (lambda i: (i < 2).astype(int) - (i < 1).astype(int), []),
+        (lambda i: i + (i - 9).astype(bool).astype(int), [Rows(0, 1, 1, 1)]),
+        (lambda i: i * 2**30 * 4 + i, [Rows(0, 0, 1, 1)]),
+    ],
+    ids=["backwards", "comparisons", "uneven", "a negative number is true", "wrapping"],
+)
+def test_indices_are_computed_as_xla_computes_them(place, rows):
+    walk = lambda w: lax.fori_loop(0, 4, lambda i, total: total + w[place(i)], 0 * w[0])  # noqa: E731
+    (loop,) = (unit for unit in flow_of(walk, W).units if isinstance(unit, Loop))
+    assert [read.rows for read in loop.reads] == rows
+
+
+@pytest.mark.parametrize(("branch", "stays"), [(jnp.sin, False), (jnp.linalg.cholesky, True)])
+def test_only_harmless_branches_run_whatever_the_condition(branch, stays):
+    flow = flow_of(lambda w: lax.cond(w.sum() > 0, branch, lambda w: w, w), W)
+    assert any(node.op == "cond" for unit in flow.units for node in nodes_in(unit)) == stays
