@@ -20,6 +20,8 @@ from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.written import in_order
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.solve.regions import prove
+from jaxckpt.layers._attention import passes
+from jaxckpt.layers._attention.kernel import Empty, Kernel, Operands
 from tests.accelerators.compiling import compiled_step
 from tests.planner.attention import styles
 from tests.planner.checks import assert_close, quickly, run_schedule
@@ -94,6 +96,22 @@ def test_each_form_of_call_compiles(style, size, target):
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed) for x in leaves]
     lowered = jax.jit(PlannedStep(graph, in_order(graph)).whole).lower(*shapes)
     assert target in lowered.compile(unattached_options("h100")).as_text()
+
+
+@pytest.mark.parametrize("masks", [(), ((2, 1, 128, 128),)])
+def test_live_queries_compile_to_lengths(masks):
+    kernel = Kernel(0.1, None, 0, len(masks), empty=Empty.ZERO, live=True, implementation="cudnn")
+    placed = jax.sharding.make_single_device_sharding(unattached("h100")[0])
+    array = functools.partial(jax.ShapeDtypeStruct, sharding=placed)
+    q = array((2, 128, 4, 64), jnp.bfloat16)
+    x = Operands(q, q, q, (), tuple(array(shape, bool) for shape in masks), array((2, 128), bool))
+
+    def both(x):
+        out, peak, total = passes.forward(kernel, x)
+        return passes.backward(kernel, x._replace(out=out, peak=peak, total=total, cotangent=out))
+
+    text = jax.jit(both).lower(x).compile(unattached_options("h100")).as_text()
+    assert text.count('"mask_type":"PADDING_CAUSAL"') == 2
 
 
 def test_large_heads_need_hopper():

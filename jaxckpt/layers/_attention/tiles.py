@@ -35,6 +35,7 @@ from jaxckpt.layers._chunks import Chunk, sum_to
 
 # A score this far below its query's highest has no weight that float32 can tell, in any length.
 NEGLIGIBLE = 40.0
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 class Skipping(enum.Enum):
@@ -169,11 +170,10 @@ class _Grid:
                 numbers = np.flatnonzero(chosen).astype(np.int32)
                 return lax.scan(lambda c, number: (visit(c, number), None), carry, numbers)[0]
             (numbers,) = jnp.nonzero(tiles.ravel(), size=tiles.size)
-            # The time model takes a loop's constant end for its length. That is the tiles of a
-            # batch with no padding, shared among the rounds.
-            end = len(tiles) * int(self.meets.sum()) // rounds
-            start = end - tiles.sum()
-            return lax.fori_loop(start, end, lambda n, c: visit(c, numbers[n - start]), carry)
+            # This name tells the time model the loop's length: the tiles of a batch with no
+            # padding, shared among the rounds.
+            with jax.named_scope(f"live_rows_{len(tiles) * int(self.meets.sum()) // rounds}"):
+                return lax.fori_loop(0, tiles.sum(), lambda n, c: visit(c, numbers[n]), carry)
 
         return over
 
@@ -214,8 +214,10 @@ def _scores(kernel: Kernel, products: jax.Array, biases: list[jax.Array], visibl
     value, addition, after = kernel.fill or (-np.inf, None, len(biases))
     scores = biased(products * kernel.scale, slice(after))
     if visible is not None:
-        hidden = added(scores, value / addition.factor, addition) if addition else value
-        scores = jnp.where(visible, scores, hidden)
+        if addition:
+            # Undoing the factor must not round the lowest float to -inf.
+            value = added(scores, max(value / addition.factor, _LOWEST), addition)
+        scores = jnp.where(visible, scores, value)
     return biased(scores, slice(after, None))
 
 

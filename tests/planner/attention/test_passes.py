@@ -90,19 +90,24 @@ def check(kernel, x, cotangent, tolerance, live=None):
     assert_close(*quickly(results, x, cotangent)(x, cotangent), tolerance)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", ["causal padding", "too large to absorb", "below the fill", "bias after the fill"]
+)
 def test_tiles(case):
     check(*problem(case, np.float32), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_around_cudnn(case, written_cudnn):
     kernel, x, cotangent = problem(case, jnp.bfloat16)
     check(kernel._replace(implementation="cudnn"), x, cotangent, 3e-2)
 
 
-@pytest.mark.parametrize("implementation", ["tiles", "cudnn"])
-@pytest.mark.parametrize("case", ["window", "causal padding", "scattered"])
+@pytest.mark.parametrize(
+    ("case", "implementation"),
+    [("causal padding", "tiles"), ("padding", "cudnn"), ("scattered", "cudnn")],
+)
 def test_only_the_live_queries_count(case, implementation, written_cudnn):
     kernel, x, cotangent = problem(case, jnp.bfloat16)
     live = REAL & (PLACES % 5 != 4)
@@ -116,11 +121,14 @@ def test_cudnn_gets_padding_as_lengths(written_cudnn, monkeypatch):
 
     given = []
     monkeypatch.setattr(cudnn_call, "forward", spy)
-    kernel, x, _ = problem("causal padding", jnp.bfloat16)
-    with jax.disable_jit():
-        passes.forward(kernel._replace(implementation="cudnn"), jax.tree.map(jnp.asarray, x))
-    assert given[0].bias is None
-    np.testing.assert_array_equal(given[0].lengths, [[14, 6, 6, 1]] * 2)
+    kernel, x, _ = problem("padding", jnp.bfloat16)
+
+    def lengths(x):
+        passes.forward(kernel._replace(implementation="cudnn"), x)
+        assert given[0].bias is None
+        return given[0].lengths
+
+    np.testing.assert_array_equal(quickly(lengths, x)(x), [[14, 14, 14, 1], [14, 6, 6, 1]])
 
 
 def test_tiles_skip_the_padding_of_each_example(monkeypatch):

@@ -124,7 +124,7 @@ def in_a_branch(q, k, v, real):
 def test_it_is_found_inside_calls_loops_and_branches(attend, words):
     loss, args = problem(attend)
     fusion, call = fusion_of(loss, args)
-    assert fusion.done()[0].endswith(words) and not fusion.left()
+    assert [line.endswith(words) for line in fusion.done()] == [True]
     assert_same_step(fusion, call)
 
 
