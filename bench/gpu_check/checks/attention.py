@@ -16,6 +16,7 @@ MASKS = {
     "window": lambda s, d, real: jnp.where((d >= 0) & (d < 100), s, -jnp.inf),
     "padding": lambda s, d, real: jnp.where((d >= 0) & real, s, -1e30),
     "added-padding": lambda s, d, real: s + jnp.where(real, 0.0, -1e30),
+    "bias": lambda s, d, real: jnp.where(real, s - 0.05 * abs(d), -1e30),
 }
 
 

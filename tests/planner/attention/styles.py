@@ -282,7 +282,7 @@ UNPROVEN = {
     "negative scale": (masking(lambda s, d, real: jnp.where(d >= 0, s, 1e9) * -1), "mul"),
     "over queries": (
         lambda q, k, v, real: mixed(scores_of(q, k), q, v, lambda s: jax.nn.softmax(s, -2)),
-        "used elsewhere",
+        "over the queries",
     ),
     "one more": (
         lambda q, k, v, real: mixed(

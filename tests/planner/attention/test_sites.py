@@ -7,6 +7,7 @@ from jax import numpy as jnp
 
 import jaxckpt
 from jaxckpt import models
+from jaxckpt._planner.costs.attention import work_of
 from jaxckpt._planner.emit.step import PlannedStep, plain_step
 from jaxckpt._planner.frontend.attention.rewrite import Fusion
 from jaxckpt._planner.frontend.program import trace
@@ -149,6 +150,33 @@ def test_a_row_that_is_all_minus_infinity_is_still_nan():
     fusion, call = fusion_of(loss, args)
     (value,), _ = quickly(fused_step(fusion), *call.inputs)(*call.inputs)
     assert np.isnan(value) and np.isnan(loss(*args))
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda s, d, real: s * 64 + jnp.where((d >= 0) & real, 0, -1e9),
+        lambda s, d, real: jnp.where(d >= 0, s * 4096, -1e3),
+    ],
+    ids=["not rounded away by the fill", "below the fill"],
+)
+def test_large_scores_meet_a_finite_fill_as_written(masked):
+    loss, args = problem(styles.masking(masked))
+    fusion, call = fusion_of(loss, args)
+    (value,), _ = quickly(fused_step(fusion), *call.inputs)(*call.inputs)
+    assert fusion.kernels
+    assert_close(value, quickly(loss, *args)(*args), 1e-3)
+
+
+def test_a_dense_mask_and_a_backward_pass_cost_more():
+    def work(style):
+        loss, args = problem(PROVED[style][0], length=64, size=128, dtype=jnp.bfloat16)
+        graph = fusion_of(loss, args, "cudnn")[0].program().graph
+        nodes = (graph.nodes[n] for n in (*graph.step.forward, *graph.step.backward))
+        return [work_of(graph, node) / node.flops for node in nodes if "attention" in node.op]
+
+    lengths, dense = work("two wheres"), work("every other")
+    assert lengths[0] == 1 < lengths[1] and 1.5 < dense[0] / lengths[0] < 2.5
 
 
 def test_a_long_mask_is_proved_without_being_made():

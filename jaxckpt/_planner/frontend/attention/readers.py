@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jaxckpt._planner.frontend.attention.masks import Prover
 from jaxckpt._planner.frontend.attention.scores import scaled
-from jaxckpt._planner.frontend.attention.values import Values
-from jaxckpt._planner.frontend.attention.views import Digits, View, is_float_cast, is_within
+from jaxckpt._planner.frontend.attention.views import Digits, Values, View, is_float_cast, is_within
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Node
 
@@ -30,10 +29,10 @@ class Readers:
         """The result of a reader that only changes the layout or the float dtype."""
         return view.at(node.outs[0]) if is_float_cast(self.values, node) else view.ahead(node)
 
-    def region(self, seeds: Iterable[View], *, arithmetic: bool) -> list[View]:
-        """What is made of `seeds` by moving their elements, and perhaps by `arithmetic` on each."""
-        found = {view.value: view for view in seeds}
-        queue = list(found.values())
+    def region(self, seed: View, *, arithmetic: bool) -> list[View]:
+        """What is made of `seed` by moving its elements, and perhaps by `arithmetic` on each."""
+        found = {seed.value: seed}
+        queue = [seed]
         for view in queue:
             for node in self.of(view):
                 result = self.moved(view, node)

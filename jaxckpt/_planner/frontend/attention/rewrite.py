@@ -12,9 +12,9 @@ from jax import numpy as jnp
 from jaxckpt._planner.frontend.attention.readers import Readers
 from jaxckpt._planner.frontend.attention.signatures import Signature
 from jaxckpt._planner.frontend.attention.sites import Result, Site, by_cotangent, find
-from jaxckpt._planner.frontend.attention.values import Values
 from jaxckpt._planner.frontend.attention.views import (
     UnprovenError,
+    Values,
     View,
     arranged,
     extent_of,
@@ -30,8 +30,8 @@ from jaxckpt.layers._sharding import on_mesh
 
 # "cpu" is tiles too, but only for attention that is long enough to gain from them on a CPU.
 Implementation = Literal["cudnn", "tiles", "cpu"]
-# Timed on a CPU, tiles take as long as written attention at 128 queries and keys, 0.6 times as long
-# at 384 and 0.25 times at 1,024. The smaller tile skips more of a short sequence's padding.
+# On a CPU, tiles are slower than written attention at 128 queries and keys, and faster from 256 on:
+# see `bench/attention_tiles.py`. The smaller tile skips more of a short sequence's padding.
 _SHORTEST_ON_CPU = 256
 _SMALL_TILE, _LARGE_TILE, _LONGEST_IN_SMALL_TILES = 64, 128, 512
 
@@ -198,7 +198,7 @@ def _replace(
         if any(
             readers.places.get(u, -1) >= readers.places[v] for n in needed for u in nodes[n].ins
         ):
-            raise UnprovenError("its values are computed only after some of its gradients")
+            raise UnprovenError("its softmax is over the queries, or its values come too late")
         unplaced = [n for n in unplaced if n not in needed]
         before.setdefault(makers[v], []).extend(needed)
     for v in outs:

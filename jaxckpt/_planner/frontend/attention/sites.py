@@ -108,7 +108,7 @@ def find(readers: Readers, shortest: int) -> tuple[list[Site], list[tuple[Node, 
     """
     sites, refused = list[Site](), list[tuple[Node, str]]()
     for softmax in _softmaxes(readers):
-        others = [extent_of(dim) for dim in softmax.exps[0].dims if dim != softmax.keys]
+        others = [extent_of(dim) for dim in softmax.exp.dims if dim != softmax.keys]
         if min(extent_of(softmax.keys), max(others)) < shortest:
             continue
         try:
@@ -121,21 +121,20 @@ def find(readers: Readers, shortest: int) -> tuple[list[Site], list[tuple[Node, 
 
 def _softmaxes(readers: Readers) -> Iterator["_Softmax"]:
     """The exponentials that are summed along one axis, and that some matmul depends on."""
-    values, copies = readers.values, collections.defaultdict[int, list[View]](list)
-    for node in readers.nodes:
-        value = values.graph.values[node.outs[0]] if node.op == "exp" else None
-        if value and len(value.shape) > 1 and value.elements:
-            dims = tuple(whole(d, extent) for d, extent in enumerate(value.shape))
-            copies[values.number(node.outs[0])].append(View(values, node.outs[0], dims))
-    for exps in copies.values():
+    values = readers.values
+    for v in (node.outs[0] for node in readers.nodes if node.op == "exp"):
+        value = values.graph.values[v]
+        if len(value.shape) < 2 or not value.elements:
+            continue
+        exp = View(values, v, tuple(whole(d, extent) for d, extent in enumerate(value.shape)))
         summed = (
             flat(view.dims[d] for d in node.params["axes"])
-            for view in readers.region(exps, arithmetic=False)
+            for view in readers.region(exp, arithmetic=False)
             for node in readers.of(view)
             if node.op == "reduce_sum"
         )
-        if keys := next((digits for digits in summed if digits and digits in exps[0].dims), None):
-            region = readers.region(exps, arithmetic=True)
+        if keys := next((digits for digits in summed if digits and digits in exp.dims), None):
+            region = readers.region(exp, arithmetic=True)
             matmuls = [
                 _Matmul(node, view, node.ins.index(view.value))
                 for view in region
@@ -143,17 +142,17 @@ def _softmaxes(readers: Readers) -> Iterator["_Softmax"]:
                 if node.op == "dot_general"
             ]
             matmuls.sort(key=lambda matmul: readers.places[matmul.node.outs[0]])
-            algebra = Algebra(exps[0], keys, readers.scalars)
+            algebra = Algebra(exp, keys, readers.scalars)
             if matmuls:
-                yield _Softmax(readers, exps, keys, region, matmuls, algebra)
+                yield _Softmax(readers, exp, keys, region, matmuls, algebra)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Softmax:
-    """A softmax over `keys`, with each copy of its exponentials, and all that follows them."""
+    """A softmax over `keys`, with its exponentials, and the `region` that follows from them."""
 
     readers: Readers
-    exps: list[View]
+    exp: View
     keys: Digits
     region: list[View]
     matmuls: list[_Matmul]
@@ -169,7 +168,7 @@ class _Softmax:
                 raise UnprovenError("its weights are changed after the softmax, as by dropout")
         if (v := self._values(weighted)) is None:
             return None
-        scores = scores_of(self.exps[0], self.keys, self.readers.scalars)
+        scores = scores_of(self.exp, self.keys, self.readers.scalars)
         # If the gradients of repeated keys are not simply summed, each head gets its own keys.
         for repeated in (False, True):
             sources = [
@@ -177,7 +176,7 @@ class _Softmax:
                 source_of(scores.k, self.readers.scalars, repeated=repeated),
                 source_of(v, None, repeated=repeated),
             ]
-            layout = layout_of(self.exps[0], self.keys, scores.stages, [x for x, _ in sources])
+            layout = layout_of(self.exp, self.keys, scores.stages, [x for x, _ in sources])
             if layout is None:
                 return None
             factors = sources[0][1], sources[1][1]
@@ -261,11 +260,7 @@ class _Softmax:
 
     def _is_needed(self, scores: Scores, layout: Layout, results: Sequence[Result]) -> bool:
         """Whether anything like the scores would still be computed."""
-        values, product = self.readers.values, self.readers.values.number(scores.product.value)
-        matmuls = (node.outs[0] for node in self.readers.nodes if node.op == "dot_general")
-        seeds = [exp.value for exp in self.exps] + [
-            v for v in matmuls if values.number(v) == product
-        ]
+        seeds = self.exp.value, scores.product.value
         read = {view.value for view in (*layout.views, *(r.cotangent for r in results)) if view}
         return self.readers.is_needed(seeds, {result.view.value for result in results}, read)
 
@@ -281,7 +276,7 @@ class _Softmax:
         if any(dtype.name not in FLOATS for dtype in dtypes):
             raise UnprovenError("its dtype is not bfloat16, float16 or float32")
         first = (weighted or self.matmuls)[0]
-        precise = any(_is_precise(self.exps[0], n) for n in (first.node, scores.product.node) if n)
+        precise = any(_is_precise(self.exp, n) for n in (first.node, scores.product.node) if n)
         # A kernel rounds its weights and its results to its own dtype.
         ends = [r.view for r in results if r.of == "out"] or [r.view for r in results]
         rounded = first.operand.is_half or all(map(self.readers.ends_in_half, ends))

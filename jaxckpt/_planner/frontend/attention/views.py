@@ -5,13 +5,15 @@ digits. Eight heads that a reshape made from two groups of four are two digits, 
 repeated for each head of a group lack the second.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxckpt._planner.frontend.attention.values import Values
-from jaxckpt._planner.ir.graph import Node
+from jax import numpy as jnp
+
+from jaxckpt._planner.ir.graph import Graph, Node
 
 FLOATS = ("bfloat16", "float16", "float32")
 # These change how a value lies on the devices, and none of its elements.
@@ -20,6 +22,26 @@ PLACEMENTS = ("pvary", "sharding_constraint")
 
 class UnprovenError(Exception):
     """Why some attention stays as it is written."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Values:
+    """A graph that is being built, with what makes each value, and the inputs that are known."""
+
+    graph: Graph
+    producers: Mapping[int, Node]
+    constants: Mapping[int, Any]
+
+    def contents(self, v: int) -> Any:
+        """The array that a value is known to be, or None."""
+        return self.graph.literals.get(v, self.constants.get(v))
+
+    def is_identity(self, node: Node) -> bool:
+        """Whether a node gives its operand. A checkpoint rounds what it keeps to its own dtype."""
+        if node.op != "reduce_precision":
+            return node.op == "same"
+        own, params = jnp.finfo(self.graph.avals[node.outs[0]].dtype), node.params
+        return params["exponent_bits"] >= own.nexp and params["mantissa_bits"] >= own.nmant
 
 
 class Digit(NamedTuple):
@@ -173,7 +195,7 @@ def plain(view: View, later: tuple[Any, ...] = ()) -> tuple[View, tuple[Any, ...
 def identity(view: View) -> Hashable:
     """What views share if they have the same element at each index, up to rounding."""
     view = plain(view)[0]
-    return view.values.number(view.value), tuple(map(merged, view.dims))
+    return view.value, tuple(map(merged, view.dims))
 
 
 def is_within(view: View, digits: Digits) -> bool:

@@ -6,8 +6,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from tests.planner.attention.styles import PROVED, problem
 from tests.planner.attention.test_sites import assert_same_step, fusion_of
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices")
-
 
 def spread(kind, attend):
     mesh = Mesh(np.array(jax.devices()[:2]), ("data",), axis_types=(kind,))
