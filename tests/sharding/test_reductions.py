@@ -1,5 +1,6 @@
 """However a sharded step is sliced, its devices add up their gradients once."""
 
+import dataclasses
 import re
 from unittest import mock
 
@@ -17,12 +18,17 @@ from jaxckpt._planner.costs.speeds import REFERENCE
 from jaxckpt._planner.devices.pricing import price
 from jaxckpt._planner.driver.search import batch_of, cost_model, log
 from jaxckpt._planner.emit.step import PlannedStep
+from jaxckpt._planner.frontend.written import in_order
+from jaxckpt._planner.ir.schedule import with_residuals
 from jaxckpt._planner.solve.microbatches import one_pass, separable
 from jaxckpt._planner.solve.regions import between, prove
+from jaxckpt._planner.solve.replicas import Batch
 from jaxckpt._planner.solve.settings import Settings
-from tests.planner.checks import assert_close, compiled_step, memory, normal
+from jaxckpt._step.driver.variants import Choice
+from tests.planner.checks import assert_close, compiled_step, memory, normal, run_schedule
 from tests.planner.fuzz import compare, programs
 from tests.sharding import layouts
+from tests.step import steps
 
 pytestmark = pytest.mark.eight_devices
 WIDTH, VOCABULARY = 16, 512
@@ -86,6 +92,47 @@ def test_with_statistics_of_the_whole_batch():
 def test_on_explicit_axes():
     with jax.set_mesh(mesh := layouts.mesh_of((8, 1), AxisType.Explicit)):
         assert_reduces_once(lambda *args: language_model(*args, out=P("data")), arguments(mesh))
+
+
+def test_a_stock_gradient_in_a_whole_step():
+    def step(tokens, params):
+        grads = jax.grad(language_model)(params, tokens)
+        return jax.tree.map(lambda w, g: w - 0.1 * g, params, grads)
+
+    args = arguments(layouts.mesh_of((8, 1)))[::-1]
+    variants, leaves = steps.variants_of(step, args), jax.tree.leaves(args)
+    (region,), shardings = variants.parts.found, [x.sharding for x in leaves]
+    given = [None if i is None else shardings[i] for i in region.sources]
+    batch = Batch(region.program.graph, given, region.parameters)
+    sliced = separable(batch.graph, Settings(devices=8))
+    chunk = dataclasses.replace(sliced.in_slices(4), steps=with_residuals(batch.graph, sliced.body))
+    assert chunk.count == 4
+    schedule = batch.reduced_once(one_pass(batch.graph, sliced, chunk))
+    planned = jax.jit(variants.program(Choice((schedule,))).function).lower(*leaves).compile()
+    plain = jax.jit(step).lower(*args).compile()
+    assert 0 < sent(planned) <= 1.1 * sent(plain)
+    assert_close(list(planned(*leaves)), jax.tree.leaves(plain(*args)))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_checkpoint_around_a_shard_map_is_seen_through(check_vma):
+    mesh = layouts.mesh_of((8, 1))
+
+    def local(w, x):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)[0]
+
+    def loss(w, x):
+        specs = {"in_specs": (P(), P("data")), "out_specs": P("data"), "check_vma": check_vma}
+        return jnp.mean(jax.checkpoint(jax.shard_map(local, mesh=mesh, **specs))(w, x) ** 2)
+
+    args = layouts.put((normal(0, 3, 4, 4), normal(1, 16, 4)), (P(), P("data")), mesh)
+    graph = prepare(loss, args, None, 0, False, None)[0].program.graph
+    loops = (graph.nodes[n] for n in graph.descend(graph.step.forward) if graph.nodes[n].loop)
+    assert [(node.loop.kind, node.paired) for node in loops] == [
+        ("shard_map", True),
+        ("scan", True),
+    ]
+    assert_close(run_schedule(graph, in_order(graph), *args), compiled_step(loss, *args)(*args))
 
 
 def test_inside_a_shard_map():
