@@ -24,6 +24,7 @@ from jaxckpt._planner.emit.guard import expecting_devices
 from jaxckpt._planner.emit.rules import as_loss
 from jaxckpt._planner.frontend.program import Call, is_staged, trace
 from jaxckpt._planner.frontend.selection import Selection, select, select_again
+from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.masks.describe import skipped
 from jaxckpt._planner.store import planfile
 from jaxckpt._planner.store.record import Record, incidental
@@ -117,8 +118,11 @@ def as_plan(planning: Planning, record: Record, chosen: Selection, has_aux: bool
         if schedule is None:
             return (explain.PLAIN_STEP,)
         (fused, left), graph = planning.attention(record), planning.cited(variant)
-        skips = record._choice and Request.of(record).options.skip_masked
-        rows = skipped(graph, record._choice.padded_of(), platform_of(record)) if skips else ()
+        padded, skips = (
+            (record._choice or PLAIN).padded_of(),
+            Request.of(record).options.skip_masked,
+        )
+        rows = skipped(graph, padded, platform_of(record)) if skips else ()
         return (*fused, *explain.actions(graph, schedule), *rows, *left)
 
     blocked = described(lambda: floor(planning.cited(variant), schedule)) if record._least else ()

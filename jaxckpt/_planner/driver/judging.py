@@ -182,8 +182,9 @@ class Search(abc.ABC):
         choice = None
         with self.dropping():
             choice = choose()
-            is_dropped = choice in self.trials and self.trials[choice] is None
-            return None if choice is None or is_dropped else self.measure(choice, run_in=run_in)
+            if choice is None or (choice in self.trials and self.trials[choice] is None):
+                return None
+            return self.measure(choice, run_in=run_in)
         if choice is not None:
             self.trials[choice] = None
         return None

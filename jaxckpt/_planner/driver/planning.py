@@ -123,9 +123,6 @@ class Planning:
         own = self if self.latest is self.program else Planning(self.latest)
         return own.variant(variant).program.graph
 
-    def step(self, schedule: Any, quirks: Quirks) -> PlannedStep:
-        return planned_step(self.program.graph, schedule, quirks)
-
     def step_of(self, record: Record, quirks: Quirks) -> PlannedStep:
         """The functions of a record that has a schedule."""
         assert record._choice and record._schedule

@@ -8,7 +8,6 @@ import cachetools
 
 from jaxckpt._base.files import cache_folder
 from jaxckpt._planner.store.hashes import digest
-from jaxckpt._planner.store.hashes import source_hash as _planner_version  # noqa: F401
 from jaxckpt._planner.store.record import Record
 
 T = TypeVar("T")

@@ -25,7 +25,7 @@ class Point:
     cost: float
     build: Callable[[], Schedules]
 
-    @functools.cached_property
+    @property
     def schedules(self) -> Schedules:
         return self.build()
 
@@ -80,6 +80,7 @@ class Fronts:
     def _point(self, chosen: Sequence[Candidate]) -> Point:
         cost = sum(candidate.cost for candidate in chosen)
 
+        @functools.cache
         def build() -> Schedules:
             schedules = tuple(candidate.build() for candidate in chosen)
             if self._variants.rewrites:

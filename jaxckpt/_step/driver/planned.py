@@ -63,7 +63,7 @@ class Planned:
         self._times: list[float] = []
         with progress(), collecting_seldom():
             record = planning.from_file(saved) if saved else planning.choose()
-            tunes = request.tune > 1 and planning.search("").runs and record._choice != PLAIN
+            tunes = request.tune > 1 and planning.runs and record._choice != PLAIN
             self._key = record._identity, record._toolchain, record._request, record.device
             self._key += record.budget, request.tune
             tuned = self._tuned_before() if tunes else None

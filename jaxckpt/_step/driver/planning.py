@@ -48,6 +48,7 @@ class Planning(Planner):
     Attributes:
         on_host: The bytes per device of those arguments that are on the host.
         host: What each host can hold.
+        runs: Whether its devices are attached.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Planning(Planner):
         self._capacity, self.host = target.capacity(), HostLimit(math.inf)
         if self._parks or request.host is not None:
             self.host = target.host_limit(request.host, self.on_host)
+        self.runs = self.search("").runs
 
     def identity(self) -> Identity:
         return self._identity
@@ -95,25 +97,20 @@ class Planning(Planner):
 
     def search(self, variant: str) -> StepSearch:
         if variant not in self._searches:
-            request, rewrites = self.request, bool(variant)
+            options, always = self.request.options, self.request.offload is True
             padding = (lambda: self.search(SKIPPING).padding) if variant == SKIPPING else None
             variants = Variants(
-                self.boundary,
-                request.options,
-                parks=self._parks,
-                rewrites=rewrites,
-                padding=padding,
+                self.boundary, options, parks=self._parks, rewrites=bool(variant), padding=padding
             )
-            original = self.search("") if rewrites else None
-            self._searches[variant] = StepSearch(
-                variants, request.offload is True, original, variant
-            )
+            original = self.search("") if variant else None
+            self._searches[variant] = StepSearch(variants, always, original, variant)
         return self._searches[variant]
 
     def searches(self) -> Iterator[StepSearch]:
         yield (first := self.search(REWRITTEN))
-        # The compiler may refuse a fused kernel, as it does for a sharded sequence.
-        if first.faults:
+        # The compiler may refuse a fused kernel, as it does for a sharded sequence. And written
+        # out, attention can be sliced along its queries.
+        if first.faults or first.variants.fused:
             yield self.search("")
 
     def _skipping(self, search: Search, found: Trial, limit: int, host: float) -> Trial:
@@ -168,8 +165,8 @@ class Planning(Planner):
             return super()._refusal(budget, limit, host, least)
 
         def held() -> Iterator[str]:
-            for name, _, size in Description(search.variants, lean.choice).places():
-                yield from [f"{format_size(size * search.per_host)}: {name}"] if size else ()
+            places = Description(search.variants, lean.choice).places()
+            return (f"{format_size(n * search.per_host)}: {name}" for name, _, n in places if n)
 
         return refusal_of_the_host(self.request, self.host, lean.host, described(held))
 
@@ -216,10 +213,8 @@ class Planning(Planner):
         if asked.size is not None:
             self.target.check_memory(asked.size, f"The plan's {asked}")
         # With "auto", the limit is what this device has free, whatever the plan's own had.
-        if (
-            asked.word == "auto"
-            and (free := self.target.free_memory(-self._on_card)) < saved.memory
-        ):
+        free = self.target.free_memory(-self._on_card) if asked.word == "auto" else math.inf
+        if free < saved.memory:
             saved = dataclasses.replace(saved, budget=free)
         bare = Record(**{f.name: getattr(saved, f.name) for f in dataclasses.fields(Record)})
         found = self.carried_over(bare, self.host.size)
@@ -231,7 +226,7 @@ class Planning(Planner):
 
     def compiled_to_run(self, record: Record) -> Record:
         """A plan, compiled as it will run and checked again. If it fails that, another is found."""
-        while self.search("").runs:
+        while self.runs:
             trial = self.trial_of(record)
             if trial.fits(record.budget, self.host.size):
                 return dataclasses.replace(record, **self.figures(trial))
@@ -247,14 +242,14 @@ class Planning(Planner):
         """A plan, with what it does in the user's terms."""
         choice, variants = record._choice or PLAIN, self.search(record._variant).variants
         description = Description(variants, choice)
-        said = {"actions": described(description.actions), "_signature": self._signature}
+        said: dict[str, Any] = {"actions": described(description.actions)}
         with tolerating("The plain step can't be measured"):
             record = record if record.baseline_seconds is not None else self._with_baseline(record)
         with tolerating("A plan can't be described in full"):
             said["_places"] = argument_places(variants, variants.program(choice).hosted)
             if choice != PLAIN:
                 said |= {"_places": description.places(), "_timeline": description.timeline()}
-        return StepRecord(**record.fields() | said)
+        return StepRecord(**record.fields() | said, _signature=self._signature)
 
 
 def _signature_of(avals: Sequence[Any]) -> str:

@@ -53,6 +53,7 @@ class StepSearch(Search):
         variants: The step's programs.
         always: Whether to park all that can be, even if less would do.
         original: The search of the step without rewrites, if `variants` has them.
+        variant: The name of those rewrites.
 
     Attributes:
         runs: Whether the devices are attached, so that a program can be compiled to run.
@@ -61,15 +62,11 @@ class StepSearch(Search):
     """
 
     def __init__(
-        self,
-        variants: Variants,
-        always: bool,
-        original: Search | None = None,
-        variant: str = REWRITTEN,
+        self, variants: Variants, always: bool, original: Search | None = None, variant: str = ""
     ) -> None:
         self.variants, boundary = variants, variants.boundary
         target = boundary.target
-        super().__init__(target, variant if original else "", original)
+        super().__init__(target, variant, original)
         self.runs, self.per_host = not compile_only(target.hardware[0]), target.per_host
         self._always, self._apart = always, target.quirks.separate_host_memory
         self._parks = variants.parks or any(boundary.pinned)
