@@ -16,7 +16,7 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 import jaxckpt
-from bench import baselines
+from bench import baselines, padded
 from bench.baselines import PER_BLOCK, Recipe
 from bench.llama import ATTENTION, Sizes, llama
 from bench.tables import Table, method_of, spread
@@ -99,11 +99,11 @@ CASES = {
 }
 
 
-def compiled(step, shapes):
+def compiled(step, shapes, donate=()):
     """The figures of a step for H100s, with its time by the bare roofline."""
     leaves, tree = jax.tree.flatten(shapes)
     target = target_of(leaves, "h100", arguments=len(leaves))
-    found = target.compile(lambda *xs: step(*tree.unflatten(xs)))
+    found = target.compile(lambda *xs: step(*tree.unflatten(xs)), donate=donate)
     return found._replace(seconds=found.workload.timing(ROOFLINE).seconds)
 
 
@@ -189,21 +189,37 @@ H100 = Table(
 )
 
 
+def _padded(name, options):
+    def with_donated_state(step, shapes):
+        return compiled(step, shapes, range(len(jax.tree.leaves(shapes[:2]))))
+
+    case = padded.CARD_CASES[name](options.layers)
+    return padded.modelled(case, with_donated_state, ROOFLINE, options.verbose)
+
+
+TABLES = padded.for_a_card(_padded), H100
+
+
 def main():
+    known = [name for table in TABLES for name in table.cases]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", help=", ".join(known))
     parser.add_argument("--layers", type=int, help="cut each model to so many layers")
     parser.add_argument("--attention", nargs="*", choices=ATTENTION, default=list(ATTENTION))
     parser.add_argument("--search", action="store_true", help="find the best mix by hand, too")
     parser.add_argument("--verbose", action="store_true", help="print each plan")
     parser.add_argument("--write", action="store_true", help="record each case in docs/results.md")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"{', '.join(unknown)} is not one of: {', '.join(CASES)}")
+    if unknown := set(options.cases) - set(known):
+        parser.error(f"{', '.join(unknown)} is not one of: {', '.join(known)}")
     if options.write and options.layers:
         parser.error("--write records whole models, so leave out --layers")
     os.environ["JAXCKPT_CACHE_DIR"] = ""
-    if failures := H100.run(options.cases or CASES, options):
+    failures = []
+    for table in TABLES:
+        if names := [name for name in options.cases or known if name in table.cases]:
+            failures += table.run(names, options)
+    if failures:
         sys.exit(f"These failed: {', '.join(failures)}.")
 
 

@@ -24,14 +24,14 @@ class Padded:
     Attributes:
         shapes: Those of the parameters.
         batches: The "padded" batch, the same data "packed", and a "full" one of the first's shape.
-        real: The share of the padded batch that is not padding.
+        real: Which rows of the padded batch are not padding.
         frozen: The shapes of weights that are not trained. They are `batch["frozen"]`.
     """
 
     loss: Callable[..., Any]
     shapes: Any
     batches: dict[str, dict[str, np.ndarray]]
-    real: float
+    real: np.ndarray
     frozen: Any = None
 
     def parameters(self):
@@ -74,6 +74,11 @@ class Transformer:
     scanned: bool = True
     rank: int = 0
     card: bool = False
+
+    def cut(self, layers):
+        """With so many layers, if that is not None."""
+        sizes = dataclasses.replace(self.sizes, layers=layers or self.sizes.layers)
+        return dataclasses.replace(self, sizes=sizes)
 
     def shapes(self):
         """Those of what is trained, and of what is frozen."""
@@ -147,9 +152,10 @@ class Transformer:
 
 def _lengths(rng, batch, length):
     """Most examples are short, and the longest sets the shape."""
-    found = np.clip(rng.lognormal(np.log(0.38), 0.5, batch), 0.1, 1)
-    found[0] = 1
-    return rng.permutation((found * length).astype(int))
+    found = rng.lognormal(0, 0.4, batch - 1)
+    # All of them together fill half of the batch.
+    found = np.clip(found * (batch / 2 - 1) / found.sum(), 0.05, 1)
+    return rng.permutation((np.append(found, 1) * length).astype(int))
 
 
 def _packed(batch, real):
@@ -175,7 +181,7 @@ def _packed(batch, real):
 def _workload(model, loss, batch, real, full):
     batches = {"padded": batch, "packed": _packed(batch, real), "full": batch | full}
     shapes, frozen = model.shapes()
-    return Padded(loss, shapes, batches, float(real.mean()), frozen)
+    return Padded(loss, shapes, batches, real, frozen)
 
 
 def _tokens(rng, model, batch, length):
@@ -239,19 +245,17 @@ def graphs(width=128, layers=4, count=32, nodes=2048, edges=16384, seed=0):
     """Molecules in one graph. As in Jraph, the padding is a last graph that the loss leaves out."""
     rng = np.random.default_rng(seed)
 
-    def batch_of(share, nodes_in_all, edges_in_all):
+    def batch_of(share):
         """Graphs in a `share` of the nodes and edges."""
         owners = np.sort(rng.integers(count, size=int(share * nodes)))
         senders = np.sort(rng.integers(len(owners), size=int(share * edges)))
         first, last = (np.searchsorted(owners, owners[senders], side) for side in ("left", "right"))
         ends = {"senders": senders, "receivers": rng.integers(first, last)}
-        spare = edges_in_all - len(senders)
-        found = {
-            k: np.pad(x, (0, spare), constant_values=nodes_in_all - 1) for k, x in ends.items()
-        }
-        found["owners"] = np.pad(owners, (0, nodes_in_all - len(owners)), constant_values=count)
+        spare = edges - len(senders)
+        found = {k: np.pad(x, (0, spare), constant_values=nodes - 1) for k, x in ends.items()}
+        found["owners"] = np.pad(owners, (0, nodes - len(owners)), constant_values=count)
         return {name: x.astype("i4") for name, x in found.items()} | {
-            "atoms": rng.standard_normal((nodes_in_all, 16), "f4"),
+            "atoms": rng.standard_normal((nodes, 16), "f4"),
             "energies": rng.standard_normal(count + 1, "f4"),
             "real": np.arange(count + 1) < count,
         }
@@ -274,18 +278,19 @@ def graphs(width=128, layers=4, count=32, nodes=2048, edges=16384, seed=0):
     mlp = zoo.floats(2 * width, 2 * width), zoo.floats(2 * width, width)
     shapes = {"embed": zoo.floats(16, width), "head": zoo.floats(width, 1)}
     shapes["layers"] = [(*mlp, *mlp, zoo.floats(width))] * layers
-    padded = batch_of(0.5, nodes, edges)
+    padded = batch_of(0.5)
     cut = {"senders": edges // 2, "receivers": edges // 2}
     cut |= {"owners": nodes // 2, "atoms": nodes // 2}
     packed = {name: x[: cut.get(name)] for name, x in padded.items()}
-    batches = {"padded": padded, "packed": packed, "full": batch_of(1, nodes, edges)}
-    return Padded(loss, shapes, batches, 0.5)
+    batches = {"padded": padded, "packed": packed, "full": batch_of(1)}
+    return Padded(loss, shapes, batches, np.arange(edges) < edges // 2)
 
 
 SMALL = Sizes(width=384, layers=6, heads=6, kv_heads=6, head_size=64, hidden=1024, vocab=8192)
+# Each takes the most layers to have, or None.
 CASES = {
-    "chats": lambda: chats(Transformer(SMALL)),
-    "rollouts": lambda: rollouts(Transformer(SMALL, scanned=False)),
-    "masked words": lambda: masked_words(Transformer(SMALL, causal=False)),
-    "graphs": graphs,
+    "chats": lambda layers: chats(Transformer(SMALL).cut(layers)),
+    "rollouts": lambda layers: rollouts(Transformer(SMALL, scanned=False).cut(layers)),
+    "masked-words": lambda layers: masked_words(Transformer(SMALL, causal=False).cut(layers)),
+    "graphs": lambda layers: graphs(layers=layers or 4),
 }

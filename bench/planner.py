@@ -12,6 +12,7 @@ from pathlib import Path
 
 from bench.contest import BLOCKS, LEAST, MIX, PLAIN, PLAN, SPEED, TIGHT
 from bench.depth import PLANNING
+from bench.padded import PADDED
 from bench.planner_cases import CASES
 from bench.steps import CACHE
 from bench.tables import DOCS, Table, whole
@@ -39,7 +40,7 @@ TORCH = Table(
     _torch_rows,
     command='make bench ARGS="--tables torch"',
 )
-TABLES = {table.name: table for table in (SPEED, TIGHT, LEAST, PLANNING, TORCH)}
+TABLES = {table.name: table for table in (PADDED, SPEED, TIGHT, LEAST, PLANNING, TORCH)}
 
 
 def plot(path):
@@ -74,7 +75,7 @@ def plot(path):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    add, cases = parser.add_argument, [*SPEED.cases, *PLANNING.cases]
+    add, cases = parser.add_argument, [*PADDED.cases, *SPEED.cases, *PLANNING.cases]
     add("cases", nargs="*", help=f"by default all of: {', '.join(cases)}")
     add("--tables", nargs="+", choices=TABLES, default=[*TABLES][:-1], help="by default not torch")
     add("--quick", action="store_true", help="compare only with a checkpoint per block")

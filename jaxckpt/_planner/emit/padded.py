@@ -12,6 +12,7 @@ from jax import numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from jaxckpt._base.quirks import Quirks
+from jaxckpt._planner.devices.pricing import FULL_OR_PADDED
 from jaxckpt._planner.emit import buffers
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.emit.machine import Machine
@@ -22,9 +23,6 @@ from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.masks.skipping import skipping_of
 from jaxckpt._planner.masks.trips import MOST_LIVE
-
-# The name scope of the choice. Its first branch is that of a full batch.
-SCOPE = "full_or_padded"
 
 
 def run_padded(graph: Graph, full: Schedule, padded: Padded, env: Env, quirks: Quirks) -> Env:
@@ -44,7 +42,7 @@ def run_padded(graph: Graph, full: Schedule, padded: Padded, env: Env, quirks: Q
     if axes := tuple(sorted(buffers.varying(share))) or _unchecked_axes():
         # Either branch may have sums over the devices, so all of them must take the same.
         share = lax.pmax(share, axes)
-    with jax.named_scope(SCOPE):
+    with jax.named_scope(FULL_OR_PADDED):
         found = lax.cond(_unless_mapped(share <= MOST_LIVE), skip, lambda: run(full, None))
     return dict(zip(results, found, strict=True))
 

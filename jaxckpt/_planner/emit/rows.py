@@ -12,6 +12,7 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._base.quirks import Quirks
+from jaxckpt._planner.devices.pricing import LIVE_ROWS
 from jaxckpt._planner.emit import buffers
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.emit.masks import Masks
@@ -20,9 +21,6 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.masks.algebra import Factor
 from jaxckpt._planner.masks.rows import Cut, Member, RowLoop, Rows, Wanted
-
-# The name scope of such a loop is this and its most trips, which XLA has no way to know.
-SCOPE = "live_rows_"
 
 
 def run_rows(
@@ -66,7 +64,9 @@ def run_rows(
 
     axes = buffers.varying(live)
     first = {v: buffers.varied(x, axes) for v, x in (empty | start).items()}
-    with jax.named_scope(f"{SCOPE}{trips.most}"):
+    # The time model reads the most trips from the name, as XLA has no way to know them.
+    name = f"nodes_{loop.members[0].node}_to_{loop.members[-1].node}"
+    with jax.named_scope(name), jax.named_scope(f"{LIVE_ROWS}{trips.most}"):
         _, outputs = lax.while_loop(lambda state: state[0] < trips.count, body, (0, first))
     for v, cut in loop.results:
         env[v] = trips.restored(outputs.pop(v), graph.values[v].shape, cut)
