@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 # Tests never read or write the user's plan cache.
 os.environ["JAXCKPT_CACHE_DIR"] = ""
+os.environ["KERAS_BACKEND"] = "jax"
 
 # Most of a test's time goes into machine code that runs once. `XLA_FLAGS= pytest` keeps XLA's own
 # settings.

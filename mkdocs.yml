@@ -37,6 +37,7 @@ nav:
   - Quick start: index.md
   - Guides:
       - The whole step: step.md
+      - Use it with your trainer: trainers.md
       - Budgets and plans: budgets.md
       - Slicing: slicing.md
       - Attention and fused kernels: attention.md
