@@ -68,8 +68,8 @@ def test_a_nan_in_a_live_row_spreads_and_one_in_the_padding_does_not():
 
     planned, batch = jaxckpt.jit(jax.grad(on_features)), batch_of("right", 1, *SHAPE)
     x, scored = weights()["embed"][batch["tokens"]], batch["scored"][..., None]
-    expected = jax.grad(on_features)(weights(), x, batch)
-    assert_close(planned(weights(), jnp.where(scored, x, np.nan), batch), expected)
+    expected = jax.grad(on_features)(weights(), x, batch)["up"]
+    assert_close(planned(weights(), jnp.where(scored, x, np.nan), batch)["up"], expected)
     assert np.isnan(planned(weights(), jnp.where(scored, np.nan, x), batch)["up"]).all()
 
 

@@ -96,7 +96,10 @@ def _filled(x: Any, kept: Any, fill: float) -> Any:
 
 def _on_every_device(x: Any) -> Any:
     """An array whose type shards no axis, as those of two masks must not disagree."""
-    sharding = jax.typeof(x).sharding
+    sharding, mesh = jax.typeof(x).sharding, jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes:
+        # It may come from inside `auto_axes`, as the indices of a gather with an `out_sharding` do.
+        return jax.sharding.reshard(x, jax.P())
     return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
