@@ -145,7 +145,7 @@ class Chat:
         for index, message in enumerate(messages):
             calls = []
             for call in message.get("tool_calls", ()):
-                marks[mark := f"jaxckpt_call_{len(marks)}_"] = index
+                marks[mark := f"jaxckpt_call_{len(marks)}_"] = call["function"]["name"]
                 calls.append(call | {"name": mark, "function": call["function"] | {"name": mark}})
             if calls:
                 messages[index] = message | {"tool_calls": calls}
@@ -156,8 +156,8 @@ class Chat:
             marks.pop(mark, None)
         if marks:
             raise ValueError(
-                f'the model\'s chat template leaves out the "tool_calls" of message '
-                f"{min(marks.values()) + 1}. Use a model that calls tools, or write the calls in "
+                f"the model's chat template leaves out the call of {min(marks.values())!r:.40} in "
+                '"tool_calls". Use a model that calls tools, or write the calls in '
                 'the "content"'
             )
 

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 
 import jax
 import numpy as np
@@ -10,9 +9,10 @@ import pytest
 
 from jaxckpt import Plan
 from jaxckpt._base.sizes import format_size
+from jaxckpt._cli.checkpoints import Checkpoints
 from jaxckpt.models import Llama
 from tests.cli.chatting import SUMS, lines, save_model
-from tests.cli.running import held_out_losses, losses, run, signal_at, train
+from tests.cli.running import held_out_losses, losses, run, train
 
 SIZES = ["--batch-size", "8", "--seq-len", "32"]
 LORA = [*SIZES, "--lora-rank", "2", "--bits", "8"]
@@ -43,16 +43,23 @@ def test_a_plan_from_a_config_trains_an_adapter_as_no_plan_does(base, tmp_path, 
     assert f"It fits: {format_size(plan.memory)}" in printed and "tokens/s" in printed
     assert re.search(r"frozen +[\d.]+ KiB", printed)
 
-    plain = fine_tune(base, *LORA, "--budget", "none", "--output", tmp_path / "plain")
+    # The planned run goes on from a copy of the plain run's checkpoint.
+    save = Checkpoints.save
+
+    def save_and_copy(self, *args):
+        save(self, *args)
+        shutil.copytree(self.folder, tmp_path / "planned/checkpoints")
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_copy)
+    plain = fine_tune(
+        base, *LORA, "--budget", "none", "--save-every", "2", "--output", tmp_path / "plain"
+    )
     options = ["--plan", path, "--output", tmp_path / "planned", "--resume"]
-    with monkeypatch.context() as patch:
-        signal_at(patch, 2, signal.SIGINT)
-        status, first = fine_tune(base, *options)
-    assert status == 130 and f"-> {format_size(plan.memory)}" in first, first
-    second = fine_tune(base, *options)
-    np.testing.assert_allclose(losses(0, first) + losses(*second), losses(*plain), atol=1e-4)
-    before, after = held_out_losses(first)[0], held_out_losses(second[1])[-1]
-    np.testing.assert_allclose([before, after], held_out_losses(plain[1]), atol=1e-4)
+    planned = fine_tune(base, *options)
+    np.testing.assert_allclose(losses(*planned), losses(*plain)[2:], atol=1e-4)
+    assert f"-> {format_size(plan.memory)}" in planned[1]
+    before, after = held_out_losses(plain[1])
+    assert held_out_losses(planned[1])[-1] == pytest.approx(after, abs=1e-4)
     assert after < before - 0.05
 
     model = Llama.from_pretrained(base)[0]

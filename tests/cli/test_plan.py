@@ -49,6 +49,7 @@ def project(tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_is_found_and_its_plan_is_saved():
     budget = 40_000
     options = ["--budget", budget, "--largest-batch", "--output", "plan.json"]

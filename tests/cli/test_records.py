@@ -200,13 +200,13 @@ def test_every_field_that_is_not_used_is_named(read):
 def test_a_tool_call_is_learned_or_refused(read, reply):
     text = lines(CHAT, {"messages": [*turns("a"), reply]})
     assert marked(read(text, CALLING), 1) == ["<s>user:a</s><s>assistant:[ADD 1]</S>"]
-    with pytest.raises(ValueError, match=r'line 2: .* leaves out the "tool_calls" of message 2'):
+    with pytest.raises(ValueError, match=r"line 2: .* leaves out the call of 'add'"):
         read(text)
 
 
 def test_a_template_that_keeps_only_the_first_call_is_found_out(read):
     reply = {"role": "assistant", "content": "add add", "tool_calls": [CALL, CALL]}
-    with pytest.raises(ValueError, match='leaves out the "tool_calls"'):
+    with pytest.raises(ValueError, match="leaves out the call"):
         read(
             lines({"messages": [*turns("a"), reply]}),
             CALLING.replace("%}[", "%}{% if not loop.first %}{% break %}{% endif %}["),

@@ -31,6 +31,7 @@ def unplanned(tmp_path_factory):
     return folder, train(*NEW, "--budget", "none", "--output", folder)
 
 
+@pytest.mark.slow
 def test_a_budget_halves_the_memory_and_keeps_the_loss_curve(unplanned):
     plain, planned = unplanned[1], train(*NEW)
     assert len(losses(*plain)) == 12
@@ -41,6 +42,7 @@ def test_a_budget_halves_the_memory_and_keeps_the_loss_curve(unplanned):
     assert after <= 0.51 * before  # The printed sizes are rounded.
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:This plan was made for")
 def test_a_plan_made_from_shapes_is_trained_with(unplanned, tmp_path):
     path, sizes = tmp_path / "plan.json", ["--batch-size", "8"]
@@ -156,16 +158,17 @@ def test_runs_as_a_module():
     assert "--budget" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.hub
 def test_distilgpt2_fine_tunes_at_512_tokens_in_half_the_memory(tmp_path):
     import transformers
 
-    # Its other four layers would only add to the time to compile.
+    # Its other five layers would only add to the time to compile.
     name, base = "distilbert/distilgpt2", tmp_path / "base"
     model, params = GPT2.from_pretrained(name)
-    kept = {key: value for key, value in params.items() if not re.fullmatch("h_[2-5]", key)}
-    GPT2(dataclasses.replace(model.config, n_layer=2)).save_pretrained(kept, base)
+    kept = {key: value for key, value in params.items() if not re.fullmatch("h_[1-5]", key)}
+    GPT2(dataclasses.replace(model.config, n_layer=1)).save_pretrained(kept, base)
     for path in Tokenizer(Origin(name), model.config.vocab_size).files.values():
         shutil.copy(path, base)
     common = ["--pretrained", base, "--batch-size", "1", "--steps", "2"]

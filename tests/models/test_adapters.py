@@ -37,6 +37,7 @@ def test_a_new_adapter_changes_nothing(variables):
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_peft_loads_a_saved_adapter_and_its_own_loads_here(variables, saved):
     import peft

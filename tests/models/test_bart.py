@@ -89,6 +89,7 @@ def check_against_transformers(folder, source, target):
     return model, params, logits
 
 
+@pytest.mark.slow
 def test_checkpointing_changes_no_gradient_or_dropout_mask(params):
     found, expected = (
         gradient(Bart(CONFIG, train=True, checkpoint=on))(
@@ -136,6 +137,7 @@ def test_the_checkpointed_layer_keeps_its_signature_and_cache(params, masked):
         assert weights is None
 
 
+@pytest.mark.slow
 def test_checkpointing_cuts_the_memory_of_bart_base_threefold():
     tokens = jax.ShapeDtypeStruct((1, 1024), np.int32), jax.ShapeDtypeStruct((1, 1025), np.int32)
     shapes = jax.eval_shape(Bart(BartConfig()).init, jax.random.key(0), SOURCE, TARGET)["params"]
@@ -183,6 +185,7 @@ def test_transformers_agrees_on_what_is_saved(params, tmp_path):
     check_against_transformers(tmp_path, SOURCE, TARGET)
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.hub
 def test_bart_base_on_corrupted_text():

@@ -41,6 +41,7 @@ def test_matches_a_plain_densenet():
     assert_same(run(ours), run(plain.DenseNet(*sizes)), variables, images, tolerance=1e-3)
 
 
+@pytest.mark.slow
 def test_half_precision_trains_to_the_full_loss_and_survives_an_overflow():
     labels = np.arange(32) % 4
     images = normal(32, 8, 8, 3) + normal(4, 1, 1, 3)[labels]

@@ -32,6 +32,7 @@ def variables():
     return {**random, "batch_stats": jax.tree.map(np.exp, random["batch_stats"])}
 
 
+@pytest.mark.slow
 def test_checkpointing_changes_no_gradient_or_statistic(variables):
     args = variables["params"], variables["batch_stats"], IMAGES
     found = gradient(MODEL.clone(checkpoint=True))(*args)
@@ -54,6 +55,7 @@ def test_refinement_smooths_except_across_edges(variables):
     assert_close(labels(True, jnp.array([-50.0, 50.0])), np.broadcast_to(raw[:, :1], raw.shape))
 
 
+@pytest.mark.slow
 def test_checkpointing_cuts_the_memory():
     images = jax.ShapeDtypeStruct((4, 256, 256, 3), np.float32)
     variables = shapes(FCN(8), images)
