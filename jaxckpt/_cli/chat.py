@@ -72,7 +72,12 @@ class Chat:
             most: The most tokens that will be kept of an example.
             remarks: What the template leaves out is added to these.
         """
-        passages = self._passages(conversation, most)
+        try:
+            passages = self._passages(conversation, most)
+        except ValueError:
+            # DeepSeek's templates take a call's arguments only as a string of JSON.
+            conversation = _with_functions(conversation, _spell_arguments)
+            passages = self._passages(conversation, most)
         last = max(passages[-1].replies)
         messages, learned, tools = conversation
         read = Conversation(messages[: last + 1], [i for i in learned if i <= last], tools)
@@ -141,17 +146,15 @@ class Chat:
 
     def _check_tool_calls(self, conversation: Conversation) -> None:
         """Gives each call a name of its own, and looks for those in what the template makes."""
-        messages, marks = list(conversation.messages), {}
-        for index, message in enumerate(messages):
-            calls = []
-            for call in message.get("tool_calls", ()):
-                marks[mark := f"jaxckpt_call_{len(marks)}_"] = call["function"]["name"]
-                calls.append(call | {"name": mark, "function": call["function"] | {"name": mark}})
-            if calls:
-                messages[index] = message | {"tool_calls": calls}
-        if not marks:
-            return
-        text = "".join(p.text for p in self._passages(conversation._replace(messages=messages)))
+        marks: dict[str, str] = {}
+
+        def rename(function: dict[str, Any]) -> dict[str, Any]:
+            mark = f"jaxckpt_call_{len(marks)}_"
+            marks[mark] = function["name"]
+            return {"name": mark}
+
+        marked = _with_functions(conversation, rename)
+        text = "".join(passage.text for passage in self._passages(marked)) if marks else ""
         for mark in re.findall(r"jaxckpt_call_\d+_", text):
             marks.pop(mark, None)
         if marks:
@@ -220,6 +223,27 @@ class Chat:
             before[kept:] = new[same:]
             positions.append(_in_common(before, whole, min(kept, positions[-1])))
         return positions[1:] if before == whole else None
+
+
+def _with_functions(
+    conversation: Conversation, change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> Conversation:
+    """The conversation, with the fields that `change` gives for each call's function."""
+
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        fields = change(call["function"])
+        beside = {name: value for name, value in fields.items() if name in call}
+        return call | beside | {"function": call["function"] | fields}
+
+    messages = [
+        m | {"tool_calls": list(map(changed, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in conversation.messages
+    ]
+    return conversation._replace(messages=messages)
+
+
+def _spell_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    return {"arguments": _to_json(function["arguments"])}
 
 
 def _in_common(a: list[int], b: list[int], known: int) -> int:

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxckpt._base.errors import import_extra
+from jaxckpt._base.sizes import format_size
 from jaxckpt._cli.records import LONGEST_RECORD, TOO_DEEP, TOO_LONG, has_content, spelled
 
+LARGEST_FILE = 4 << 30
 _SPACE = re.compile(r"\s*")
 _BEGINS_AS_JSON = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:|\s*\[\s*"(\\.|[^"\\\n])*"\s*[,\]]')
 _DELIMITERS = ",;\t|"
@@ -24,6 +26,15 @@ class Record(NamedTuple):
 
     place: str
     value: Any
+
+
+def check_size(size: int) -> None:
+    """Refuses a file that has, or unpacks to, too many bytes."""
+    if size > LARGEST_FILE:
+        raise ValueError(
+            f"it holds more than the {format_size(LARGEST_FILE)} that a file may. Split it into "
+            "a folder of files, or take a sample"
+        )
 
 
 def looks_like_json(text: str) -> bool:
@@ -130,8 +141,10 @@ def parquet_records(data: bytes) -> Iterator[Record]:
     arrow = import_extra("pyarrow", extra="parquet", needed_by="A Parquet file")
     parquet = import_extra("pyarrow.parquet", extra="parquet", needed_by="A Parquet file")
     try:
-        batches = parquet.ParquetFile(arrow.BufferReader(data)).iter_batches(256)
-        rows = (row for batch in batches for row in batch.to_pylist())
+        file = parquet.ParquetFile(arrow.BufferReader(data))
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_size(sum(group.total_byte_size for group in groups))
+        rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             yield Record(f"row {number}", _without_nulls(row))
     except (arrow.ArrowException, OSError) as error:

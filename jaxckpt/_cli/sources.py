@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxckpt._base.sizes import format_size
 from jaxckpt._cli import formats
 from jaxckpt._cli.formats import Record
 from jaxckpt._cli.notes import Notes
 from jaxckpt._cli.text import decode
 
-LARGEST_FILE = 4 << 30
 _FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
 _FORMATS |= {".parquet": "parquet"}
 _READ_IN_A_FOLDER = (*_FORMATS, ".txt", ".text", ".md", ".rst")
@@ -102,21 +100,13 @@ def _blaming(path: Path) -> Iterator[None]:
 
 
 def _unpacked(path: Path) -> bytes:
-    _check_size(path.stat().st_size)
+    formats.check_size(path.stat().st_size)
     data = path.read_bytes()
     if not data.startswith(b"\x1f\x8b"):
         return data
     # Seeking unpacks it without keeping the result.
-    _check_size(gzip.GzipFile(fileobj=io.BytesIO(data)).seek(LARGEST_FILE + 1))
+    formats.check_size(gzip.GzipFile(fileobj=io.BytesIO(data)).seek(formats.LARGEST_FILE + 1))
     return gzip.decompress(data)
-
-
-def _check_size(size: int) -> None:
-    if size > LARGEST_FILE:
-        raise ValueError(
-            f"it holds more than the {format_size(LARGEST_FILE)} that a file may. Split it into "
-            "a folder of files, or take a sample"
-        )
 
 
 def _suffix(path: Path) -> str:

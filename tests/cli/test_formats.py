@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from jaxckpt._cli import sources
+from jaxckpt._cli import formats
 from jaxckpt._cli.notes import Notes
 from jaxckpt._cli.sources import Source
 from jaxckpt._cli.tokens import Tokenizer
@@ -76,7 +76,7 @@ def test_a_title_and_other_columns_are_named(read):
     assert found == read("clean.jsonl", lines(*CLEAN))
 
 
-def test_parquet(read, tmp_path):
+def test_parquet(read, tmp_path, monkeypatch):
     import pyarrow.parquet
 
     records = [*CLEAN[:2], {"messages": [m | {"weight": 1} for m in CLEAN[2]["messages"]]}]
@@ -84,6 +84,11 @@ def test_parquet(read, tmp_path):
     assert read("data") == read("clean.jsonl", lines(*CLEAN))
     with pytest.raises(ValueError, match=r"cut\.parquet: it is cut short"):
         read("cut.parquet", (tmp_path / "data").read_bytes()[:-20])
+    monkeypatch.setattr(formats, "LARGEST_FILE", 50_000)
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a" * 60_000]}), tmp_path / "data")
+    assert (tmp_path / "data").stat().st_size < 50_000
+    with pytest.raises(ValueError, match="that a file may"):
+        read("data")
 
 
 def test_a_folder_is_its_files_in_order(read, tmp_path):
@@ -162,7 +167,7 @@ def test_what_is_past_a_limit_is_refused_before_it_is_tokenized(read, monkeypatc
             read(name, content)
     with pytest.raises(ValueError, match="line 1: it has more than the 10,000 messages"):
         read("a.jsonl", lines({"messages": turns(*"a" * 10_001)}))
-    monkeypatch.setattr(sources, "LARGEST_FILE", 1024)
+    monkeypatch.setattr(formats, "LARGEST_FILE", 1024)
     for content in (bytes(2000), gzip.compress(bytes(2000))):
         with pytest.raises(ValueError, match=r"more than the 1\.0 KiB that a file may"):
             read("a", content)

@@ -204,6 +204,12 @@ def test_a_tool_call_is_learned_or_refused(read, reply):
         read(text)
 
 
+def test_a_template_that_takes_arguments_only_as_a_string_gets_one(read):
+    joining = CALLING.replace("c.function.arguments.x", "('=' + c.function.arguments)[::6]")
+    text = lines({"messages": [*turns("a"), {"role": "assistant", "tool_calls": [CALL]}]})
+    assert marked(read(text, joining)) == ["<s>user:a</s><s>assistant:[ADD = ]</S>"]
+
+
 def test_a_template_that_keeps_only_the_first_call_is_found_out(read):
     reply = {"role": "assistant", "content": "add add", "tool_calls": [CALL, CALL]}
     with pytest.raises(ValueError, match="leaves out the call"):
