@@ -75,7 +75,7 @@ def test_a_plan_from_a_config_trains_an_adapter_as_no_plan_does(base, tmp_path, 
 @pytest.mark.slow
 def test_all_weights_are_trained_in_the_memory_that_there_is(base, tmp_path):
     done = fine_tune(base, *SIZES, "--held-out", "0", "--dtype", "fp16", "--output", tmp_path)
-    assert losses(*done)[-1] < losses(*done)[0] - 0.5 and "runs the plain step" in done[1]
+    assert losses(*done)[-1] < losses(*done)[0] - 0.5 and "skips the rows" in done[1]
     old, new = (Llama.from_pretrained(folder)[1] for folder in (base, tmp_path))
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a != b).any(), old, new)))
     assert (tmp_path / "tokenizer.json").read_bytes() == (base / "tokenizer.json").read_bytes()
