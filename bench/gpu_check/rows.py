@@ -36,11 +36,13 @@ class Check(NamedTuple):
         run: Gives them. An exception becomes a failed row, after those already given.
         alone: Whether it needs the card to itself, for its memory or for timing.
         on_cpu: Whether `--cpu` runs it too.
+        seconds: Its deadline on a card, with the start of its process.
     """
 
     run: Callable[[Setting], Iterable[Row]]
     alone: bool = False
     on_cpu: bool = True
+    seconds: float = 90
 
 
 def error_row(what, ours, theirs, limit):
@@ -52,6 +54,14 @@ def error_row(what, ours, theirs, limit):
 
     worst = np.max(jax.tree.leaves(jax.tree.map(error, ours, theirs)))
     return Row(what, f"{worst:.1e}", f"{limit:.0e}", bool(worst <= limit))
+
+
+def model_row(plan, seconds, setting):
+    """Judges the time that a plan reports by the time that it took."""
+    ratio = plan.seconds / seconds
+    close = None if setting.toy else 1 / 1.5 <= ratio <= 1.5
+    words = f"{ratio:.2f}, of {1e3 * seconds:.1f} ms"
+    return Row("`plan.seconds` over the measured time", words, "0.67 to 1.5", close)
 
 
 def _usage(device):

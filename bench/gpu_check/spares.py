@@ -30,6 +30,8 @@ def _cached(cache, key):
 class _Silent:
     """A progress bar that shows nothing."""
 
+    write = staticmethod(print)
+
     def __init__(self, *args, **options):
         pass
 
@@ -46,6 +48,7 @@ class _Silent:
 # The empty ones are imported but not called, so any use of them fails.
 MODULES = {
     "cachetools": {"Cache": _Cache, "LRUCache": _Cache, "cached": _cached},
+    "charset_normalizer": {},
     "platformdirs": {},
     "psutil": {},
     "safetensors": {},

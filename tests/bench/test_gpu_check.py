@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import os
 import re
 import subprocess
@@ -44,6 +45,7 @@ def test_it_passes_on_a_cpu_that_has_only_the_frameworks(tmp_path):
     assert table.startswith("# Measured on CPU (")
     assert "stood in for: cachetools" in table
     passing = ["measured peak", "gradients against the plain ones", "compiled working memory"]
+    passing += ["the result, streamed", "gradients in a scan", "every value is", "the loss falls"]
     passing += ["bf16 error", "fp16 error"] * bool(importlib.util.find_spec("torch"))
     for what in passing:
         assert re.search(rf"\| {what}.*\| ok \|", table), table
@@ -59,25 +61,59 @@ def test_without_a_card_it_says_so_and_fails(tmp_path):
     assert not output.exists()
 
 
-def test_an_error_fails_its_check_and_keeps_the_rows_before_it(monkeypatch):
-    def broken(setting):
-        yield rows.Row("first", "1", "2", True)
-        raise ValueError("no kernel\nfor this card")
+def broken(setting):
+    yield rows.Row("first", "1", "2", True)
+    raise ValueError("no kernel\nfor this card")
 
-    monkeypatch.setattr(runner, "all_checks", lambda: {"broken": rows.Check(broken)})
-    first, second = runner.rows_of("broken", True)
+
+def stuck(setting):
+    yield rows.Row("preallocates", os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "by default"))
+    time.sleep(600)
+
+
+def crashing(setting):
+    os._exit(1)
+
+
+def test_an_error_fails_its_check_and_keeps_the_rows_before_it():
+    first, second = runner.rows_of(rows.Check(broken), True)
     assert first.passed
     assert (second.found, second.passed) == ("ValueError: no kernel", False)
 
 
+def faulty():
+    return {
+        "late": rows.Check(stuck, alone=True, seconds=0.01),
+        "crashes": rows.Check(crashing, alone=True),
+        "goes on": rows.Check(stuck, alone=True),
+    }
+
+
+@pytest.mark.slow
+def test_a_check_that_hangs_or_crashes_fails_alone():
+    found = runner.run(faulty(), toy=False, deadline=time.monotonic() + 300, known=faulty)
+    assert [(name, *row[1::2]) for name, row in itertools.islice(found, 3)] == [
+        ("late", "over its deadline of 0.01 s", False),
+        ("crashes", "it crashed", False),
+        ("goes on", "by default", None),
+    ]
+    found.close()
+
+
 @pytest.mark.parametrize("seconds", [-1, 0.1])
-def test_what_misses_the_deadline_fails(seconds):
+def test_what_there_is_no_time_for_is_listed(seconds):
     names = ["plans/convnet", "parity/layer/attention"]
     runner.all_checks()
     found = dict(runner.run(names, toy=False, deadline=time.monotonic() + seconds))
-    assert {name: [row[1::2] for row in found[name]] for name in names} == {
-        name: [("out of time", False)] for name in names
-    }
+    assert found == dict.fromkeys(names, runner.NOT_RUN)
+
+
+def test_the_rows_that_only_a_card_can_show_come_first_and_fit_in_the_time():
+    first = dict(
+        itertools.takewhile(lambda c: "attention" not in c[0], runner.all_checks().items())
+    )
+    assert {name.partition("/")[0] for name in first} == {"transfers", "steps", "limits"}
+    assert sum(check.seconds for check in first.values()) < 570
 
 
 @pytest.mark.parametrize(("factor", "passed"), [(1.001, True), (1.1, False), (np.nan, False)])

@@ -11,7 +11,8 @@ ON_CPU = ("checkpoint/policy", "layer/cross-entropy")
 
 
 def _compare(case, setting):
-    if absent := [module for module in case.needs if not importlib.util.find_spec(module)]:
+    needs = dict.fromkeys(("torch", *case.needs))
+    if absent := [module for module in needs if not importlib.util.find_spec(module)]:
         yield Row("bf16, fp16", f"skipped: needs {', '.join(absent)}")
         return
     for dtype in ("bf16", "fp16"):

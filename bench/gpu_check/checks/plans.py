@@ -10,7 +10,7 @@ from jax import numpy as jnp
 import jaxckpt
 from bench import zoo
 from bench.baselines import PER_BLOCK, Recipe
-from bench.gpu_check.rows import Check, Row, error_row, peak_row
+from bench.gpu_check.rows import Check, Row, error_row, model_row, peak_row
 from bench.llama import Sizes, llama
 from bench.timing import ratio, round_times
 from jaxckpt._base.memory import working_memory
@@ -63,7 +63,7 @@ def _against_hand(build, setting):
     slowdown, seconds = ratio(times["plan"], times["hand"]), statistics.median(times["plan"])
     fast = None if setting.toy else slowdown.median - slowdown.noise <= 1.05
     yield Row(f"time over that of {recipe}", f"{slowdown}, {1e3 * seconds:.1f} ms", "1.05", fast)
-    yield Row("`plan.seconds` over the measured time", f"{plan.seconds / seconds:.2f}")
+    yield model_row(plan, seconds, setting)
 
     plain = compiled(Recipe().step(_scaled(model, model.loss)))
     half = jax.tree.leaves(args)[0].dtype == jnp.bfloat16

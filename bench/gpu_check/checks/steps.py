@@ -10,7 +10,7 @@ from jax import numpy as jnp
 
 import jaxckpt
 from bench.baselines import PER_BLOCK, Recipe
-from bench.gpu_check.rows import Check, Row, error_row, peak_row
+from bench.gpu_check.rows import Check, Row, error_row, model_row, peak_row
 from bench.llama import Sizes, llama
 from bench.step import training_step
 from jaxckpt._base.sizes import format_size
@@ -61,20 +61,20 @@ def _streamed(setting, *, scanned, clipped, rank=0, length=2048):
     )
 
     params, state, *others = jax.device_put((params, state, *others), plan.in_shardings)
-    compiled = step.lower(params, state, *others).compile()
-    params, state, seconds = _trained(compiled, params, state, others)
+    params, state, seconds = _trained(step, params, state, others)
     moments = [optax.tree.get(each, "mu") for each in (state, expected)]
     yield error_row(
         "Adam's mean gradients against the recipe's", *moments, 1e-3 if setting.toy else 0.1
     )
     yield Row("time over the recipe's", f"{seconds / reference:.2f}x, {1e3 * seconds:.0f} ms")
-    yield Row("`plan.seconds` over the measured time", f"{plan.seconds / seconds:.2f}")
+    yield model_row(plan, seconds, setting)
     if not setting.toy:
+        compiled = step.lower(params, state, *others).compile()
         yield peak_row("measured peak", compiled, (params, state, *others), setting)
 
 
 def _check(*, on_cpu=False, **options):
-    return Check(functools.partial(_streamed, **options), alone=True, on_cpu=on_cpu)
+    return Check(functools.partial(_streamed, **options), alone=True, on_cpu=on_cpu, seconds=150)
 
 
 CHECKS = {
