@@ -110,8 +110,8 @@ def shortened(signature: Signature) -> Signature:
         )
         for shapes in (x.biases, x.masks)
     )
-    keyed = ((batch, keys, shared, each[3]) for each in (x.k, x.v))
-    shapes = Operands((batch, queries, heads, x.q[3]), *keyed, biases, masks)
+    k, v = ((batch, keys, shared, each[3]) for each in (x.k, x.v))
+    shapes = Operands((batch, queries, heads, x.q[3]), k, v, biases, masks)
     kernel = kernel._replace(
         left=kernel.left and min(kernel.left, most // 2), live=False, tile=None
     )

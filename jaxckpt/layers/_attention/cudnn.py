@@ -85,7 +85,7 @@ def backward(kernel: Kernel, x: Operands, *, spread: bool) -> list[jax.Array]:
         found = cudnn_call.backward(setup.settings, *arrays, trained=bool(kernel.trained))
         gradients = [
             _restored(setup, gradient, side)[..., : like.shape[3]]
-            for gradient, side, like in zip(found, (0, 1, 1), x, strict=False)
+            for gradient, side, like in zip(found, (0, 1, 1), (x.q, x.k, x.v), strict=False)
         ]
         if setup.sees is not None and kernel.empty in (Empty.MEAN, Empty.ABSORBED):
             unseeing = _all([~setup.sees, _live(x)])[..., None]
@@ -243,7 +243,7 @@ _only_gradient.defjvps(lambda tangent, *_: tangent)
 def _given(setup: _Setup, x: Operands) -> list[jax.Array]:
     """The queries, the keys and the values, as cuDNN takes them."""
     orders = setup.query_order, setup.key_order, setup.key_order
-    return [_padded(_sorted(each, order), x) for each, order in zip(x, orders, strict=False)]
+    return [_padded(_sorted(each, order), x) for each, order in zip(x[:3], orders, strict=True)]
 
 
 def _padded(array: jax.Array, x: Operands) -> jax.Array:

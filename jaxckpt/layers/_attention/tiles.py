@@ -143,7 +143,7 @@ class _Grid:
         q, k = self.by_head(self.x.q), self.by_head(self.x.k)
         biases, masks = jax.tree.map(self.grouped, (self.x.biases, self.x.masks))
 
-        def visit(carry: Any, number: jax.Array) -> Any:
+        def visit(carry: Any, number: Any) -> Any:
             example, place = jnp.divmod(number.astype(jnp.int32), self.meets.size)
             row, column = jnp.divmod(place, self.meets.shape[1])
             starts = row * self.sides[0], column * self.sides[1]

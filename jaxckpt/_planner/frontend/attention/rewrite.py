@@ -229,7 +229,7 @@ def _results(site: Site, kernel: Kernel, arrays: dict[int, Any]) -> dict[int, An
         is_placed = jax.typeof(array).sharding.spec == aval.sharding.spec
         return array if is_placed else jax.sharding.reshard(array, aval.sharding)
 
-    dims = {"q": layout.q, "k": layout.k, "v": layout.v}
+    dims: dict[str | int, Any] = {"q": layout.q, "k": layout.k, "v": layout.v}
     q, k, v = (
         laid_out(view, own).astype(site.dtype)
         for view, own in zip(layout.qkv, dims.values(), strict=True)
@@ -242,15 +242,15 @@ def _results(site: Site, kernel: Kernel, arrays: dict[int, Any]) -> dict[int, An
     out, peak, total = on_mesh(functools.partial(passes.forward, kernel), x, like=[(q, 3)] * 3)
     found = {r.view.value: like(r, out, layout.out) for r in site.results if r.of == "out"}
     dims |= {number: own for number, (_, own) in enumerate(layout.biases)}
-    for results in by_cotangent(site.results):
+    for view, results in by_cotangent(site.results):
         trained = tuple(sorted({result.of for result in results if isinstance(result.of, int)}))
-        cotangent = laid_out(results[0].cotangent, layout.out).astype(site.dtype)
+        cotangent = laid_out(view, layout.out).astype(site.dtype)
         gradients = on_mesh(
             functools.partial(passes.backward, kernel._replace(trained=trained)),
             x._replace(out=out, peak=peak, total=total, cotangent=cotangent),
             like=[(each, 4) for each in (q, k, v, *(x.biases[number] for number in trained))],
         )
-        named = dict(zip(("q", "k", "v", *trained), gradients, strict=True))
+        named = dict[str | int, Any](zip(("q", "k", "v", *trained), gradients, strict=True))
         found |= {r.view.value: like(r, named[r.of], dims[r.of]) for r in results}
     return found
 

@@ -10,7 +10,6 @@ The attention is fused if nothing else then needs the scores. So a custom rule o
 is either outside these matmuls, and still applies, or leaves the attention as it is written.
 """
 
-import collections
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -296,12 +295,12 @@ class _Softmax:
         return Site(first.node, kernel, dtype, layout, tuple(results))
 
 
-def by_cotangent(results: Sequence[Result]) -> list[list[Result]]:
-    """The gradients that each backward pass gives."""
-    passes = collections.defaultdict[Hashable, list[Result]](list)
+def by_cotangent(results: Sequence[Result]) -> list[tuple[View, list[Result]]]:
+    """Each backward pass's cotangent, and the gradients that it gives."""
+    passes = dict[Hashable, tuple[View, list[Result]]]()
     for result in results:
         if result.cotangent:
-            passes[identity(result.cotangent)].append(result)
+            passes.setdefault(identity(result.cotangent), (result.cotangent, []))[1].append(result)
     return list(passes.values())
 
 
