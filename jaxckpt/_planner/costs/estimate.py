@@ -11,6 +11,7 @@ loop's body is followed once, so the time taken is linear in the length of the s
 Estimates rank schedules and explain them. Only the compiler's figure ever proves a budget.
 """
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -174,10 +175,16 @@ def _kernels(graph: Graph, rows: Sequence[_Row], costs: CostModel) -> float:
     values, sizes, total = graph.values, graph.sizes, 0.0
     # For each value that is not stored: the stored ones behind it, and its costly nodes' results.
     fused: dict[int, tuple[set[int], set[int]]] = {}
+    reads = collections.Counter(v for _, _, ins, _, _ in rows for v in ins)
     for _, node, ins, _, made in rows:
         sources, costly = set[int](), set[int]()
         for v in ins if node else ():
-            if v in fused:
+            if v in fused and reads[v] == 1 and len(fused[v][0]) > len(sources):
+                # Its only reader takes its sets over. Copying them makes a long sum quadratic.
+                (sources, costly), so_far = fused.pop(v), (sources, costly)
+                sources |= so_far[0]
+                costly |= so_far[1]
+            elif v in fused:
                 sources |= fused[v][0]
                 costly |= fused[v][1]
             else:
@@ -190,7 +197,8 @@ def _kernels(graph: Graph, rows: Sequence[_Row], costs: CostModel) -> float:
                 fused.pop(buffer.value, None)
                 written += buffer.size
             else:
-                fused[buffer.value] = sources, costly
+                shared = len(made) > 1
+                fused[buffer.value] = (set(sources), set(costly)) if shared else (sources, costly)
         if node and (written or node.flops):
             if node.op in ops.FUSIBLE:
                 # A slice or a gather reads no more elements than it writes.
@@ -245,6 +253,11 @@ def _work(graph: Graph, step: Step, costs: CostModel) -> Work:
             key = "chunk", step.steps, step.axes, step.size, costs
             return graph.remember(lambda: _chunk_work(graph, step, costs), *key)
     return Work()
+
+
+def slice_peak(graph: Graph, chunk: Chunk, costs: CostModel) -> int:
+    """The most bytes in use inside one slice of a chunk. `usage` has followed it already."""
+    return _work(graph, chunk, costs).scratch - accumulators(graph, chunk)
 
 
 def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> Work:

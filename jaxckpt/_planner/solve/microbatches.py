@@ -13,7 +13,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from jaxckpt._planner import tuning
-from jaxckpt._planner.costs.estimate import usage
+from jaxckpt._planner.costs.estimate import slice_peak, usage
 from jaxckpt._planner.ir.graph import Body, Graph
 from jaxckpt._planner.ir.linearity import can_run_early
 from jaxckpt._planner.ir.schedule import Chunk, Schedule, with_residuals
@@ -102,8 +102,8 @@ class Microbatches:
         # One whole schedule tells what is around the slices.
         chunk = chunk_of(inner[0])
         steps = sum(self._around(chunk), ())
-        whole, alone = usage(graph, steps, costs), usage(one, chunk.steps, costs)
-        during = whole.timeline.pop([step is chunk for step in steps].index(True)) - alone.peak
+        whole, alone = usage(graph, steps, costs), slice_peak(graph, chunk, costs)
+        during = whole.timeline.pop([step is chunk for step in steps].index(True)) - alone
         return [
             Candidate(
                 max(whole.peak, during + candidate.memory),
