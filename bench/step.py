@@ -2,8 +2,9 @@
 
 JAX_PLATFORMS=cpu python -m bench.step [CASE ...] [--layers N] [--verbose] [--write]
 
-The recipe has a card of unlimited memory. Both train in bfloat16 with AdamW and clipping by the
-global norm, and are timed by the same bare roofline.
+The recipe has a card of unlimited memory. Both compute in bfloat16, train with AdamW and clipping
+by the global norm, and are timed by the same bare roofline. A case with `master` weights keeps them
+and the optimizer's state in float32.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 
 import jax
 import optax
+from jax import numpy as jnp
 
 import jaxckpt
 from bench.baselines import PER_BLOCK, Recipe
@@ -41,16 +43,20 @@ class Case:
     rank: int = 0
     scanned: bool = True
     clipped: bool = True
+    master: bool = False
 
 
 CASES = {
     "8B": Case("8B", 8, 4096, "22GiB", 1.25),
-    "70B": Case("70B", 8, 4096, "74GiB", 1.25),
-    "8B-lora-131k": Case("8B", 1, 131072, "22GiB", 0.9, rank=16),
-    "8B-lora-512k": Case("8B", 1, 512000, "74GiB", 0.9, rank=16),
-    "8B-unclipped": Case("8B", 8, 4096, "22GiB", clipped=False),
+    "8B-unclipped": Case("8B", 8, 4096, "22GiB", 1.05, clipped=False),
+    "8B-f32": Case("8B", 8, 4096, "22GiB", master=True),
+    "70B": Case("70B", 8, 4096, "74GiB"),
+    "8B-lora-131k": Case("8B", 1, 131072, "22GiB", 0.85, rank=16),
+    "8B-lora-512k": Case("8B", 1, 512000, "74GiB", rank=16),
     "8B-unrolled": Case("8B", 8, 4096, "22GiB", scanned=False),
 }
+# The unrolled model takes several times as long to plan.
+RECORDED = [name for name, case in CASES.items() if case.scanned]
 
 
 def training_step(gradient, optimizer):
@@ -60,6 +66,18 @@ def training_step(gradient, optimizer):
         return optax.apply_updates(params, updates), state, value
 
     return train_step
+
+
+def with_master_weights(model):
+    """The model with float32 weights, which its loss rounds to the dtype that it had."""
+    like, *others = model.shapes
+
+    def loss(params, *others, **wrap):
+        rounded = jax.tree.map(lambda x, to: x.astype(to.dtype), params, like)
+        return model.loss(rounded, *others, **wrap)
+
+    wide = jax.tree.map(lambda x: x.update(dtype=jnp.float32), like)
+    return dataclasses.replace(model, loss=loss, shapes=(wide, *others))
 
 
 def training(case, layers=None):
@@ -73,6 +91,7 @@ def training(case, layers=None):
         scanned=case.scanned,
         rank=case.rank,
     )
+    model = with_master_weights(model) if case.master else model
     clipping = optax.clip_by_global_norm(1.0) if case.clipped else optax.identity()
     optimizer = optax.chain(clipping, optax.adamw(1e-4))
     params, *others = model.shapes
@@ -100,13 +119,14 @@ def measure(name, options, section):
         device="h100",
         donate_argnums=(0, 1),
     )
-    start = time.perf_counter()
+    start = time.process_time()
     plan = step.plan(*shapes)
-    planning = time.perf_counter() - start
+    planning = time.process_time() - start
     # The figures come from what a user would compile, and not from the plan's own account.
     ours = target_of((), "h100", arguments=0).measure(step.lower(*shapes), None, ())
     timing = ours.workload.timing(ROOFLINE)
     assert ours.total <= plan.budget, f"{name} is over its budget"
+    blocking = [k.blocks for k in ours.workload.kernels() if k.to_host or k.to_device]
     if options.verbose:
         print(plan, timing, sep="\n")
     section.row(
@@ -115,8 +135,9 @@ def measure(name, options, section):
         *(f"{size / 2**30:.1f}" for size in (expert.total, ours.total, ours.host)),
         f"{reference:.3g}",
         f"{timing.overlapped / reference:.2f}x",
-        f"{timing.seconds / reference:.2f}x",
+        f"{timing.seconds / reference:.3f}x",
         f"{case.target}x" if case.target else "",
+        f"{blocking.count(False)} of {len(blocking)}",
         f"{planning:.0f}",
     )
 
@@ -142,8 +163,8 @@ def main():
     section.add(f"Written by `make bench-step` on jax {jax.__version__}. Nothing was run.")
     memory = "Recipe, GiB", "Card, GiB", "Host, GiB"
     times = "Recipe, s", "Overlapped", "As scheduled", "Target"
-    section.header("Case", "Tokens", *memory, *times, "Planning, s", left=2)
-    for name in options.cases or CASES:
+    section.header("Case", "Tokens", *memory, *times, "True copies", "Planning, CPU s", left=2)
+    for name in options.cases or RECORDED:
         measure(name, options, section)
     if options.write:
         section.write()

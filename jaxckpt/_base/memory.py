@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import psutil
@@ -21,39 +21,69 @@ _CGROUP_FILES = {
 }
 
 
-def working_memory(compiled: jax.stages.Compiled, platform: str | None = None) -> int:
-    """The bytes per device that a compiled program needs besides its arguments and results.
+class Footprint(NamedTuple):
+    """A compiled program's bytes on one device.
+
+    Attributes:
+        working: All that it needs besides its arguments and results.
+        total: That with the arguments and results, less what is donated.
+        host: The same total for host memory. A CPU's compiler reports none.
+        temporaries: The one block that each call allocates on the device.
+        host_temporaries: The one that it allocates on the host.
+    """
+
+    working: int
+    total: int
+    host: int
+    temporaries: int
+    host_temporaries: int
+
+
+def footprint(compiled: jax.stages.Compiled, platform: str | None = None) -> Footprint:
+    """Asks the compiler once, which for a deep model takes a twentieth as long as compiling.
 
     Args:
         compiled: The program.
         platform: What it was compiled for, if not the default backend.
     """
+    stats = _analysis(compiled)
+    working, on_host = _working(stats, platform), int(stats.host_temp_size_in_bytes)
+    total, host = working + _ends(stats), on_host + _ends(stats, "host_")
+    return Footprint(working, total, host, int(stats.temp_size_in_bytes), on_host)
+
+
+def working_memory(compiled: jax.stages.Compiled, platform: str | None = None) -> int:
+    """The bytes per device that a compiled program needs besides its arguments and results."""
+    return _working(_analysis(compiled), platform)
+
+
+def total_memory(compiled: jax.stages.Compiled, platform: str | None = None) -> int:
+    """`working_memory` with the arguments and results, less what is donated."""
+    return footprint(compiled, platform).total
+
+
+def _analysis(compiled: jax.stages.Compiled) -> Any:
     stats = compiled.memory_analysis()
     if stats is None:
         raise RuntimeError(
             "This backend's compiler reports no memory figures, so a budget can't be verified. "
             "Plan on a CPU, GPU or TPU device."
         )
+    return stats
+
+
+def _working(stats: Any, platform: str | None) -> int:
     temporaries = int(stats.temp_size_in_bytes)
     if not quirks_of(platform).temporaries_omit_buffers:
         return temporaries
-    ends = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
-    return max(temporaries, int(stats.peak_memory_in_bytes - ends))
+    return max(temporaries, int(stats.peak_memory_in_bytes) - _ends(stats))
 
 
-def total_memory(compiled: jax.stages.Compiled, platform: str | None = None) -> int:
-    """`working_memory` with the arguments and results, less what is donated."""
-    working = working_memory(compiled, platform)
-    stats: Any = compiled.memory_analysis()
-    ends = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
-    return working + int(ends)
-
-
-def host_memory(compiled: jax.stages.Compiled) -> int:
-    """The same total for the host memory of one device. A CPU's compiler reports none."""
-    stats: Any = compiled.memory_analysis()
-    ends = stats.host_argument_size_in_bytes + stats.host_output_size_in_bytes
-    return int(stats.host_temp_size_in_bytes + ends - stats.host_alias_size_in_bytes)
+def _ends(stats: Any, space: str = "") -> int:
+    """The bytes of the arguments and results in a memory space, less what is donated."""
+    parts = ("argument", "output", "alias")
+    arguments, results, shared = (getattr(stats, f"{space}{part}_size_in_bytes") for part in parts)
+    return int(arguments + results - shared)
 
 
 def refused_memory(message: str, ends: int = 0) -> int | None:

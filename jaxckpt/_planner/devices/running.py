@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxckpt._base.memory import total_memory
+from jaxckpt._base.memory import Footprint, footprint
 from jaxckpt._base.quirks import quirks_of
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.devices import capacity, pinned, processes, runtime
@@ -31,14 +31,21 @@ class Executable:
 
     Attributes:
         compiled: The program.
-        memory: Its temporaries, arguments and results on one device, less what is donated.
+        footprint: Its sizes.
+        memory: Their total on one device.
         fell_back: Whether it is untuned, and so is not what calling the jitted step would run.
     """
 
     def __init__(
-        self, compiled: jax.stages.Compiled, memory: int, devices: Sequence[Any], *, fell_back: bool
+        self,
+        compiled: jax.stages.Compiled,
+        sizes: Footprint,
+        devices: Sequence[Any],
+        *,
+        fell_back: bool,
     ) -> None:
-        self.compiled, self.memory, self.fell_back = compiled, memory, fell_back
+        self.compiled, self.footprint, self.memory = compiled, sizes, sizes.total
+        self.fell_back = fell_back
         self._devices, self._has_run = devices, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,10 +74,9 @@ class Executable:
 
     def _prove_room(self) -> None:
         """Allocates blocks like the temporaries, while a failure still consumes no argument."""
-        stats: Any = self.compiled.memory_analysis()
         sizes = {
-            runtime.CARD: stats.temp_size_in_bytes,
-            runtime.HOST: stats.host_temp_size_in_bytes,
+            runtime.CARD: self.footprint.temporaries,
+            runtime.HOST: self.footprint.host_temporaries,
         }
         for device in (d for d in self._devices if runtime.platform(d) == "gpu"):
             for memory_kind, size in sizes.items():
@@ -110,11 +116,12 @@ def executable(
                 raise
             obstacle = f"tuning them on the card failed ({str(error).splitlines()[0][:200]})"
             continue
-        memory = total_memory(compiled, platform)
+        sizes = footprint(compiled, platform)
+        memory = sizes.total
         if obstacle and memory <= most:
             _warn(obstacle, slow=options is UNTUNED)
         if memory <= most or options is attempts[-1]:
-            return Executable(compiled, memory, devices, fell_back=bool(options))
+            return Executable(compiled, sizes, devices, fell_back=bool(options))
         obstacle = obstacle or f"the step would need {format_size(memory)} with tuned ones"
     raise AssertionError("The last attempt returns or raises.")
 

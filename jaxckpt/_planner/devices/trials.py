@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxckpt._base.costs import flops
-from jaxckpt._base.memory import host_memory, refused_memory, total_memory, working_memory
+from jaxckpt._base.memory import footprint, refused_memory
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.devices.kernels import Kernel, Product
 from jaxckpt._planner.devices.placement import bytes_per_device
-from jaxckpt._planner.devices.pricing import Event, Timing, Workload, workload_of
+from jaxckpt._planner.devices.pricing import Event, Timing, Workload, read
 from jaxckpt._planner.devices.running import Executable
 
 
@@ -80,9 +80,9 @@ def trial(
     else:
         if isinstance(compiled, Executable):
             executable, compiled = compiled, compiled.compiled
-        memory, refused = working_memory(compiled, platform), False
-        total, host = total_memory(compiled, platform), host_memory(compiled)
-        workload = workload_of(compiled)
+        sizes = executable.footprint if executable else footprint(compiled, platform)
+        memory, total, host, refused = sizes.working, sizes.total, sizes.host, False
+        workload = Workload(read(compiled.as_text() or ""), sizes.temporaries)
     timing = workload.timing(speeds)
     seconds, sent = timing.seconds, round(timing.sent)
     return Compiled(
