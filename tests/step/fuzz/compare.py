@@ -46,7 +46,7 @@ def _observed(step, function, arguments, place):
         [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in leaves],
         [x.sharding.with_memory_kind("device") for x in leaves],
         [x.is_deleted() for x in jax.tree.leaves(given)],
-        list(step.log),
+        list(step.log) if step.ordered else sorted(step.log),
     )
 
 
@@ -99,7 +99,7 @@ def check(seed):
     _assert_placed_alike(arguments, found, expected)
     _assert_only_donations_are_lost(arguments, options["donate_argnums"], found.deleted)
     said = Description(variants, choice)
-    assert said.fills()
+    assert all(held.label for held in said.temporaries())
     assert sum(row[1] for row in said.timeline()) == pytest.approx(1, 0.1)
     return list(said.actions())
 

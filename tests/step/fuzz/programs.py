@@ -22,6 +22,7 @@ class Step(NamedTuple):
     Attributes:
         swapped: Whether it returns the optimizer's state before the weights.
         log: What its effects have recorded.
+        ordered: Whether they keep their order.
     """
 
     function: Any
@@ -30,6 +31,7 @@ class Step(NamedTuple):
     others: Any
     swapped: bool
     log: list
+    ordered: bool
 
 
 def random_loss(rng, seed):
@@ -105,7 +107,7 @@ def random_step(seed):
     chain = optax.chain(*rng.sample(pieces.TRANSFORMS, rng.randint(1, 3)), optax.scale(-0.05))
     optimizer = rng.choice(pieces.WRAPPERS)(chain)
     one_gradient = rng.choice([jaxckpt, jax]).value_and_grad(loss, has_aux=True)
-    swapped, logs, repeats = (rng.random() < p for p in (0.3, 0.3, 0.15))
+    swapped, logs, repeats, ordered = (rng.random() < p for p in (0.3, 0.3, 0.15, 0.5))
 
     def update(params, state, others):
         # Each trace must make the same choices.
@@ -115,7 +117,7 @@ def random_step(seed):
         chosen = rng.choices(pieces.METRICS, k=rng.randint(1, 3))
         metrics = [metric(rng, *rng.choice([leaves[-1], rng.choice(leaves)])) for metric in chosen]
         for g, _ in leaves[-2:] if logs else ():
-            io_callback(lambda x: log.append(np.array(x)), None, jnp.abs(g).sum(), ordered=True)
+            io_callback(lambda x: log.append(np.array(x)), None, jnp.abs(g).sum(), ordered=ordered)
         updates, state = optimizer.update(grads, state, params)
         params = optax.apply_updates(params, updates)
         return (params, state), (values, metrics, optax.tree.norm(params))
@@ -129,4 +131,4 @@ def random_step(seed):
             (params, state), values = update(params, state, others)
         return (state, params, values) if swapped else (params, state, values)
 
-    return Step(step, params, optimizer, others, swapped, log)
+    return Step(step, params, optimizer, others, swapped, log, ordered)
