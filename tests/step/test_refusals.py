@@ -1,10 +1,13 @@
 """All that a step holds counts, a refusal names it, and the advice in a refusal works."""
 
+import dataclasses
+
 import jax
 import pytest
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._planner.devices.target import Target
 
 
 def like(*shape):
@@ -62,3 +65,16 @@ def test_a_cached_plan_is_not_for_another_argument_that_is_never_read():
     step.plan(like(4), like(1))
     with pytest.raises(jaxckpt.BudgetError, match=r"the argument spare \(16.0 MiB\)"):
         step.plan(like(4), like(1 << 22))
+
+
+def test_on_a_card_the_host_is_advised_only_if_it_can_be_used(monkeypatch):
+    def step(w, ordered):
+        jax.debug.callback(lambda: None, ordered=ordered)
+        return 2 * w
+
+    quirks = Target.quirks.fget
+    apart = property(lambda target: dataclasses.replace(quirks(target), separate_host_memory=True))
+    monkeypatch.setattr(Target, "quirks", apart)
+    options = {"memory": "1KiB", "offload": False, "donate_argnums": 0, "static_argnums": 1}
+    assert 'With offload="auto"' in str(refusal(step, like(64, 64), False, **options))
+    assert "refs or ordered effects" in str(refusal(step, like(64, 64), True, **options))

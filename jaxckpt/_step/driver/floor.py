@@ -36,7 +36,7 @@ def floor_of(variants: Variants, least: Trial, request: Request) -> Floor:
         largest.append(f"other temporaries ({format_size(rest)})")
     of_the_model = _shapes_of_the_model(boundary)
     fixed = sum(size for _, shape, size in held if shape in of_the_model)
-    fixes = list(_fixes(boundary, request, worth))
+    fixes = list(_fixes(variants, request, worth))
     return Floor(largest, min(fixed, least.memory), fixes, described(description.obstacles))
 
 
@@ -74,8 +74,9 @@ def _shapes_of_the_model(boundary: Boundary) -> set[tuple[int, ...]]:
     return own.union(aval.shape for aval, _ in closed_over(boundary.closed)) - {()}
 
 
-def _fixes(boundary: Boundary, request: Request, worth: float) -> Iterator[str]:
+def _fixes(variants: Variants, request: Request, worth: float) -> Iterator[str]:
     """Each change that would free `worth` bytes or more."""
+    boundary = variants.boundary
     kept = [i for i in boundary.feeds.values() if not boundary.donated[i]]
     if (copied := sum(map(boundary.size, kept))) > worth:
         names = " and ".join(dict.fromkeys(boundary.names[i] for i in sorted(kept)))
@@ -87,7 +88,12 @@ def _fixes(boundary: Boundary, request: Request, worth: float) -> Iterator[str]:
         if request.offload is True:
             yield 'Use offload="auto": on a CPU, what offload=True parks still counts.'
         return
-    if request.offload is False:
+    if not variants.can_park:
+        yield (
+            "JAX keeps nothing on the host in a step with refs or ordered effects. Without those, "
+            'offload="auto" lets weights and state wait there.'
+        )
+    elif request.offload is False:
         yield 'With offload="auto", weights and state can wait on the host.'
     if closed_over_bytes(boundary.closed) > worth:
         yield "Pass what the step closes over as an argument, so that it can wait on the host."

@@ -84,6 +84,10 @@ class Variants:
         parks: Whether values may wait on the host that the user has not put there.
         rewrites: Whether attention is fused, and gradients are reduced once over the devices.
         padding: If every program skips masked rows, whatever its batch, gives what can.
+
+    Attributes:
+        can_park: Whether JAX allows this step to have values on the host.
+        fused: The attention that is fused in the parts so far, in words.
     """
 
     def __init__(
@@ -98,13 +102,15 @@ class Variants:
         self.boundary, self.parks, self.rewrites = boundary, parks, rewrites
         self.options, self._padding, target = options, padding, boundary.target
         self.costs = Roofline(target.speeds, target.devices, frozenset(), target.platform != "cpu")
-        # JAX can't lower a program that has both refs and values on the host.
+        # JAX can't lower a program that has values on the host, and refs or ordered effects too.
         jaxpr = boundary.closed.jaxpr
         refs = any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *jaxpr.invars))
+        ordered = any("Ordered" in type(effect).__name__ for effect in jaxpr.effects)
+        self.can_park = not (refs or ordered)
         fixed = set(range(len(boundary.types))).difference(boundary.arrays)
         fixed.update([] if boundary.anchor is None else [boundary.anchor])
         self._ends = Ends(
-            boundary.feeds, boundary.reuses, boundary.pinned, fixed, parks and not refs
+            boundary.feeds, boundary.reuses, boundary.pinned, fixed, parks and self.can_park
         )
         self._jaxprs = LRUCache[Hashable, Any](8)
         self._layouts = LRUCache[Hashable, Layout](12)
