@@ -132,7 +132,7 @@ def _compared(seed, layers, head, sliced):
     settings = Settings(smallest=0) if sliced else Settings(thorough=False, microbatches=False)
     with mock.patch.multiple(tuning, **{n: (rng.choice(getattr(tuning, n)),) for n in names}):
         schedule = rng.choice(all_candidates(graph, settings)).build()
-    padded = Padded(schedule, rng.choice([1, 2]), always=True)
+    padded = Padded(schedule, rng.choice([1, 2]), always=seed % 4 > 0)
 
     def inputs(batch):
         given = jax.tree.leaves((w, batch))

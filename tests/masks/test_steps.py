@@ -41,10 +41,10 @@ def rows_run(monkeypatch):
     """A list that gains the rows of each trip, as a step runs."""
     found, run_rows = [], machine.run_rows
 
-    def counted(graph, loop, size, env, start, masks, quirks):
+    def counted(graph, loop, env, start, masks, *others):
         live = rows.live_rows(loop.rows, loop.wanted, masks)
         jax.debug.callback(lambda count: found.append(int(count)), live.sum())
-        return run_rows(graph, loop, size, env, start, masks, quirks)
+        return run_rows(graph, loop, env, start, masks, *others)
 
     monkeypatch.setattr(machine, "run_rows", counted)
     return found

@@ -27,8 +27,8 @@ Schedules = tuple[Schedule, ...]
 _WHOLE_BATCH_GAIN = 1.35
 # The schedules for a full batch may become this much slower, to make room for the masks.
 _SLOWER = 1.05
-# A program with no branch gathers the rows of a full batch too, and may be this much slower.
-MOST_SLOWER = 1.3
+# A branch at each loop cuts some of XLA's kernels in two, and may slow a full batch this much.
+MOST_SLOWER = 1.15
 
 
 class Option(Protocol):

@@ -19,7 +19,6 @@ from jaxckpt._planner.ir.graph import SCAN, SHARD_MAP, Graph, Node
 from jaxckpt._planner.ir.schedule import Barrier, Chunk, ScanPass, Step, ends, opened
 from jaxckpt._planner.ir.slicing import fitted
 from jaxckpt._planner.masks.rows import RowLoop
-from jaxckpt._planner.masks.trips import trip_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,9 +105,8 @@ class Machine:
                     chunk = fitted(graph, step)
                     added = run_replicated(graph, chunk, env, _one_each(start, unadded), inside)
                 case RowLoop() if self.masks:
-                    size = trip_size(step.rows, self.masks.skipping.cost, self.share)
                     first = _one_each(start, unadded)
-                    added = run_rows(graph, step, size, env, first, self.masks, self.quirks)
+                    added = run_rows(graph, step, env, first, self.masks, self.quirks, self.share)
                 case ScanPass() if (loop := graph.nodes[step.node].loop) and loop.kind != SCAN:
                     run_control(graph, step, env, self if loop.kind == SHARD_MAP else inside)
                 case ScanPass():

@@ -3,26 +3,22 @@
 import collections
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax import numpy as jnp
-from jax.custom_batching import custom_vmap
 
 from jaxckpt._base.quirks import Quirks
-from jaxckpt._planner.devices.pricing import FULL_OR_PADDED
 from jaxckpt._planner.emit import buffers
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.emit.machine import Machine
 from jaxckpt._planner.emit.masks import Masks
-from jaxckpt._planner.emit.rows import live_rows
+from jaxckpt._planner.emit.rows import full_or_padded, live_rows
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.masks.skipping import skipping_of
-from jaxckpt._planner.masks.trips import MOST_LIVE
 
 
 def run_padded(graph: Graph, full: Schedule, padded: Padded, env: Env, quirks: Quirks) -> Env:
@@ -42,8 +38,7 @@ def run_padded(graph: Graph, full: Schedule, padded: Padded, env: Env, quirks: Q
     if axes := tuple(sorted(buffers.varying(share))) or _unchecked_axes():
         # Either branch may have sums over the devices, so all of them must take the same.
         share = lax.pmax(share, axes)
-    with jax.named_scope(FULL_OR_PADDED):
-        found = lax.cond(_unless_mapped(share <= MOST_LIVE), skip, lambda: run(full, None))
+    found = full_or_padded(share, lambda: run(full, None), skip)
     return dict(zip(results, found, strict=True))
 
 
@@ -64,14 +59,3 @@ def live_share(masks: Masks) -> Any:
             arrays[key] = live_rows(rows, wanted, masks).mean(dtype=jnp.float32) if rows else 1.0
     total = flops.total()
     return functools.reduce(operator.add, (arrays[key] * (n / total) for key, n in flops.items()))
-
-
-@custom_vmap
-def _unless_mapped(skips: Any) -> Any:
-    return skips
-
-
-@_unless_mapped.def_vmap
-def _never(size: int, mapped: Sequence[bool], skips: Any) -> tuple[Any, bool]:
-    """Under `vmap` each example would choose for itself, and so both branches would run."""
-    return jnp.zeros((), bool), False

@@ -11,7 +11,8 @@ class Padded(NamedTuple):
     Attributes:
         trip: What a trip of a loop over the live rows costs, in rows.
         spread: If the batch is on several devices, its `Replicas`.
-        always: Whether a full batch runs this way too, and so the step has no branch.
+        always: Whether a full batch runs by this schedule too. Each loop then has a branch of its
+            own, and the step has none.
     """
 
     schedule: Schedule

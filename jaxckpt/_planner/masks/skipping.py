@@ -35,11 +35,13 @@ class Skipping:
         graph: The step, in the form that is scheduled.
         cost: What a trip costs, in rows.
         spread: How the batch lies on several devices, if it does.
+        branches: Whether each loop has a branch of its own for when few of its rows are dead.
     """
 
     graph: Graph
     cost: int
     spread: Replicas | None = None
+    branches: bool = False
 
     @property
     def liveness(self) -> Liveness:
@@ -157,4 +159,4 @@ def in_scheduled_form(graph: Graph, schedule: Schedule) -> Graph:
 def skipping_of(graph: Graph, padded: Padded) -> Skipping:
     """How a step runs a padded batch."""
     spread = Replicas(*padded.spread) if padded.spread else None
-    return Skipping(in_scheduled_form(graph, padded.schedule), padded.trip, spread)
+    return Skipping(in_scheduled_form(graph, padded.schedule), padded.trip, spread, padded.always)
