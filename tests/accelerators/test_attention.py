@@ -1,6 +1,7 @@
 """cuDNN's attention in plans for an H100. A plan's kernels also run on a CPU, written out."""
 
 import functools
+import re
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -111,7 +112,7 @@ def test_live_queries_compile_to_lengths(masks):
         return passes.backward(kernel, x._replace(out=out, peak=peak, total=total, cotangent=out))
 
     text = jax.jit(both).lower(x).compile(unattached_options("h100")).as_text()
-    assert text.count('"mask_type":"PADDING_CAUSAL"') == 2
+    assert re.findall(r'"mask_type": ?"(\w+)"', text) == ["PADDING_CAUSAL"] * 2
 
 
 def test_large_heads_need_hopper():
