@@ -19,6 +19,11 @@ _COUNTERS = frozenset({"reduce_sum", "scatter-add"})
 _MOVERS = ops.ELEMENTWISE | ops.VIEWS | {"gather"}
 
 
+def _op(node: Node) -> str:
+    """Its op, whatever its parameters. A comparison that has no rule must still see one copy."""
+    return node.op.removeprefix(ops.UNPROVED)
+
+
 class Tie(NamedTuple):
     """A node whose two sides come from the same values, and must see one copy of each.
 
@@ -39,7 +44,7 @@ def ties(graph: Graph, nodes: Iterable[int]) -> list[Tie]:
     for n in nodes:
         node = graph.nodes[n]
         found += counted.get(n, ())
-        if ops.rule(node.op).compares and node.op in ops.ELEMENTWISE:
+        if ops.rule(_op(node)).compares and _op(node) in ops.ELEMENTWISE:
             found += _compared(graph, n)
     return found
 
@@ -50,7 +55,9 @@ def _compared(graph: Graph, decision: int) -> list[Tie]:
 
 def _counted(graph: Graph) -> dict[int, list[Tie]]:
     """The ties between the elements that an equality finds and their count, by decision."""
-    searches = [n for n, node in enumerate(graph.nodes) if node.op == "eq" and _compared(graph, n)]
+    searches = [
+        n for n, node in enumerate(graph.nodes) if _op(node) == "eq" and _compared(graph, n)
+    ]
     readers, found = collections.defaultdict(list), collections.defaultdict(list)
     for n, node in enumerate(graph.nodes if searches else ()):
         for v in node.ins:
@@ -76,7 +83,7 @@ def _meetings(graph: Graph, flags: int, readers: Mapping[int, list[int]]) -> Ite
             continue
         if mask and _passes_flags(graph, node):
             side = masks
-        elif node.op in (_COUNTERS if mask else _MOVERS):
+        elif _op(node) in (_COUNTERS if mask else _MOVERS):
             side = counts
         else:
             continue
@@ -87,8 +94,8 @@ def _meetings(graph: Graph, flags: int, readers: Mapping[int, list[int]]) -> Ite
 
 def _passes_flags(graph: Graph, node: Node) -> bool:
     """Whether a node gives the flags that it reads again, perhaps fewer, or as numbers."""
-    if node.op != "select_n":
-        return node.op in ops.VIEWS or node.op in ("and", "convert_element_type")
+    if _op(node) != "select_n":
+        return _op(node) in ops.VIEWS or _op(node) in ("and", "convert_element_type")
     made = (
         graph.nodes[graph.producers[v]].ins if v in graph.producers else (v,) for v in node.ins[1:]
     )
@@ -105,7 +112,7 @@ def _ties_at(graph: Graph, decision: int) -> Iterator[Tie]:
         if forks and (n == decision or _selects(graph, forks, between)):
             yield Tie(decision, forks, between | path)
         for m in (graph.producers[v] for v in operands):
-            if m not in seen and graph.nodes[m].op in ops.ELEMENTWISE | ops.VIEWS:
+            if m not in seen and _op(graph.nodes[m]) in ops.ELEMENTWISE | ops.VIEWS:
                 seen.add(m)
                 queue.append((m, path | {m}))
 
@@ -114,10 +121,10 @@ def _selects(graph: Graph, forks: Iterable[int], between: Iterable[int]) -> bool
     """Whether one side picks among the forks' elements. A norm that clips its variance doesn't."""
     elements, summed = set(forks), set[int]()
     for node in (graph.nodes[n] for n in sorted(between)):
-        clips = node.op in ops.ELEMENTWISE and elements.isdisjoint(node.ins)
-        if ops.rule(node.op).selects and not clips:
+        clips = _op(node) in ops.ELEMENTWISE and elements.isdisjoint(node.ins)
+        if ops.rule(_op(node)).selects and not clips:
             return True
-        sums = node.op == "reduce_sum" or not summed.isdisjoint(node.ins)
+        sums = _op(node) == "reduce_sum" or not summed.isdisjoint(node.ins)
         (summed if sums else elements).update(node.outs)
     return False
 
@@ -162,7 +169,7 @@ def routing(graph: Graph) -> frozenset[int]:
     """
 
     def find() -> frozenset[int]:
-        queue = [v for node in graph.nodes for v in node.ins[ops.rule(node.op).indices]]
+        queue = [v for node in graph.nodes for v in node.ins[ops.rule(_op(node)).indices]]
         queue += [v for node in graph.nodes if node.loop for v in node.loop.forward.control]
         seen, found = set(queue), set(_feeding_ties(graph))
         for v in queue:
@@ -187,12 +194,12 @@ def _feeding_ties(graph: Graph) -> Iterator[int]:
     queue: list[int] = []
     for node in graph.nodes:
         inner = (graph.nodes[n] for n in graph.descend(node.half()[1] if node.loop else ()))
-        if any(each.op == "eq" and graph.values[each.ins[0]].is_float for each in inner):
+        if any(_op(each) == "eq" and graph.values[each.ins[0]].is_float for each in inner):
             queue += node.ins if node.op == LOOP_FORWARD else ()
     for v in queue:
         if _is_computed(graph, v):
             yield (n := graph.producers[v])
-            if graph.nodes[n].op in (*ops.VIEWS, "concatenate", "convert_element_type"):
+            if _op(graph.nodes[n]) in (*ops.VIEWS, "concatenate", "convert_element_type"):
                 queue += graph.nodes[n].ins
 
 

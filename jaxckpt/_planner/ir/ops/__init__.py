@@ -34,7 +34,7 @@ RULES: dict[str, Rule] = {
     **declared.RULES,
     **elementwise.RULES,
     **indexing.RULES,
-    **{op: r if r.params else r.but(params=None) for op, r in kernels.RULES.items()},
+    **kernels.RULES,
     **linalg.RULES,
     **products.RULES,
     **reductions.RULES,
@@ -54,8 +54,7 @@ def op_for(primitive: str, params: Mapping[str, Any]) -> str:
     if primitive not in _OPS_OF_PRIMITIVE:
         return primitive
     for op in _OPS_OF_PRIMITIVE[primitive]:
-        declared = RULES[op].params
-        if declared is None or not parameters.unproved(declared, params):
+        if not parameters.unproved(RULES[op].params, params):
             return op
     return UNPROVED + primitive
 
@@ -137,7 +136,7 @@ def why_unproved(node: Node) -> unsliced.Why | None:
     if not node.op.startswith(UNPROVED):
         return None
     ops = _OPS_OF_PRIMITIVE.get(node.op.removeprefix(UNPROVED), ())
-    lacking = (parameters.unproved(RULES[op].params or {}, node.params) for op in ops)
+    lacking = (parameters.unproved(RULES[op].params, node.params) for op in ops)
     keys = min(lacking, key=len, default=())
     settings = " and ".join(f"{key}={reprlib.repr(node.params[key])}" for key in keys)
     return unsliced.unproved(settings) if keys else unsliced.NAMESAKE

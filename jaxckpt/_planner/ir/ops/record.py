@@ -159,7 +159,7 @@ class Rule:
     """
 
     splits: SplitRule = lambda site: ()
-    params: Parameters | None = dataclasses.field(default_factory=dict)
+    params: Parameters = dataclasses.field(default_factory=dict)
     primitive: str = ""
     calls: str = ""
     resize: Callable[[Site, Site], Mapping[str, Any]] | None = None
@@ -187,7 +187,7 @@ class Rule:
 
     def taking(self, free: str = "", **tested: Test) -> "Rule":
         """With more parameters declared. See `parameters.takes`."""
-        return self.but(params={**(self.params or {}), **takes(free, **tested)})
+        return self.but(params={**self.params, **takes(free, **tested)})
 
 
 def each(names: str, rule: Rule) -> dict[str, Rule]:
