@@ -75,14 +75,20 @@ def may_hide_effects(jaxpr: Jaxpr) -> bool:
     return any(contains(eqn, _sees_perturbations) for eqn in jaxpr.eqns)
 
 
-def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`refusing_hidden_effects`, for a function of pytrees of arrays."""
+def edited(function: Callable[..., Any], edit: Callable[[Jaxpr], Jaxpr]) -> Callable[..., Any]:
+    """A function of pytrees of arrays, whose program is traced and edited at each call."""
 
     def run(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        jaxpr = refusing_hidden_effects(closed.jaxpr)
-        results = eval_jaxpr(jaxpr, closed.consts, *jax.tree.leaves(args))
-        return jax.tree.structure(shapes).unflatten(results)
+        trees = []
+
+        def flat(*args: Any) -> list[Any]:
+            leaves, tree = jax.tree.flatten(function(*args))
+            trees.append(tree)
+            return leaves
+
+        closed = jax.make_jaxpr(flat)(*args)
+        results = eval_jaxpr(edit(closed.jaxpr), closed.consts, *jax.tree.leaves(args))
+        return trees[0].unflatten(results)
 
     return run
 
@@ -121,6 +127,23 @@ def unrepeatable(holder: Jaxpr | JaxprEqn) -> set[Any]:
     return {effect for effect in holder.effects if type(effect).__name__ not in _REPEATABLE}
 
 
+def for_second_run(jaxpr: Jaxpr, cause: str) -> Jaxpr:
+    """A program as it can run again, which `cause` says is needed: with none of its effects.
+
+    Raises:
+        TypeError: It writes to a ref of the caller's, or reads the answer of an effect.
+    """
+    quiet = without_reports(jaxpr)
+    writes = {effect for effect in quiet.effects if type(effect).__name__ in WRITES}
+    if writes or unrepeatable(quiet):
+        what = "a write to a ref" if writes else "an io_callback whose answer it reads"
+        raise TypeError(
+            f"{cause}, which would repeat a side effect: {what}. Move that out of the function, "
+            "and pass in what it needs as an argument."
+        )
+    return quiet
+
+
 def without_reports(jaxpr: Jaxpr) -> Jaxpr:
     """The same results, without the prints, checks and callbacks whose answers nothing reads."""
     if not unrepeatable(jaxpr):
@@ -145,12 +168,12 @@ def _effects_left(whole: Jaxpr | JaxprEqn, parts: Sequence[Jaxpr | JaxprEqn]) ->
 def _with_programs(eqn: JaxprEqn, edit: Callable[[Jaxpr], Jaxpr]) -> JaxprEqn:
     """An equation with each program among its parameters edited."""
 
-    def edited(value: Any) -> Any:
+    def visit(value: Any) -> Any:
         if isinstance(value, Jaxpr):
             return edit(value)
         if isinstance(value, ClosedJaxpr):
             inner = edit(value.jaxpr)
             return value if inner is value.jaxpr else ClosedJaxpr(inner, value.consts)
-        return tuple(map(edited, value)) if type(value) is tuple else value
+        return tuple(map(visit, value)) if type(value) is tuple else value
 
-    return eqn.replace(params={key: edited(value) for key, value in eqn.params.items()})
+    return eqn.replace(params={key: visit(value) for key, value in eqn.params.items()})

@@ -20,7 +20,10 @@ import jax
 from jax import numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxckpt._base.effects import edited, for_second_run
 from jaxckpt._custom_vjp.primitives import Arrays, attach, linear, partial_jvp
+
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,8 +111,17 @@ class Rule:
                 pull=lambda saved, grads: self.backward(saved, _filled(grads, avals), wanted),
             )
         if count > self.outputs:
-            more = [*more, *partial_jvp(self.remake, operands, moving)[1]]
+            more = [*more, *partial_jvp(self._remade, operands, moving)[1]]
         return values[:count], [b if a is None else a + b for a, b in zip(found, more, strict=True)]
+
+    def _remade(self, operands: Arrays) -> Arrays:
+        """The intermediates again, without the function's effects, which have happened."""
+        cause = f"A second derivative runs the forward function of {self.name} again"
+        try:
+            return edited(self.remake, functools.partial(for_second_run, cause=cause))(operands)
+        except _NEEDS_VALUES:
+            # Its Python code reads its arrays, so it can only run as it first did.
+            return self.remake(operands)
 
     def _push(self, saved: Arrays, tangents: Arrays, wanted: Sequence[int], avals: Arrays) -> Any:
         if self.forward is not None:

@@ -181,7 +181,7 @@ class Loop:
         start = [known[i] if i in known else jnp.zeros_like(args[i]) for i in active]
         sums = reversal.unwind(self._bound(args), back, tape, start, self.max_steps)
         if self.max_steps >= reversal.REVERSIBLE:
-            sums = [jnp.where(tape.steps < 0, jnp.nan, x) for x in sums]
+            sums = reversal.refused_if_too_long(tape, sums)
         found = dict(zip(active, sums, strict=True))
         return [found[i] if i in found else jnp.zeros_like(args[i]) for i in wanted]
 

@@ -14,7 +14,12 @@ from jax import lax
 from jax import numpy as jnp
 from jax.extend.core import Jaxpr
 
-from jaxckpt._base.effects import guarded, has_effects_in_gradient, may_hide_effects
+from jaxckpt._base.effects import (
+    edited,
+    has_effects_in_gradient,
+    may_hide_effects,
+    refusing_hidden_effects,
+)
 from jaxckpt._checkpoint import checkpoint
 from jaxckpt._loops.levels import Checkpoints, Levels, choose_levels
 
@@ -71,7 +76,7 @@ def scan(
             checkpoint(step, prevent_cse=_unrolls(options)), init, xs, length, **options
         )
     if may_hide_effects(plain.jaxpr):
-        step = guarded(step)
+        step = edited(step, refusing_hidden_effects)
     if len(levels) == 1:
         return _checkpointed_scan(step, init, xs, length, **options)
 

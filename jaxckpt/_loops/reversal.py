@@ -103,6 +103,21 @@ def unwind(
     return lax.while_loop(lambda turn: turn[0] > 0, undo_one, first)[-1]
 
 
+def refused_if_too_long(tape: Tape, gradients: Arrays) -> list[Any]:
+    """The gradients, or an error as they are computed if the loop took too many steps."""
+
+    def refuse() -> None:
+        raise ValueError(
+            f"A jaxckpt.while_loop took {REVERSIBLE} steps or more, which is too many for a "
+            "gradient. Lower max_steps, or run several loops one after another."
+        )
+
+    # A device that goes on after an error gets NaN. The answer is read, so that XLA keeps the call.
+    like = jax.ShapeDtypeStruct((), jnp.int32)
+    answer = lax.cond(tape.steps < 0, lambda: jax.pure_callback(refuse, like), lambda: jnp.int32(1))
+    return [jnp.where((tape.steps >= 0) & (answer == 1), x, jnp.nan) for x in gradients]
+
+
 def _loop(step: Step, carry: Arrays, max_steps: int, tape: Any, store: Callable[..., Any]) -> Any:
     most_high, most_low = divmod(max_steps, REVERSIBLE)
 

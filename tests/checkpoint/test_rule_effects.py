@@ -95,3 +95,29 @@ def test_a_rule_that_raises_does_not_stop_the_forward_pass():
     np.testing.assert_allclose(jax.jit(function)(1.0), np.sin(1.0), rtol=1e-6)
     with pytest.raises(RuntimeError, match="no derivative"):
         jax.grad(function)(1.0)
+
+
+def cube_with(effect):
+    @jaxckpt.custom_vjp
+    def cube(ctx, x):
+        effect()
+        ctx.save(square=x * x)
+        return x**3
+
+    cube.backward(lambda ctx, g: {"x": 3 * ctx.saved.square * g})
+    return cube
+
+
+def test_a_second_derivative_of_our_custom_vjp_does_not_repeat_a_callback():
+    calls = []
+    cube = cube_with(lambda: jax.debug.callback(lambda: calls.append(1)))
+    assert jax.grad(jax.grad(cube))(2.0) == 12
+    jax.effects_barrier()
+    assert calls == [1]
+
+
+def test_a_second_derivative_that_would_repeat_a_write_is_refused():
+    count = jax.new_ref(0)
+    cube = cube_with(lambda: jax.ref.set(count, ..., count[...] + 1))
+    with pytest.raises(TypeError, match="would repeat a side effect: a write to a ref"):
+        jax.grad(jax.grad(cube))(2.0)

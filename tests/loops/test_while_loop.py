@@ -136,7 +136,9 @@ def test_steps_are_counted_past_one_word(monkeypatch):
     monkeypatch.setattr(reversal, "REVERSIBLE", 8)
     step = jax.jit(jax.value_and_grad(lambda x, n: power(x, n, max_steps=19)))
     np.testing.assert_allclose(step(2.0, 7), (2**7, 7 * 2**6))
-    np.testing.assert_allclose(step(2.0, 30), (2**19, np.nan))
+    assert jax.jit(lambda x, n: power(x, n, max_steps=19))(2.0, 30) == 2**19
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="too many for a gradient"):
+        jax.block_until_ready(step(2.0, 30))
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])

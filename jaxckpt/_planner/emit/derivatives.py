@@ -25,7 +25,7 @@ from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jaxckpt._base.effects import unrepeatable, without_reports
+from jaxckpt._base.effects import for_second_run, unrepeatable
 from jaxckpt._base.jaxprs import with_consts_as_inputs
 from jaxckpt._planner.emit.step import unit_cotangent
 
@@ -73,12 +73,8 @@ def planned(
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(operands, one)
     jaxpr = with_consts_as_inputs(closed.jaxpr)
-    if repeats and (effects := unrepeatable(jaxpr := without_reports(jaxpr))):
-        raise TypeError(
-            "A derivative of a planned gradient computes the loss again, which would repeat a side "
-            f"effect that the loss depends on ({', '.join(sorted(map(str, effects)))}), such as an "
-            "io_callback whose answer it reads. Pass that answer as an argument, or use jax.grad."
-        )
+    if repeats:
+        jaxpr = for_second_run(jaxpr, "A derivative of a planned gradient computes the loss again")
     jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     results = _call.bind(*closed.consts, *jax.tree.leaves(operands), jaxpr=jaxpr, planner=planner)
     return jax.tree.structure(shapes).unflatten(results)
