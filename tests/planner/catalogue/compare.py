@@ -17,7 +17,7 @@ from unittest import mock
 import jax
 import numpy as np
 from jax import numpy as jnp
-from jax._src.internal_test_util import test_harnesses
+from jax._src.internal_test_util import test_harnesses  # noqa: TID251
 
 from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner import tuning
