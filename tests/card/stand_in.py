@@ -14,7 +14,6 @@ keeps accounts, so a test can fill it with `hold` and run a small step in what i
 import math
 import os
 import re
-import sys
 import types
 
 import jax
@@ -29,7 +28,7 @@ CARDS = {
 }
 # What CUDA holds outside XLA's pool: at the start, and once a step's kernels have been loaded.
 CONTEXT, LOADED = 400 * MiB, 700 * MiB
-VARIABLES = pinned.CAP, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+VARIABLES = pinned.CAP, pinned._OURS, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
 
 class Pool:
@@ -128,17 +127,11 @@ class StandIn:
         for module in (pinned, target):
             patch.setattr(module, "available_host_memory", lambda: self.host_free)
 
-        for name in [name for name in sys.modules if name.startswith("jax_plugins.")]:
-            patch.delitem(sys.modules, name)
-        patch.setitem(sys.modules, "jax_plugins", types.ModuleType("jax_plugins"))
-        if not late:
-            pinned.raise_cap()
-        self._start(patch, version)
-        if late:
-            pinned.raise_cap()
+        patch.setattr(runtime, "has_started", lambda: late)
+        pinned.raise_cap()
+        self._start(version)
 
-    def _start(self, patch, version):
-        patch.setitem(sys.modules, "jax_plugins.xla_cuda13", types.ModuleType("xla_cuda13"))
+    def _start(self, version):
         share = os.environ.get("XLA_CLIENT_MEM_FRACTION")
         first = int(float(share or 0.75) * self.total)
         grows = version >= (0, 12, 1) and not share

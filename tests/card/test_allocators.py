@@ -1,6 +1,8 @@
 """The limits of a card and its host, and the README's steps replayed against their allocators."""
 
 import os
+import subprocess
+import sys
 import types
 from typing import NamedTuple
 
@@ -131,6 +133,25 @@ def test_a_size_that_cannot_be_had_is_refused_with_the_cure(options, size, advic
     StandIn(monkeypatch, **options)
     with pytest.raises(ValueError, match=rf"{size}GiB.* can get \d+\.\d+ GiB.*{advice}"):
         jaxckpt.jit(lambda x: x, memory=f"{size}GiB").plan(jax.ShapeDtypeStruct((), "float32"))
+
+
+def test_a_cap_that_a_parent_set_is_worked_out_again(monkeypatch):
+    StandIn(monkeypatch, host=16 * GiB)
+    inherited = {name: os.environ[name] for name in (pinned.CAP, pinned._OURS)}
+    assert StandIn(monkeypatch, host=160 * GiB, **inherited).pinned.limit == 140 * GiB
+
+
+@pytest.mark.slow
+def test_importing_sets_the_cap_and_starts_no_backend():
+    program = f"""
+import os, jax, jaxckpt
+from jaxckpt._planner.devices import runtime
+assert int(os.environ["{pinned.CAP}"]) > 0 and not runtime.has_started()
+assert jax.device_count() == 3 and runtime.has_started()
+"""
+    environment = {name: value for name, value in os.environ.items() if name != pinned.CAP}
+    environment |= {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
 
 
 def test_processes_on_one_host_share_its_memory(monkeypatch):

@@ -11,9 +11,7 @@ a cap of 105 GiB that makes one region of 105, which holds everything.
 """
 
 import dataclasses
-import importlib.util
 import os
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +20,7 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.devices import runtime
 
 CAP = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_OURS = "JAXCKPT_HOST_MEMORY_LIMIT_SET"
 _PREALLOCATE = "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
 _GiB = 1 << 30
 _DEFAULT_CAP, _PREALLOCATED_CAP, _FIRST_REGION = 64 * _GiB, 16 * _GiB, 2 << 20
@@ -42,16 +41,13 @@ def raise_cap() -> None:
     An eighth is left for all else, as the pool may pin the whole cap. Several cards share the rest,
     but as a job may use only one of them, none gets less than XLA's default if the host has that.
     """
-    # JAX imports its plugins, such as CUDA's, as the first step of starting its backends.
-    started = any(name.startswith("jax_plugins.") for name in list(sys.modules))
-    if started or CAP in os.environ or _preallocates() or not _has_plugins():
+    # A value that a parent process set in this way may be for another host.
+    theirs = CAP in os.environ and os.environ[CAP] != os.environ.get(_OURS)
+    if theirs or _preallocates() or runtime.has_started():
         return
     free = available_host_memory() * 7 // 8
-    os.environ[CAP] = str(max(free // _visible_cards(), min(free, _DEFAULT_CAP), _GiB) // _GiB)
-
-
-def _has_plugins() -> bool:
-    return "jax_plugins" in sys.modules or importlib.util.find_spec("jax_plugins") is not None
+    size = max(free // _visible_cards(), min(free, _DEFAULT_CAP), _GiB)
+    os.environ[CAP] = os.environ[_OURS] = str(size // _GiB)
 
 
 def _visible_cards() -> int:

@@ -27,6 +27,19 @@ class Occupancy(NamedTuple):
     total: int
 
 
+def has_started() -> bool:
+    """Whether JAX has started its backends, which read their settings then. This starts none."""
+    # JAX has no public question for it, but from then on it refuses to change this option.
+    option = "jax_num_cpu_devices"
+    count = jax.config.values[option]
+    try:
+        jax.config.update(option, count + 2)
+    except RuntimeError:
+        return True
+    jax.config.update(option, count)
+    return False
+
+
 def platform(device: Any) -> str:
     """One of "cpu", "gpu" and "tpu"."""
     return device.platform

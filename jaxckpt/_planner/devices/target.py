@@ -165,6 +165,9 @@ class Target:
         """The most bytes that a process can get of each device. A CPU sets no limit."""
         if self.chip:
             return CHIPS[self.chip].usable_memory
+        if self._spans_processes:
+            # Every process comes here. Only those with no cached plan go on to ask for `per_host`.
+            processes.hosts()
         known = [size for size in map(capacity.capacity, self._local()) if size is not None]
         return self._agreed(min(known)) if known else math.inf
 
