@@ -25,6 +25,9 @@ _bar = contextvars.ContextVar[tqdm | None]("progress", default=None)
 @contextlib.contextmanager
 def progress() -> Iterator[None]:
     """Shows each stage on stderr, once planning has taken a while."""
+    if _bar.get() is not None:
+        yield
+        return
     layout, delay = "jaxckpt: {desc} [{elapsed}]", tuning.PATIENCE
     with tqdm(delay=delay, bar_format=layout, file=sys.stderr, leave=False, mininterval=0) as bar:
         token = _bar.set(bar)
