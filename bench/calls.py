@@ -140,7 +140,7 @@ def compare(case, count, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--leaves", type=int, nargs="+", default=[30, 200, 1000])
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=41)
     parser.add_argument("--only", default="", help="the rows whose names hold this")
     options = parser.parse_args()
     print("| Call |", " | ".join(f"{count:,} leaves" for count in options.leaves), "|")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from jax import numpy as jnp
 
 from jaxckpt import _step
@@ -42,7 +43,6 @@ class MemoryLimit(keras.callbacks.Callback):
         plan: The plan of the first training batch, or None before that.
 
     Examples:
-        >>> import numpy as np
         >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
         >>> model.compile("sgd", "mse")
         >>> limit = MemoryLimit("1GiB")
@@ -61,7 +61,7 @@ class MemoryLimit(keras.callbacks.Callback):
         self._limits, self._options = _step.Limits.split({"memory": memory, **options})
         self.plan: _step.StepPlan | None = None
         self._first: _step.StepPlan | None = None
-        self._steps: dict[Hashable, _step.Step] = {}
+        self._steps: dict[Hashable, dict[Hashable, _step.Step]] = {}
         self._originals: dict[str, Any] = {}
         # The bytes of the optimizer's state on the card, which stays there during validation.
         self._waiting = 0
@@ -126,7 +126,7 @@ class MemoryLimit(keras.callbacks.Callback):
             parked = [v for v in group if _is_parked(v.value)]
             room -= sum(_bytes_on_the_card(v, _on_the_card(v.value)) for v in parked)
             for variable in parked if room >= 0 else ():
-                variable.assign(jax.device_put(variable.value, _on_the_card(variable.value)))
+                variable.assign(_step.put(variable.value, _on_the_card(variable.value)))
 
     def _leave(self, kind: str) -> None:
         if kind in self._originals:
@@ -138,12 +138,16 @@ class MemoryLimit(keras.callbacks.Callback):
 
     def _limited(self, kind: str, function: Callable[..., Any], stock: Any) -> Callable[..., Any]:
         """One of the model's steps, within the limit. It is made again when `stock` is."""
+        waiting = 0 if kind == "train" else self._waiting
+        steps = self._steps.setdefault((kind, stock, waiting), {})
+        # A share or a saved plan is for one batch's shapes. Any other limit serves them all.
+        by_shape = self._limits.saved or self._limits.request.memory.share is not None
 
         def limited(state: Any, data: Any) -> Any:
-            shapes = tuple([getattr(x, "shape", ()) for x in jax.tree_util.tree_leaves(data)])
-            if (key := (kind, stock, shapes, self._waiting)) not in self._steps:
-                self._steps[key] = self._step(kind, function, state, data)
-            return self._steps[key](state, data)
+            shapes = tuple(map(np.shape, jax.tree.leaves(data))) if by_shape else ()
+            if shapes not in steps:
+                steps[shapes] = self._step(kind, function, state, data)
+            return steps[shapes](state, data)
 
         return limited
 

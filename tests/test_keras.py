@@ -1,14 +1,11 @@
 """`jaxckpt.keras.MemoryLimit` against Keras without it."""
 
-import os
-
 import numpy as np
 import pytest
 
 import jaxckpt
 from tests.step.steps import assert_same
 
-os.environ["KERAS_BACKEND"] = "jax"
 keras = pytest.importorskip("keras")
 pytestmark = pytest.mark.slow
 
@@ -38,6 +35,9 @@ def test_fit_evaluate_and_predict_in_a_share():
     limit = jaxckpt.keras.MemoryLimit("50%")
     assert_same(used(limit), used())
     assert limit.plan.memory <= limit.plan.baseline_memory / 2
+    # Each shape of a training batch is planned once.
+    trained = [steps for (kind, *_), steps in limit._steps.items() if kind == "train"]
+    assert [[step._cache_size() for step in steps.values()] for steps in trained] == [[1, 1]]
 
 
 def test_with_the_state_on_the_host_and_several_steps_in_a_call():

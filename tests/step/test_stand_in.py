@@ -260,6 +260,12 @@ def test_debug_nans_and_disable_jit():
         assert jaxckpt.jit(lambda x: 1 if x else 0)(True) == 1
 
 
+def test_another_step_fetches_the_state_that_one_left_on_the_host():
+    w = jaxckpt.jit(layers, offload=True)(STACK, X)
+    assert kinds(w) == {"pinned_host"}
+    assert_same(jaxckpt.jit(jnp.negative)(w), -jax.jit(layers)(STACK, X))
+
+
 def test_a_deleted_argument_costs_no_donated_weights():
     w, x = jnp.asarray(STACK), jnp.asarray(X)
     x.delete()

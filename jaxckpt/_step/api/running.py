@@ -11,7 +11,7 @@ from jax.api_util import shaped_abstractify
 
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._planner.devices.placement import sharding_of
-from jaxckpt._step.driver.boundary import Boundary, as_argument, is_on_host
+from jaxckpt._step.driver.boundary import CARD, Boundary, as_argument, is_on_host
 from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.tracing import Call, Tracing
 
@@ -136,9 +136,21 @@ class Runner:
     def _move(places: dict[int, Any], leaves: list[Any]) -> None:
         moves = Moves.current.get()
         for i, sharding in places.items():
-            old, leaves[i] = leaves[i], jax.device_put(leaves[i], sharding)
+            old, leaves[i] = leaves[i], put(leaves[i], sharding)
             if moves and _crosses(old, sharding):
                 moves.found[id(old)] = old, leaves[i]
+
+
+def put(x: Any, sharding: Any) -> jax.Array:
+    """`jax.device_put`. On a CPU, jax 0.12.1's can't fetch a jitted result from the host."""
+    is_fetched = _crosses(x, sharding) and not is_on_host(sharding)
+    if is_fetched and next(iter(x.devices())).platform == "cpu":
+        x = jax.jit(_fetch, out_shardings=x.sharding.with_memory_kind(CARD))(x)
+    return jax.device_put(x, sharding)
+
+
+def _fetch(x: jax.Array) -> jax.Array:
+    return jax.device_put(x, jax.memory.Space.Device)
 
 
 def _crosses(x: Any, sharding: Any) -> bool:
