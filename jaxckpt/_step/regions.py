@@ -169,12 +169,25 @@ def _with_readers(eqns: Sequence[JaxprEqn], inside: Sequence[bool], shapes: Shap
 
 def _with_makers(eqns: Sequence[JaxprEqn], inside: Sequence[bool], shapes: Shapes) -> list[bool]:
     """Takes in what makes the per-example values that the region reads, such as masks."""
-    found, wanted = [], set()
+    found, wanted, positions = [], set(), _positions(eqns)
     for eqn, chosen in zip(reversed(eqns), reversed(inside), strict=True):
         found.append(chosen or not wanted.isdisjoint(eqn.outvars))
         if found[-1]:
-            wanted.update(filter(shapes.is_inner, variables(eqn.invars)))
+            wanted.update(v for v in variables(eqn.invars) if shapes.is_inner(v) or v in positions)
     return found[::-1]
+
+
+def _positions(eqns: Sequence[JaxprEqn]) -> set[Any]:
+    """What is made from `iota` alone. A causal mask is proved only if the region has all of it.
+
+    Flax broadcasts positions to the shape of the tokens, which is one of the state's.
+    """
+    found = set()
+    for eqn in eqns:
+        operands = variables(eqn.invars)
+        if eqn.primitive.name == "iota" or (operands and found.issuperset(operands)):
+            found.update(eqn.outvars)
+    return found
 
 
 def _with_those_between(eqns: Sequence[JaxprEqn], inside: Sequence[bool]) -> list[bool]:
