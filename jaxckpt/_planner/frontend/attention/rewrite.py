@@ -41,7 +41,10 @@ class Fusion:
 
     def __init__(self, program: Program, implementation: Implementation) -> None:
         self._on_card = implementation == "cudnn"
-        self._fused, rewrite = _fused(program, implementation)
+        # A program's derivative rules may close over tracers, which a cache would keep alive.
+        checks_leaks = jax.config.jax_check_tracer_leaks  # pyright: ignore[reportAttributeAccessIssue]
+        fuse = _fused.__wrapped__ if checks_leaks else _fused
+        self._fused, rewrite = fuse(program, implementation)
         graph = self._fused.graph
         nodes = (graph.nodes[n] for n in graph.descend((*graph.step.forward, *graph.step.backward)))
         self._refused = rewrite.refused
