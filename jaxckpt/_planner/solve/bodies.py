@@ -9,6 +9,8 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
+
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir import decisions
@@ -17,6 +19,7 @@ from jaxckpt._planner.ir.schedule import Schedule, Steps, renamed
 from jaxckpt._planner.solve import chain
 from jaxckpt._planner.solve.barriers import barrier, stream_barrier
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
+from jaxckpt._planner.solve.coarse import coarser
 from jaxckpt._planner.solve.options import BlockSolver, Menu
 from jaxckpt._planner.solve.settings import Candidate, Settings
 
@@ -34,13 +37,20 @@ def solved(
     """
     nodes = (*body.forward, *body.backward)
     if settings.thorough or any(graph.nodes[n].paired for n in nodes):
-        return SolvedBody(graph, body, settings, cotangent_known=cotangent_known).candidates()
+        fine = SolvedBody(graph, body, settings, cotangent_known=cotangent_known)
+        found = fine.candidates()
+        # In a micro-batch, which knows its cotangent, the largest values are sliced already.
+        if settings.thorough and not cotangent_known and (blocks := coarser(graph, fine.blocks)):
+            found += SolvedBody(graph, body, settings, blocks=blocks).candidates()
+            memory, cost = np.array([candidate[:2] for candidate in found]).T
+            found = [found[i] for i in chain.pareto(memory, cost, 0)[::-1]]
+        return found
     used = usage(graph, nodes, settings.costs, keep=(*body.outputs, *body.gradients))
     return [Candidate(used.peak, used.cost, lambda: Schedule(body.forward, body.backward))]
 
 
 class SolvedBody:
-    """A body as a solved chain of blocks. A loop's is `nested`, and keeps its halves apart."""
+    """A body as a solved chain of `blocks`. A loop's is `nested`, and keeps its halves apart."""
 
     def __init__(
         self,
@@ -50,15 +60,16 @@ class SolvedBody:
         *,
         cotangent_known: bool = False,
         nested: bool = False,
+        blocks: Sequence[Block] = (),
     ) -> None:
         self._graph = graph
         derived = Derived(graph, body)
-        self._blocks = cut(graph, body, derived)
+        self.blocks = blocks or cut(graph, body, derived)
         self._menus: list[tuple[Menu, Callable[[Steps], Steps]]] = []
         menus: dict[Hashable, tuple[Menu, list[int], list[int]]] = {}
         stages = []
-        for block in self._blocks:
-            tail = block is self._blocks[-1]
+        for block in self.blocks:
+            tail = block is self.blocks[-1]
             key, nodes, values = _pattern(graph, block, derived, unique=tail)
             if key not in menus:
                 solver = BlockSolver(graph, block, derived, settings, chained=_chained)
@@ -93,7 +104,7 @@ class SolvedBody:
     def candidates(self) -> list[Candidate]:
         """The body's schedules, from the cheapest to the smallest."""
         solution, candidates = self._solution, []
-        most = tuning.MOST_PASSES * max(len(self._blocks), tuning.SHORT_CHAIN)
+        most = tuning.MOST_PASSES * max(len(self.blocks), tuning.SHORT_CHAIN)
         for point in reversed(range(len(solution.memory))):
             if candidates and solution.reruns[point] > most:
                 break
@@ -104,7 +115,7 @@ class SolvedBody:
         return candidates
 
     def _schedule(self, point: int) -> Schedule:
-        return self._build(self._solution.moves(point), len(self._blocks))
+        return self._build(self._solution.moves(point), len(self.blocks))
 
     def _build(self, moves: Sequence[chain.Save | chain.Recompute], stop: int) -> Schedule:
         forward: list[Steps] = []
@@ -113,13 +124,13 @@ class SolvedBody:
             if isinstance(move, chain.Save):
                 menu, rename = self._menus[move.stage]
                 strategy = menu.strategies[move.option]
-                ends_stretch = move.stage + 1 == stop < len(self._blocks)
+                ends_stretch = move.stage + 1 == stop < len(self.blocks)
                 forward.append(rename(strategy.last if ends_stretch else strategy.forward))
                 backward.append(rename(strategy.backward))
             else:
                 for stage in range(move.start, move.stop):
                     menu, rename = self._menus[stage]
-                    forward += [rename(menu.run), stream_barrier(self._graph, self._blocks[stage])]
+                    forward += [rename(menu.run), stream_barrier(self._graph, self.blocks[stage])]
                 again = self._build(move.moves, move.stop)
                 hide = barrier(self._graph, again.forward)
                 backward.append((*hide, *again.forward, *again.backward))
