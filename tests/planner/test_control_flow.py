@@ -286,7 +286,7 @@ def test_a_plan_in_time_blocks_is_explained_and_saved(tmp_path):
     args = jnp.abs(normal(0, 8, 32)), rows(1, 256, 8)
     jaxckpt.plan(loss, *args, budget="20%").save(tmp_path / "plan.json")
     plan = jaxckpt.Plan.load(tmp_path / "plan.json")
-    assert any("stretches" in action or "time blocks" in action for action in plan.actions)
+    assert any("time blocks" in action for action in plan.actions)
     planned = compiled_step(plan.apply(loss), *args)
     assert memory(planned) == plan.memory
     assert_close(planned(*args), compiled_step(loss, *args)(*args))
