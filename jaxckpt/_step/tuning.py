@@ -30,6 +30,8 @@ OPTIMISM = 0.6
 SURELY_NEEDED = 0.4
 # A program of fewer equations compiles in about a second or less.
 LONG_PROGRAM = 500
+# Gradients under this share of the temporaries change little, wherever the update runs.
+FEW_GRADIENTS = 1 / 8
 # After a miss, the next plan aims this share of the budget lower still.
 MARGIN = 0.01
 # Schedules that leave these shares of the largest one's memory are compared, as what they free

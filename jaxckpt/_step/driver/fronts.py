@@ -35,7 +35,7 @@ class Fronts:
 
     def __init__(self, variants: Variants) -> None:
         self._variants = variants
-        self._costs: dict[int, float] = {}
+        self._estimates: dict[int, tuple[int, float]] = {}
 
     @functools.cached_property
     def _batches(self) -> list[Batch]:
@@ -79,16 +79,17 @@ class Fronts:
 
     def _point(self, chosen: Sequence[Candidate]) -> Point:
         cost = sum(candidate.cost for candidate in chosen)
+        memory = max((candidate.memory for candidate in chosen), default=0)
 
         @functools.cache
         def build() -> Schedules:
             schedules = tuple(candidate.build() for candidate in chosen)
             if self._variants.rewrites:
                 schedules = tuple(map(Batch.reduced_once, self._batches, schedules))
-            self._costs[hash(schedules)] = cost
+            self._estimates[hash(schedules)] = memory, cost
             return schedules
 
-        return Point(max((candidate.memory for candidate in chosen), default=0), cost, build)
+        return Point(memory, cost, build)
 
     def _joined(self, candidates: Sequence[list[Candidate]]) -> list[Point]:
         fronts = [unbeaten(each, planner_tuning.FRONT_TOLERANCE) for each in candidates]
@@ -101,7 +102,11 @@ class Fronts:
 
     def cost(self, schedules: Schedules) -> float:
         """The estimated time of the parts, for schedules from one of the points."""
-        return self._costs[hash(schedules)]
+        return self._estimates[hash(schedules)][1]
+
+    def memory(self, schedules: Schedules) -> int:
+        """The same for their memory."""
+        return self._estimates[hash(schedules)][0]
 
     @functools.cached_property
     def _any(self) -> list[list[Candidate]]:
@@ -122,14 +127,14 @@ class Fronts:
         return self._joined(self._whole)
 
     def cost_of_whole_batch(self, room: float) -> float:
-        """The least that a point of `whole_batch` which may fit in `room` can cost.
+        """The least that a point of `whole_batch` can cost, if its estimate is in `room`.
 
         It needs no more solving: `any_batch` has those schedules too, wherever they could win.
         """
 
         def cheapest(candidates: list[Candidate]) -> float:
             whole = (c for c in candidates if c.scheme.startswith(WHOLE_BATCH))
-            costs = (c.cost for c in whole if tuning.OPTIMISM * c.memory <= room)
+            costs = (c.cost for c in whole if c.memory <= room)
             return min(costs, default=math.inf)
 
         return sum(map(cheapest, self._any))

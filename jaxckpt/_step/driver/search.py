@@ -185,16 +185,24 @@ class StepSearch(Search):
 
     def _updating_early(self, limit: int, rival: Trial | None) -> Trial | None:
         """The best program with the update in the backward pass, if it may beat its `rival`."""
-        fronts, room, bar = self.fronts, limit - self.held, math.inf
+        fronts, room, bar, hope = self.fronts, limit - self.held, math.inf, math.inf
         if rival:
             # It has the gradients' memory for its schedules, and need not write and read them.
-            traffic = self.variants.costs.speeds.fusion(2 * fronts.gradients)
-            bar = fronts.cost(rival.choice.schedules) + traffic
-            if not self._may_gain(rival) or fronts.cost_of_whole_batch(room) >= bar:
+            schedules, gradients = rival.choice.schedules, fronts.gradients
+            bar = fronts.cost(schedules) + self.variants.costs.speeds.fusion(2 * gradients)
+            hope = room / tuning.OPTIMISM
+            if gradients < tuning.FEW_GRADIENTS * room:
+                # It is then much like its rival, whose compile tells which estimates can fit.
+                needed = max(rival.memory - self.held - gradients, 1)
+                hope = min(hope, room * fronts.memory(schedules) / needed)
+                bar /= 1 + tuning.WORTH_COMPILING
+            if not self._may_gain(rival) or fronts.cost_of_whole_batch(hope) >= bar:
                 return None
         if not fronts.updates_early(room):
             return None
-        points = [point for point in fronts.whole_batch if point.cost < bar]
+        points = [
+            point for point in fronts.whole_batch if point.cost < bar and point.memory <= hope
+        ]
         return self._descend(points, ORDERED, limit) if points else None
 
     def _may_gain(self, found: Trial | None) -> bool:
