@@ -5,8 +5,9 @@ WITH ?=
 ARGS ?=
 
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 
-.PHONY: demo setup test test-accelerators gpu-check lint format bench bench-h100 bench-step docs clean
+.PHONY: demo setup test test-all test-accelerators gpu-check lint format bench bench-h100 bench-step docs clean
 
 demo: $(VENV)/.core
 	$(BIN)/jaxckpt train --budget 25%
@@ -14,7 +15,10 @@ demo: $(VENV)/.core
 setup: $(VENV)/.test
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.test
+	$(PYTEST) $(ARGS)
 
 # Compiles for GPU and TPU, and needs neither. Their compilers are a download of about 7 GB.
 test-accelerators: $(VENV)/.test $(VENV)/.gpu $(VENV)/.tpu

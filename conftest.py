@@ -23,6 +23,24 @@ if jax.__version_info__ < (0, 11):
     QUICK_COMPILES += " --xla_cpu_use_fusion_emitters=false"
 
 
+# Each of these marks a test as slow too.
+SLOW_KINDS = "docs", "hub", "notebook", "packaging", "torch"
+# So does being in one of these, where nearly every test searches for a plan or trains a model.
+SLOW_PATHS = (
+    "tests/bench/",
+    "tests/cli/test_finetune.py",
+    "tests/cli/test_resume.py",
+    "tests/cli/test_train.py",
+    "tests/planner/fuzz/test_teeth.py",
+    "tests/planner/test_budgets.py",
+    "tests/planner/test_reach_slicing.py",
+    "tests/planner/test_speed.py",
+    "tests/sharding/test_processes.py",
+    "tests/sharding/test_train.py",
+    "tests/test_tutorial_loops.py",
+)
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--require-torch", action="store_true", help="fail, not skip, if PyTorch is missing"
@@ -32,6 +50,13 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--device") == "cpu":
         os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(SLOW_PATHS) or any(map(item.get_closest_marker, SLOW_KINDS)):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -38,6 +38,7 @@ nav:
   - Guides:
       - The whole step: step.md
       - Use it with your trainer: trainers.md
+      - Padded batches: padding.md
       - Budgets and plans: budgets.md
       - Slicing: slicing.md
       - Attention and fused kernels: attention.md

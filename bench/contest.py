@@ -9,9 +9,8 @@ import jax
 from bench import baselines
 from bench.baselines import PER_BLOCK, Recipe
 from bench.steps import MODELS, Steps
-from bench.tables import Table, method_of, spread
+from bench.tables import Table, spread
 from bench.timing import ratio, round_times
-from jaxckpt import BudgetError
 
 PLAIN, BLOCKS, PLAN, MIX = "plain", "checkpoint per block", "plan", "best mix"
 FINALISTS = 3
@@ -84,24 +83,8 @@ def _speed(name, options):
     return _race(steps, found | {PLAN: steps.planned(budget)}, mixes, options)
 
 
-def _tight(name, options):
-    steps = Steps(name, options.cache, options.layers)
-    found = {BLOCKS: steps.by_hand(Recipe(PER_BLOCK))}
-    budget = found[BLOCKS].memory // 3
-    mixes = [] if options.quick else _mixes(steps, budget)
-    try:
-        found[PLAN] = steps.planned(budget)
-    except BudgetError:
-        if mixes:
-            raise
-        return {"steps": {}}
-    return _race(steps, found, mixes, options)
-
-
 def _rows(name, figures):
     steps = figures["steps"]
-    if not steps:
-        yield name, "out of reach, by hand too", *[""] * (len(_COLUMNS) - 2)
     for method, step in steps.items():
         times, blocks = step["times"], steps[BLOCKS]
         modelled = "" if method == "Equinox's scan" else f"{1e3 * step['modelled']:.0f}"
@@ -116,17 +99,19 @@ def _rows(name, figures):
         )
 
 
+def _fastest_by_hand(steps):
+    """Of all the rows that keep the budget. The winner of the search may be slower when retimed."""
+    fitting = (s for m, s in steps.items() if m != PLAN and s["memory"] <= steps[BLOCKS]["memory"])
+    return min(fitting, key=lambda step: ratio(step["times"], steps[BLOCKS]["times"]).median)
+
+
 def _summary(results):
     plans = {name: f["steps"] for name, f in results.items() if PLAN in f["steps"]}
     timed = {name: steps for name, steps in plans.items() if steps[PLAN]["times"]}
-    for claim, peer in ((f"a {BLOCKS}'s", BLOCKS), (f"the {MIX}'s", MIX)):
-        ratios = {
-            name: ratio(steps[PLAN]["times"], theirs["times"]).median
-            for name, steps in timed.items()
-            if (theirs := method_of(steps, peer))
-        }
-        if ratios:
-            yield f"- A plan's time over {claim}, on {len(ratios)} models: {spread(ratios)}."
+    peers = {f"a {BLOCKS}'s": lambda steps: steps[BLOCKS], "the fastest by hand": _fastest_by_hand}
+    for claim, peer in peers.items() if timed else ():
+        ratios = {n: ratio(s[PLAN]["times"], peer(s)["times"]).median for n, s in timed.items()}
+        yield f"- A plan's time over {claim}, on {len(ratios)} models: {spread(ratios)}."
     errors = {
         n: s[PLAN]["modelled"] / statistics.median(s[PLAN]["times"]) for n, s in timed.items()
     }
@@ -189,9 +174,6 @@ SPEED = Table(
     _speed,
     _rows,
     _summary,
-)
-TIGHT = Table(
-    "tight", "CPU: time in a third of that memory", MODELS, _COLUMNS, _tight, _rows, _summary
 )
 LEAST = Table(
     "least",

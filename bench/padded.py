@@ -9,7 +9,6 @@ import statistics
 import time
 
 import jax
-import numpy as np
 import optax
 
 import jaxckpt
@@ -64,7 +63,8 @@ def measured(case, rounds):
     for name in ("packed", "plan"):
         found, expected = (jax.tree.leaves(calls[n]()[1][0].mu) for n in (name, "recipe"))
         error = max(abs(a - b).max() / abs(b).max() for a, b in zip(found, expected, strict=True))
-        assert error < (1e-3 if expected[0].dtype == np.float32 else 0.1), f"{name}: {error}"
+        # A card multiplies float32 in TF32.
+        assert error < (1e-3 if jax.default_backend() == "cpu" else 0.1), f"{name}: {error}"
     times = round_times(calls, repeats=rounds)
     return {"real": float(case.real.mean()), "memory": memory} | {
         "times": {name: [round(t, 5) for t in each] for name, each in times.items()}

@@ -10,7 +10,7 @@ import os
 import sys
 from pathlib import Path
 
-from bench.contest import BLOCKS, LEAST, MIX, PLAIN, PLAN, SPEED, TIGHT
+from bench.contest import BLOCKS, LEAST, MIX, PLAIN, PLAN, SPEED
 from bench.depth import PLANNING
 from bench.padded import PADDED
 from bench.planner_cases import CASES
@@ -40,7 +40,7 @@ TORCH = Table(
     _torch_rows,
     command='make bench ARGS="--tables torch"',
 )
-TABLES = {table.name: table for table in (PADDED, SPEED, TIGHT, LEAST, PLANNING, TORCH)}
+TABLES = {table.name: table for table in (PADDED, SPEED, LEAST, PLANNING, TORCH)}
 
 
 def plot(path):
@@ -54,18 +54,17 @@ def plot(path):
         PLAIN: (PLAIN, "^", "black", 2),
         "": ("one technique", ".", "gray", 1),
     }
-    results, tight = whole(SPEED.stored()), whole(TIGHT.stored())
+    results = whole(SPEED.stored())
     columns = min(5, len(results))
     rows = -(-len(results) // columns)
     figure = pyplot.figure(figsize=(max(2.8 * columns, 8), 2.4 * rows + 0.5), layout="constrained")
     legend = {}
     for place, name in enumerate(results, 1):
         ax = figure.add_subplot(rows, columns, place, title=name)
-        for steps in (table[name]["steps"] for table in (results, tight) if name in table):
-            for method, step in steps.items():
-                label, mark, color, z = next(v for k, v in styles.items() if method.startswith(k))
-                point = step["memory"] / 2**20, *ratio(step["times"], steps[BLOCKS]["times"])
-                legend[label] = ax.errorbar(*point, fmt=mark, color=color, zorder=z)
+        for method, step in (steps := results[name]["steps"]).items():
+            label, mark, color, z = next(v for k, v in styles.items() if method.startswith(k))
+            point = step["memory"] / 2**20, *ratio(step["times"], steps[BLOCKS]["times"])
+            legend[label] = ax.errorbar(*point, fmt=mark, color=color, zorder=z)
         ax.set(xlim=(0, 1.1 * ax.get_xlim()[1]), ylim=(0, 1.1 * ax.get_ylim()[1]))
     figure.supxlabel("Working memory, MiB")
     figure.supylabel("Step time, over a checkpoint per block's")
@@ -100,7 +99,7 @@ def main(argv=None):
     for table in tables:
         if names := [name for name in options.cases or table.cases if name in table.cases]:
             failures += [f"{name} ({table.name})" for name in table.run(names, options)]
-            if options.write and table in (SPEED, TIGHT) and whole(SPEED.stored()):
+            if options.write and table is SPEED and whole(SPEED.stored()):
                 plot(DOCS / "frontier.png")
     if failures:
         sys.exit(f"These failed: {', '.join(failures)}.")

@@ -12,7 +12,7 @@ from bench.baselines import PER_BLOCK, Recipe
 from bench.contest import LEAST, SPEED
 from bench.depth import PLANNING
 from bench.h100 import H100
-from bench.planner import TIGHT, TORCH
+from bench.planner import TORCH
 from bench.planner_cases import BATCH_AXIS
 from bench.speeds import SPEEDS
 
@@ -73,7 +73,7 @@ def test_runs_add_up_and_a_failure_is_shown(page, tmp_path, monkeypatch):
 
 def test_the_page_holds_the_recorded_figures(page):
     published = (tables.MEASURED.parents[1] / "docs" / "results.md").read_text()
-    for table in (SPEED, TIGHT, LEAST, PLANNING, TORCH, H100, SPEEDS):
+    for table in (SPEED, LEAST, PLANNING, TORCH, H100, SPEEDS):
         table.write()
     ours, theirs = (
         {part.strip() for part in text.split("\n## ")[1:]} for text in (page.read_text(), published)

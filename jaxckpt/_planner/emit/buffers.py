@@ -131,16 +131,16 @@ def blanks(
     arrays = [v for v in reads if graph.values[v].itemsize and v not in graph.literals]
     computed = [v for v in arrays if v not in graph.arguments and graph.values[v].shape]
     after = [env[v] for v in computed or arrays]
-    kinds = dict.fromkeys(varying(graph.avals[v]) for v in values)
-    hidden, _ = hide([varied(jnp.float32(0), axes) for axes in kinds], after, quirks)
-    zeros, found = dict(zip(kinds, hidden, strict=True)), {}
+    # Each has a zero of its own. XLA would otherwise fill one array, and copy it for the others.
+    given = [varied(jnp.float32(0), varying(graph.avals[v])) for v in values]
+    zeros, found = dict(zip(values, hide(given, after, quirks)[0], strict=True)), {}
     for v in values:
         aval, value = graph.avals[v], graph.values[v]
         dtype = jnp.float32 if v in wide else dtype_of(graph, v)
         if jnp.issubdtype(dtype, jax.dtypes.extended):
             zero = varied(jnp.zeros((), dtype), varying(aval))
         else:
-            zero = zeros[varying(aval)].astype(dtype)
+            zero = zeros[v].astype(dtype)
         sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
         shape = (shapes or {}).get(v, value.shape)
         sharding = sharding if shape == value.shape else None

@@ -10,12 +10,22 @@ from jaxckpt._planner.ir import ops, replicas
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.ir.replicas import Replicas
-from jaxckpt._planner.ir.schedule import Barrier, Chunk, Schedule, Step, ends, nodes_of
+from jaxckpt._planner.ir.schedule import (
+    Barrier,
+    Chunk,
+    Schedule,
+    Step,
+    ends,
+    nodes_of,
+    reads,
+    writes,
+)
 from jaxckpt._planner.masks import attention
 from jaxckpt._planner.masks.needs import Liveness, liveness
 from jaxckpt._planner.masks.regions import finest_starts, with_row_loops
-from jaxckpt._planner.masks.rows import RowLoop, Rows, Wanted, operands
+from jaxckpt._planner.masks.rows import RowLoop, Rows, Wanted
 from jaxckpt._planner.masks.spaces import is_heavy
+from jaxckpt._planner.masks.trips import trip_size
 
 
 class Work(NamedTuple):
@@ -94,33 +104,56 @@ class Skipping:
             keep: The values that are read afterwards.
             apart: Whether each device already runs these steps on its own share of the batch.
         """
-        spread = None if apart else self.spread
-        place = functools.partial(_on_each_device, graph, spread) if spread else lambda loop: loop
-        return with_row_loops(graph, self.liveness, steps, keep, self._least, place)
+        spread, keep = None if apart else self.spread, list(keep)
+        if spread:
+            place = functools.partial(_on_each_device, graph, spread)
+            return with_row_loops(graph, self.liveness, steps, keep, self._least, place)
+        opened: list[Step] = []
+        for i, step in enumerate(steps):
+            if isinstance(step, Chunk) and self._opens(graph, step, steps[i + 1 :], keep):
+                opened += (each for each in step.steps if not isinstance(each, Barrier))
+            else:
+                opened.append(step)
+        return self._in_loops(graph, opened, keep)
+
+    def _in_loops(self, graph: Graph, steps: Sequence[Step], keep: Iterable[int]) -> list[Step]:
+        return with_row_loops(graph, self.liveness, steps, keep, self._least, lambda loop: loop)
+
+    def _opens(self, graph: Graph, chunk: Chunk, later: Sequence[Step], keep: list[int]) -> bool:
+        """Whether a chunk's nodes can take its place, and so share a loop with their neighbours."""
+        if self.branches or any(part != total for part, total in chunk.partial_sums):
+            return False
+        shares = [trip_size(r, self.cost) / r.count for r in self._loops_for(graph, chunk)]
+        if not shares or max(shares) > chunk.size / chunk.units:
+            return False
+        # What follows must go on reading its own copies of the values that the chunk recomputes.
+        private = writes(graph, chunk.steps).difference(chunk.outputs)
+        return private.isdisjoint(reads(graph, later, keep))
 
     def replaces(self, graph: Graph, chunk: Chunk, *, apart: bool) -> bool:
         """Whether loops over all of a chunk's rows would need no more memory than its slices do.
 
         They can then fill each trip from the whole batch. That is the case for a sliced loss head.
         """
-        if chunk.windows or chunk.shards > 1 or (self.spread and not apart):
-            return False
+        return (apart or not self.spread) and bool(self._loops_for(graph, chunk))
+
+    def _loops_for(self, graph: Graph, chunk: Chunk) -> list[Rows]:
+        """The rows of each loop that would replace a chunk's slices, or nothing if none may."""
+        if chunk.windows or chunk.shards > 1 or chunk.replicas:
+            return []
         cut = dict(chunk.axes)
-        outer = (v for v in (*chunk.reads(graph), *chunk.assembled) if v in cut)
-        room = max((graph.sizes[v] for v in outer), default=0)
+        room = max(graph.sizes[v] for v in (*chunk.reads(graph), *chunk.outputs))
 
         def is_harmless(step: Step) -> bool:
             is_small = all(v not in cut or graph.sizes[v] <= room for v in ends(graph, step)[1])
-            if isinstance(step, RowLoop):
-                whole = (v for v, own in operands(graph, step.members) if not own)
-                return is_small and cut.keys().isdisjoint(whole)
             if not isinstance(step, int):
-                return isinstance(step, Barrier)
+                return isinstance(step, Barrier) or (isinstance(step, RowLoop) and is_small)
             node = graph.nodes[step]
             return node.op in ops.VIEWS or (is_small and not is_heavy(node) and not node.loop)
 
-        steps = self.steps(graph, chunk.steps, chunk.results, apart=apart)
-        return any(isinstance(step, RowLoop) for step in steps) and all(map(is_harmless, steps))
+        steps = self._in_loops(graph, chunk.steps, chunk.results)
+        loops = [step.rows for step in steps if isinstance(step, RowLoop)]
+        return loops if all(map(is_harmless, steps)) else []
 
 
 def _on_each_device(graph: Graph, spread: Replicas, loop: RowLoop) -> Chunk | None:
