@@ -35,29 +35,22 @@ plugins:
 
 nav:
   - Quick start: index.md
-  - Guides:
+  - The planner:
       - The whole step: step.md
-      - Use it with your trainer: trainers.md
+      - Frameworks and trainers: trainers.md
+      - Budgets, plans and reports: budgets.md
+      - Slicing and control flow: slicing.md
+      - Attention: attention.md
       - Padded batches: padding.md
-      - Budgets and plans: budgets.md
-      - Slicing: slicing.md
-      - Attention and fused kernels: attention.md
-      - Control flow: control_flow.md
-      - Reports: reports.md
-      - Checkpoints and policies: checkpoints.md
-      - Loops and chains: loops.md
-      - Flax and Equinox: flax.md
-      - Custom gradients: custom_vjp.md
-      - Layers: layers.md
-      - Precision: precision.md
-      - Accelerators and sharding: accelerators.md
+      - Accelerators: accelerators.md
+      - The command line: commands.md
+  - Building blocks:
+      - Checkpoints and loops: checkpoints.md
+      - Layers and precision: layers.md
       - Models: models.md
-      - The train command: training.md
       - From JAX or PyTorch: migration.md
   - Reference:
       - Limits: limits.md
       - API: api.md
-      - Parity with PyTorch: parity.md
       - Benchmarks: benchmarks.md
-      - Planner results: results.md
       - Architecture: architecture.md
