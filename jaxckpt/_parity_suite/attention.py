@@ -72,7 +72,7 @@ def _cell(
     def sequence(length: int) -> np.ndarray:
         return rng.normal(size=(*({"N": _BATCH, "T": length}[axis] for axis in outer), _WIDTH))
 
-    params = {
+    params: dict[str, np.ndarray] = {
         name: kernel(rng, _WIDTH, _WIDTH).reshape(_WIDTH, _HEADS, -1)
         for name in ("query", "key", "value")
     }

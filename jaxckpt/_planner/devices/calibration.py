@@ -147,7 +147,7 @@ def calibrated(device: Any, reference: Speeds) -> Speeds:
         # A cache that is damaged, or can't be written, only costs time.
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
             stored = json.loads(path.read_bytes())
-            if stored and all(_is_plausible(*each, reference) for each in stored.items()):
+            if stored and all(_is_plausible(name, x, reference) for name, x in stored.items()):
                 return dataclasses.replace(reference, **stored)
     try:
         figures = at_top_level(lambda: _measure(device, reference))

@@ -8,8 +8,8 @@ A mask may mark too much, and never too little. So dropping a factor is always s
 """
 
 import enum
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 
 class Factor(NamedTuple):
@@ -47,7 +47,7 @@ class Term(NamedTuple):
     kind: Kind
     shape: tuple[int, ...]
     operands: tuple[Mask, ...] = ()
-    detail: Hashable = None
+    detail: Any = None
     of_batch: bool = False
 
 

@@ -157,6 +157,7 @@ class Rows:
     def wanted(self, member: Member) -> list[Wanted] | None:
         """The rows that a member's results need, or None if the masks don't tell."""
         node = self.graph.nodes[member.node]
+        found: list[Wanted]
         if not member.sums:
             found = [self.live(v, cut) for v, cut in zip(node.outs, member.outs, strict=True)]
         elif not any(member.ins):

@@ -80,8 +80,10 @@ class Softmaxes:
         if found is None:
             return None
         # An elementwise node keeps each axis where it is.
-        masks = (self._sources.carried(node, m) if node.op in ops.VIEWS else m for m in found[:2])
-        return Filled(*masks, *found[2:])
+        if node.op not in ops.VIEWS:
+            return found
+        perhaps = self._sources.carried(node, found.perhaps)
+        return found._replace(perhaps=perhaps, surely=self._sources.carried(node, found.surely))
 
     def _selected(self, node: Node) -> Filled | None:
         sources, (chooser, *cases) = self._sources, node.ins
