@@ -18,7 +18,7 @@ from bench.padded_cases import Transformer
 from bench.tables import Table, spread
 from bench.timing import ratio, round_times
 from bench.trips import trips_of
-from jaxckpt._planner.devices.pricing import Call, Kernel, workload_of
+from jaxckpt._planner.devices.pricing import ControlFlow, KernelWork, workload_of
 
 OPTIMIZER = optax.adamw(1e-4)
 
@@ -166,9 +166,9 @@ def modelled(case, compile_recipe, speeds, verbose=False):
 
 def _with_lengths(body, share):
     def scaled(work):
-        if isinstance(work, Call):
+        if isinstance(work, ControlFlow):
             return work._replace(bodies=tuple(_with_lengths(each, share) for each in work.bodies))
-        if isinstance(work, Kernel) and [p.kind for p in work.products] == ["attention"]:
+        if isinstance(work, KernelWork) and [p.kind for p in work.products] == ["attention"]:
             flops, *others = (product := work.products[0]).sizes
             return work._replace(products=(product._replace(sizes=(share * flops, *others)),))
         return work

@@ -32,7 +32,7 @@ class _Axis(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Kernel:
+class _DeclaredKernel:
     """A function of flat arrays. Two are equal if they come from one kernel and trace alike."""
 
     function: Callable[..., Sequence[Any]] = dataclasses.field(compare=False, repr=False)
@@ -233,7 +233,9 @@ def _bind(
             "the effect out of it."
         )
     text = re.sub(r"0x[0-9a-f]+", "", str(traced))
-    kernel = _Kernel(function, _identity(source), hashlib.sha256(text.encode()).hexdigest()[:32])
+    kernel = _DeclaredKernel(
+        function, _identity(source), hashlib.sha256(text.encode()).hexdigest()[:32]
+    )
     # The program lets its FLOPs be counted. A callback in plain view would have to run just once.
     shown = {} if any(map(has_effects, traced.eqns)) else {"jaxpr": traced}
     results = tuple(traced.out_avals)
@@ -244,17 +246,17 @@ def _identity(source: Any) -> Hashable:
     return source if isinstance(source, Hashable) else object()
 
 
-def _run(*operands: Any, kernel: _Kernel, **_: Any) -> Sequence[Any]:
+def _run(*operands: Any, kernel: _DeclaredKernel, **_: Any) -> Sequence[Any]:
     return kernel.function(*operands)
 
 
-def _jvp(primals: Any, tangents: Any, *, kernel: _Kernel, **_: Any) -> Any:
+def _jvp(primals: Any, tangents: Any, *, kernel: _DeclaredKernel, **_: Any) -> Any:
     """Only a derivative of a derivative comes here, and it looks into the kernel."""
     return jax.jvp(kernel.function, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
 def _batched(
-    operands: Any, dims: Any, *, kernel: _Kernel, axes: Any, results: Any, **_: Any
+    operands: Any, dims: Any, *, kernel: _DeclaredKernel, axes: Any, results: Any, **_: Any
 ) -> Any:
     front = tuple(None if d is None else 0 for d in dims)
     moved = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims, strict=True)]

@@ -37,7 +37,7 @@ def _is_array_or_shape(x: Any) -> bool:
     return isinstance(x, jax.ShapeDtypeStruct) or _is_array(x)
 
 
-class _Steps:
+class _FilterJitSteps:
     """The steps of one `filter_jit`: one for each way to pass the arguments.
 
     The function is a step's last argument, as it may be a module with weights of its own.
@@ -96,7 +96,7 @@ class _Steps:
 
 
 # People write `filter_jit(model)(x)` for each new model, and expect it to compile once.
-_recent = LRUCache[Hashable, _Steps](16)
+_recent = LRUCache[Hashable, _FilterJitSteps](16)
 
 
 @contextlib.contextmanager
@@ -121,7 +121,7 @@ class FilteredStep(eqx.Module):
     """A function of any pytrees that runs in a named memory. `filter_jit` makes it."""
 
     _fun: Any
-    _steps: _Steps = eqx.field(static=True, repr=False)
+    _steps: _FilterJitSteps = eqx.field(static=True, repr=False)
 
     @property
     def __wrapped__(self) -> Any:
@@ -216,5 +216,5 @@ def filter_jit(
     filtered, (limits, options) = _Filtered.of(fun, _is_array), _step.Limits.split(options)
     _check_hashable(filtered)
     key = jax.tree.structure(filtered), donate, limits, repr(sorted(options.items()))
-    steps = remembered(_recent, key, lambda: _Steps(fun, donate, limits, options))
+    steps = remembered(_recent, key, lambda: _FilterJitSteps(fun, donate, limits, options))
     return eqx.module_update_wrapper(FilteredStep(filtered, steps))

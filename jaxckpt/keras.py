@@ -123,9 +123,9 @@ class MemoryLimit(keras.callbacks.Callback):
         held = [v for group in groups for v in group if isinstance(v.value, jax.Array)]
         room = self._first.budget - sum(_bytes_on_the_card(v, v.value.sharding) for v in held)
         for group in groups:
-            parked = [v for v in group if _is_parked(v.value)]
-            room -= sum(_bytes_on_the_card(v, _on_the_card(v.value)) for v in parked)
-            for variable in parked if room >= 0 else ():
+            offloaded = [v for v in group if _is_offloaded(v.value)]
+            room -= sum(_bytes_on_the_card(v, _on_the_card(v.value)) for v in offloaded)
+            for variable in offloaded if room >= 0 else ():
                 variable.assign(_step.put(variable.value, _on_the_card(variable.value)))
 
     def _leave(self, kind: str) -> None:
@@ -201,7 +201,7 @@ class MemoryLimit(keras.callbacks.Callback):
                     variable.assign(value)
 
 
-def _is_parked(x: Any) -> bool:
+def _is_offloaded(x: Any) -> bool:
     return isinstance(x, jax.Array) and x.sharding.memory_kind == "pinned_host"
 
 

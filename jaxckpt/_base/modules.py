@@ -50,7 +50,7 @@ def naming_modules() -> Iterator[None]:
             watcher.leave()
 
 
-class _Call(NamedTuple):
+class _ModuleCall(NamedTuple):
     frame: FrameType
     path: _Path
     scope: Any
@@ -80,7 +80,7 @@ def _roles_of(code: CodeType) -> _Roles:
 
 class _Watcher:
     def __init__(self, bases: tuple[type, ...]) -> None:
-        self.calls: list[_Call] = []
+        self.calls: list[_ModuleCall] = []
         self._bases = bases
         # Holding each module keeps its id from being used again.
         self._known: dict[int, tuple[Any, _Path]] = {}
@@ -129,7 +129,7 @@ class _Watcher:
             steps = path[len(self._here) :] if self._is_inside(path) else ("", *path)
             scope = jax.named_scope(f"{MODULE_SCOPE}{len(self.calls)}:{'/'.join(steps)}")
             scope.__enter__()
-            self.calls.append(_Call(frame, path, scope))
+            self.calls.append(_ModuleCall(frame, path, scope))
 
     def _hand_over(self, frame: FrameType, values: Sequence[Any]) -> None:
         """A call that is given one submodule, as a transform is, belongs to that module."""

@@ -44,7 +44,7 @@ _TRY_DYNAMIC = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class CheckpointOptions:
     """The keyword arguments of `checkpoint`, checked."""
 
     policy: Policy
@@ -54,7 +54,7 @@ class Options:
     @classmethod
     def read(
         cls, policy: PolicyLike, dynamic: bool, prevent_cse: bool | Sequence[bool]
-    ) -> "Options":
+    ) -> "CheckpointOptions":
         """Checks the arguments as the user gave them."""
         if not isinstance(dynamic, bool):
             raise TypeError(f"dynamic={dynamic!r} is not a bool. Pass True or False.")
@@ -68,7 +68,7 @@ def call_checkpointed(
     fun: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    options: Options,
+    options: CheckpointOptions,
     *,
     parents: Mapping[type, Sequence[str]] | None = None,
 ) -> Any:

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxckpt._checkpoint.call import Options
+from jaxckpt._checkpoint.call import CheckpointOptions
 
-Wrap = Callable[[Any, Options], Any]
+Wrap = Callable[[Any, CheckpointOptions], Any]
 
 
 def with_checkpointed_methods(
-    target: Any, methods: str | Sequence[str] | None, wrap: Wrap, options: Options
+    target: Any, methods: str | Sequence[str] | None, wrap: Wrap, options: CheckpointOptions
 ) -> Any:
     """For a class, a subclass of the same name. For an instance, a second handle on its state."""
     methods = "__call__" if methods is None else methods
@@ -24,13 +24,13 @@ def with_checkpointed_methods(
     return twin
 
 
-def _blank(cls: type, methods: tuple[str, ...], wrap: Wrap, options: Options) -> Any:
+def _blank(cls: type, methods: tuple[str, ...], wrap: Wrap, options: CheckpointOptions) -> Any:
     return object.__new__(_subclass(cls, methods, wrap, options))
 
 
 # Flax compares modules' types, so the same request must give the same class.
 @functools.lru_cache(maxsize=1024)
-def _subclass(cls: type, methods: tuple[str, ...], wrap: Wrap, options: Options) -> Any:
+def _subclass(cls: type, methods: tuple[str, ...], wrap: Wrap, options: CheckpointOptions) -> Any:
     if not methods:
         raise ValueError("methods is empty. Name at least one method to checkpoint.")
 

@@ -30,7 +30,7 @@ _FIX = "Return new values instead, draw random numbers from a JAX key, or leave 
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Call:
+class _DynamicCall:
     """The parameter of both primitives.
 
     Attributes:
@@ -60,7 +60,7 @@ def call_dynamic(before: Snapshot, label: str) -> Any:
         )
 
     replay = Replay(lambda roots: roots["fun"](*roots["args"], **roots["kwargs"]), before, impure)
-    call = _Call(replay, impure, Ambient(before.objects.values()), Witness())
+    call = _DynamicCall(replay, impure, Ambient(before.objects.values()), Witness())
     return replay.finish(_run_p.bind(*replay.inputs, call=call))
 
 
@@ -101,7 +101,7 @@ def _is_effect(primitive: Primitive, params: Any) -> bool:
     )
 
 
-def _run(*args: Any, call: _Call) -> Sequence[Any]:
+def _run(*args: Any, call: _DynamicCall) -> Sequence[Any]:
     # The same kind of run as the later ones, so that its outputs share arrays as theirs do.
     def run() -> Any:
         with set_current_trace(_Watchful(call.impure)):
@@ -116,7 +116,7 @@ def _run(*args: Any, call: _Call) -> Sequence[Any]:
 
 
 def _run_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call
+    primals: Sequence[Any], tangents: Sequence[Any], *, call: _DynamicCall
 ) -> tuple[Sequence[Any], Sequence[Any]]:
     moving = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero and _is_inexact(t))
     call = dataclasses.replace(call, moving=call.moving or moving)
@@ -134,14 +134,14 @@ def _tangent_types(*_: Any, types: Sequence[Any], **__: Any) -> list[Any]:
     return [t.to_tangent_aval() for t in types if _is_inexact(t)]
 
 
-def _rerun(call: _Call, types: Sequence[Any], *args: Any) -> Sequence[Any]:
+def _rerun(call: _DynamicCall, types: Sequence[Any], *args: Any) -> Sequence[Any]:
     outputs = call.fun(*args)
     if [(x.shape, x.dtype) for x in outputs] != [(t.shape, t.dtype) for t in types]:
         raise call.impure("gave outputs of other shapes when it was run again")
     return outputs
 
 
-def _tangent(*args: Any, call: _Call, moving: Sequence[int], types: Any) -> Sequence[Any]:
+def _tangent(*args: Any, call: _DynamicCall, moving: Sequence[int], types: Any) -> Sequence[Any]:
     primals, tangents = args[: -len(moving)], args[-len(moving) :]
     _run_p.bind(*primals, call=call)  # Forward mode has no residuals to show the witness.
     fun = _of(functools.partial(_rerun, call, types), primals, moving)
@@ -150,7 +150,7 @@ def _tangent(*args: Any, call: _Call, moving: Sequence[int], types: Any) -> Sequ
 
 
 def _tangent_transpose(
-    cotangents: Sequence[Any], *args: Any, call: _Call, moving: Sequence[int], types: Any
+    cotangents: Sequence[Any], *args: Any, call: _DynamicCall, moving: Sequence[int], types: Any
 ) -> list[Any]:
     primals = args[: -len(moving)]
     used = [type(c) is not ad.Zero for c in cotangents]
@@ -179,7 +179,7 @@ def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any)
     return jax.jvp(fun, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _run_batched(args: Sequence[Any], axes: Sequence[Any], *, call: _Call) -> Any:
+def _run_batched(args: Sequence[Any], axes: Sequence[Any], *, call: _DynamicCall) -> Any:
     outputs = _run_p.bind(
         *args, call=dataclasses.replace(call, fun=jax.vmap(call.fun, tuple(axes)))
     )

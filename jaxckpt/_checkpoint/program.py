@@ -3,7 +3,7 @@
 Three things keep that from being one call:
 
 - An effect or host callback must not run again, so the program is cut there, and only the pure
-  stretches between the cuts are checkpointed.
+  spans between the cuts are checkpointed.
 - Recomputing a scan as a whole stores every step's intermediates, so its body is checkpointed too.
 - Some policies need more than JAX shows them, so `keeping` chooses for them, and tags the values.
 """

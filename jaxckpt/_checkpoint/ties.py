@@ -71,14 +71,14 @@ def unsafe_to_keep(jaxpr: Jaxpr, keeps: Keeps) -> frozenset[Var]:
         return var not in unsafe and keeps(eqn, var, around)
 
     while True:
-        search = _Search(still_keeps)
+        search = _TieSearch(still_keeps)
         search.run(jaxpr, [], ())
         if not search.found:
             return frozenset(unsafe)
         unsafe |= search.found
 
 
-class _Search:
+class _TieSearch:
     def __init__(self, keeps: Keeps) -> None:
         self.found: set[Var] = set()
         self._keeps = keeps

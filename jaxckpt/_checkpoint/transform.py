@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 
-from jaxckpt._checkpoint.call import NOT_GIVEN, Options, call_checkpointed
+from jaxckpt._checkpoint.call import NOT_GIVEN, CheckpointOptions, call_checkpointed
 from jaxckpt._checkpoint.policy import PolicyLike
 
 P = ParamSpec("P")
@@ -79,13 +79,13 @@ def checkpoint(
         Array(2., dtype=float32, weak_type=True)
     """
     del static_argnums, static_argnames
-    options = Options.read(policy, concrete or dynamic, prevent_cse)
+    options = CheckpointOptions.read(policy, concrete or dynamic, prevent_cse)
     if fun is NOT_GIVEN:
         return functools.partial(wrap, options=options)
     return wrap(fun, options)
 
 
-def wrap(fun: Any, options: Options) -> Any:
+def wrap(fun: Any, options: CheckpointOptions) -> Any:
     """Checkpoints a callable with options that have been checked."""
     if isinstance(fun, staticmethod | classmethod):
         return type(fun)(wrap(fun.__func__, options))
@@ -116,7 +116,7 @@ class Checkpointed:
     """A checkpointed callable object. It is a pytree, so the object's parameters stay trainable."""
 
     _fun: Any
-    _options: Options
+    _options: CheckpointOptions
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return call_checkpointed(self._fun, args, kwargs, self._options)

@@ -1,6 +1,6 @@
 """Telling whether two runs computed the same arrays, without keeping the arrays.
 
-Each stretch of an array is summed with fixed random weights. Unlike a mean or a sample, that moves
+Each piece of an array is summed with fixed random weights. Unlike a mean or a sample, that moves
 with any change to any element: another dropout mask moves it by about the change's own norm.
 """
 
@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-_STRETCH = 2**14
-_WEIGHTS = np.random.default_rng(0).standard_normal((2, _STRETCH))
+_PIECE = 2**14
+_WEIGHTS = np.random.default_rng(0).standard_normal((2, _PIECE))
 # The share of its norm by which an array may move. A CPU repeats itself exactly. An accelerator
 # adds in any order, and the last bit can then switch a few ReLUs.
 _CPU_SLACK, _ACCELERATOR_SLACK = 1e-12, 3e-2
@@ -69,8 +69,8 @@ def _sketch(x: Any) -> _Sketch:
     for piece in jax.device_get(pieces) if x.dtype != jax.dtypes.float0 else ():
         flat = np.ravel(piece)
         flat = flat.view(np.real(flat).dtype) if np.iscomplexobj(flat) else flat
-        for start in range(0, len(flat), _STRETCH):
-            part = flat[start : start + _STRETCH].astype(np.float64)
+        for start in range(0, len(flat), _PIECE):
+            part = flat[start : start + _PIECE].astype(np.float64)
             # A mask's -1e30 would hide every other element.
             part = np.arcsinh(np.nan_to_num(part, nan=0.5))
             sums.append(_WEIGHTS[:, : len(part)] @ part)

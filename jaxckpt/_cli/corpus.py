@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxckpt._cli.chat import Chat, Example
-from jaxckpt._cli.formats import Record
+from jaxckpt._cli.formats import RawRecord
 from jaxckpt._cli.notes import Notes
 from jaxckpt._cli.records import SHAPES, interpret
 from jaxckpt._cli.tokens import Tokenizer
@@ -25,7 +25,7 @@ class Corpus(NamedTuple):
 
 
 def tokenized(
-    records: Iterable[Record],
+    records: Iterable[RawRecord],
     path: Path,
     tokenizer: Tokenizer,
     notes: Notes,

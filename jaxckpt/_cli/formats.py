@@ -21,7 +21,7 @@ _COLUMN_NAME = re.compile(r"\s*[^\W\d][\w.-]*\s*")
 _FIRST_ROWS = 10
 
 
-class Record(NamedTuple):
+class RawRecord(NamedTuple):
     """A record as it was stored, and where: "line 3"."""
 
     place: str
@@ -57,7 +57,7 @@ def looks_like_csv(text: str) -> bool:
     return False
 
 
-def json_records(text: str) -> Iterator[Record]:
+def json_records(text: str) -> Iterator[RawRecord]:
     """Records one after another, as in JSON Lines, or in arrays. The first fault ends the file."""
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_missing)
     line, counted = 1, 0
@@ -70,7 +70,7 @@ def json_records(text: str) -> Iterator[Record]:
         line, counted = line + text.count("\n", counted, at), at
         return f"line {line}"
 
-    def record(at: int) -> tuple[Record, int]:
+    def record(at: int) -> tuple[RawRecord, int]:
         where = place(at)
         try:
             value, end = decoder.raw_decode(text, at)
@@ -84,7 +84,7 @@ def json_records(text: str) -> Iterator[Record]:
             raise ValueError(f"{where}: {error}") from None
         if end - at > LONGEST_RECORD:
             raise ValueError(f"{where}: {TOO_LONG}")
-        return Record(where, value), end
+        return RawRecord(where, value), end
 
     # An array is decoded an item at a time, as `json.loads` would not give their lines.
     at, in_array = after_space(0), False
@@ -103,7 +103,7 @@ def json_records(text: str) -> Iterator[Record]:
             raise ValueError(f'{place(end)}: a comma or a closing "]" is missing')
 
 
-def csv_records(text: str, skipped: list[str], usual: str) -> Iterator[Record]:
+def csv_records(text: str, skipped: list[str], usual: str) -> Iterator[RawRecord]:
     """The rows below the header, by its names.
 
     Args:
@@ -130,13 +130,13 @@ def csv_records(text: str, skipped: list[str], usual: str) -> Iterator[Record]:
             elif number == above:
                 header = row
             else:
-                yield Record(place, _row(header, row, place))
+                yield RawRecord(place, _row(header, row, place))
     except csv.Error as error:
         fault = TOO_LONG if "field limit" in str(error) else f"its quotes don't match ({error})"
         raise ValueError(f"line {line}: {fault}") from None
 
 
-def parquet_records(data: bytes) -> Iterator[Record]:
+def parquet_records(data: bytes) -> Iterator[RawRecord]:
     """The rows of a Parquet file."""
     arrow = import_extra("pyarrow", extra="parquet", needed_by="A Parquet file")
     parquet = import_extra("pyarrow.parquet", extra="parquet", needed_by="A Parquet file")
@@ -146,7 +146,7 @@ def parquet_records(data: bytes) -> Iterator[Record]:
         check_size(sum(group.total_byte_size for group in groups))
         rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
-            yield Record(f"row {number}", _without_nulls(row))
+            yield RawRecord(f"row {number}", _without_nulls(row))
     except (arrow.ArrowException, OSError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"it is cut short, or is not Parquet ({reason})") from error

@@ -22,7 +22,7 @@ from jaxckpt._cli.steps import Stepper, shortest_for
 
 
 @dataclasses.dataclass
-class Loop:
+class TrainingLoop:
     """A run in progress.
 
     Attributes:

@@ -93,7 +93,7 @@ def describe(name: str, problem: Problem, batch: int, length: int | None) -> str
     return f"Model: {name}, {', '.join(details)}"
 
 
-def _ours(build: Callable[[Any], losses.Workload], layout: Layout, **fields: Any) -> Problem:
+def _ours(build: Callable[[Any], losses.LossAndShapes], layout: Layout, **fields: Any) -> Problem:
     @functools.lru_cache(1)
     def at_length(length: int | None) -> tuple[Any, Any, Callable[[int], tuple[Any, ...]]]:
         loss, params, data = build(length)

@@ -21,7 +21,7 @@ from jaxckpt._planner.driver.budget import Budget, parse_budget
 from jaxckpt._planner.frontend.selection import select
 
 
-class _Step:
+class _SizedStep:
     """The gradient step at one batch size."""
 
     def __init__(self, problem: Problem, batch: int, args: argparse.Namespace) -> None:
@@ -101,7 +101,7 @@ def _plan_gradient(problem: Problem, budget: Budget, args: argparse.Namespace) -
     if args.largest_batch:
         step = _largest_step(problem, args)
     else:
-        step = _Step(problem, problem.layout.batch_size(args.batch_size, 8), args)
+        step = _SizedStep(problem, problem.layout.batch_size(args.batch_size, 8), args)
     args.batch_size, args.seq_len = step.batch, problem.length
     print(describe(args.model, problem, step.batch, problem.length))
     print(f"Parameters, gradients and optimizer: {format_size(step.resident)} per device")
@@ -115,11 +115,11 @@ def _plan_gradient(problem: Problem, budget: Budget, args: argparse.Namespace) -
     return plan
 
 
-def _largest_step(problem: Problem, args: argparse.Namespace) -> _Step:
+def _largest_step(problem: Problem, args: argparse.Namespace) -> _SizedStep:
     """The step at the largest batch that a plan can fit, or at the smallest if there is none."""
     unit = problem.layout.mesh.size
     limit = args.largest_batch // unit
-    step = functools.lru_cache(4)(lambda n: _Step(problem, n * unit, args))
+    step = functools.lru_cache(4)(lambda n: _SizedStep(problem, n * unit, args))
     plain = largest(lambda n: step(n).excess("100%"), limit)
     # Micro-batches often make the least memory the same for every batch size.
     planned = limit

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxckpt._cli import formats
-from jaxckpt._cli.formats import Record
+from jaxckpt._cli.formats import RawRecord
 from jaxckpt._cli.notes import Notes
 from jaxckpt._cli.text import decode
 
@@ -32,7 +32,7 @@ class Source(NamedTuple):
     format: str | None = None
     output: Path | None = None
 
-    def read(self, notes: Notes) -> str | Iterator[Record]:
+    def read(self, notes: Notes) -> str | Iterator[RawRecord]:
         """The text of one file of prose, or else records. In a folder, such a file is a record."""
         path = self.path.expanduser()
         if path.is_dir():
@@ -42,7 +42,7 @@ class Source(NamedTuple):
             raise ValueError(f"--text {path} is empty. Name a file with text in it.")
         return found
 
-    def _folder(self, folder: Path, notes: Notes) -> Iterator[Record]:
+    def _folder(self, folder: Path, notes: Notes) -> Iterator[RawRecord]:
         output = self.output.resolve() if self.output else None
         for path in sorted(filter(Path.is_file, folder.rglob("*")), key=_as_people_count):
             inside = path.relative_to(folder)
@@ -55,9 +55,9 @@ class Source(NamedTuple):
                 continue
             notes.add("Files read", name)
             found = self._file(path, f"{name}, ", notes)
-            yield from [Record(name, {"text": found})] if isinstance(found, str) else found
+            yield from [RawRecord(name, {"text": found})] if isinstance(found, str) else found
 
-    def _file(self, path: Path, prefix: str, notes: Notes) -> str | Iterator[Record]:
+    def _file(self, path: Path, prefix: str, notes: Notes) -> str | Iterator[RawRecord]:
         skipped: list[str] = []
         with _blaming(path):
             data = _unpacked(path)
@@ -75,10 +75,10 @@ class Source(NamedTuple):
                     usual = "\t" if ".tsv" in path.name.lower() else ","
                     records = formats.csv_records(text, skipped, usual)
 
-        def placed() -> Iterator[Record]:
+        def placed() -> Iterator[RawRecord]:
             with _blaming(path):
                 for place, value in records:
-                    yield Record(prefix + place, value)
+                    yield RawRecord(prefix + place, value)
             for place in skipped:
                 notes.add("Lines above the header, which are not used", prefix + place)
 

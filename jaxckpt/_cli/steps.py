@@ -241,7 +241,7 @@ class WithinMemory:
         return None
 
     def _evaluator(self, loss: Callable[..., Any]) -> Any:
-        """The loss alone. It parks nothing, as a weight would stay on the card all the same."""
+        """The loss alone. It offloads nothing, as a weight would stay on the card all the same."""
         params, state, *inputs = self._placed(self.evaluated_length)
         # The optimizer's state stays where it is meanwhile, and so counts against the memory.
         kept = (x for x in jax.tree.leaves(state) if x.sharding.memory_kind != "pinned_host")

@@ -18,7 +18,7 @@ from jaxckpt._cli.data import Batch, Data, longest
 from jaxckpt._cli.divergence import JUDGED_BATCHES
 from jaxckpt._cli.layout import Layout, put, shaped
 from jaxckpt._cli.learners import GPT2Learner, Learner, count_parameters, learner_of, loss_of
-from jaxckpt._cli.loop import Loop
+from jaxckpt._cli.loop import TrainingLoop
 from jaxckpt._cli.optimizer import adamw, initial_state
 from jaxckpt._cli.options import dtype_policy
 from jaxckpt._cli.reading import TEXT_HASH, read_data
@@ -159,7 +159,7 @@ def _describe(args: argparse.Namespace, run: _Run, layout: Layout) -> None:
     sys.stdout.flush()
 
 
-def _start(args: argparse.Namespace, run: _Run, layout: Layout) -> Loop:
+def _start(args: argparse.Namespace, run: _Run, layout: Layout) -> TrainingLoop:
     """Plans the step, and puts the weights and the optimizer's state where it wants them."""
     learner, data, scaled = run.learner, run.data, run.dtypes.needs_loss_scaling
     optimizer = adamw(args.learning_rate, args.steps, scaled=scaled)
@@ -210,7 +210,7 @@ def _start(args: argparse.Namespace, run: _Run, layout: Layout) -> Loop:
     if len(stepper.lengths) > 1:
         listed = ", ".join(map(str, stepper.lengths))
         print(f"Each batch is padded to the first of these lengths that holds it: {listed}")
-    return Loop(
+    return TrainingLoop(
         args=args,
         data=data,
         stepper=stepper,

@@ -1,4 +1,4 @@
-"""`custom_vjp`: from a call on Python values to a `Rule` on arrays.
+"""`custom_vjp`: from a call on Python values to a `DerivativeRule` on arrays.
 
 The forward function runs once, where it is called and on the caller's own objects, with the traced
 arrays in them exchanged for ones cut off from differentiation. So checkpoint policies and the
@@ -23,7 +23,7 @@ from jaxckpt._custom_vjp.context import Context
 from jaxckpt._custom_vjp.positions import Path, flatten
 from jaxckpt._custom_vjp.primitives import Arrays
 from jaxckpt._custom_vjp.results import by_name, pick
-from jaxckpt._custom_vjp.rule import Rule, defer, zeros
+from jaxckpt._custom_vjp.rule import DerivativeRule, defer, zeros
 from jaxckpt._values import Snapshot
 from jaxckpt._values.capture import trace_of
 from jaxckpt._values.exchange import Exchange
@@ -101,10 +101,10 @@ class custom_vjp(Generic[_Args, _Out]):
         except TypeError as error:
             raise TypeError(f"{self.__name__}(): {error}") from None
         bound.apply_defaults()
-        return _Call(self.__name__, self._rules, self._deferred).run(bound)
+        return _LayerCall(self.__name__, self._rules, self._deferred).run(bound)
 
 
-class _Call:
+class _LayerCall:
     """What the rules need to know of one call. It holds no input, output or saved array."""
 
     def __init__(self, name: str, rules: dict[str, Callable[..., Any]], deferred: bool) -> None:
@@ -183,7 +183,7 @@ class _Call:
                 operands.append(x)
         self._closure_at = [position[id(x)] for x in self._closure]
         names = zip(self._inputs, self._arguments.paths, strict=True)
-        rule = Rule(
+        rule = DerivativeRule(
             self._name,
             len(raw),
             len(self._made),

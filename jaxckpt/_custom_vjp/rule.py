@@ -27,7 +27,7 @@ _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rule:
+class DerivativeRule:
     """The derivatives of one call.
 
     Attributes:
@@ -81,7 +81,7 @@ class Rule:
 
     def _save(self, primals: Arrays) -> Any:
         values = self._values([p.value for p in primals])
-        needs = _Needs(tuple(p.perturbed for p in primals))
+        needs = _NeededInputs(tuple(p.perturbed for p in primals))
         return values[: self.outputs], ([values[i] for i in self.saved], needs)
 
     def _pull(self, residuals: Any, grads: Arrays) -> tuple[list[Any]]:
@@ -161,7 +161,7 @@ def defer(run: Callable[[Arrays, Sequence[int]], Arrays], inputs: Arrays) -> Arr
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Needs:
+class _NeededInputs:
     flags: tuple[bool, ...]
 
 

@@ -12,7 +12,7 @@ from jaxckpt._base.aliases import required
 from jaxckpt._base.effects import refusing_hidden_effects
 from jaxckpt._checkpoint import checkpoint
 from jaxckpt._checkpoint.call import NOT_GIVEN
-from jaxckpt._loops.derivatives import Loop
+from jaxckpt._loops.derivatives import BoundedLoop
 from jaxckpt._loops.levels import Checkpoints, carries_allowed, check_count
 from jaxckpt._loops.nested import runs_effects
 from jaxckpt._loops.reversal import MOST_STEPS, REVERSIBLE
@@ -82,7 +82,9 @@ def while_loop(
     closed = jax.make_jaxpr(step)(state)
     first, shape = jax.tree.flatten(state)
     jaxpr, size = refusing_hidden_effects(closed.jaxpr), len(first)
-    loop = Loop(lambda args: eval_jaxpr(jaxpr, args[size:], *args[:size]), size, max_steps, slots)
+    loop = BoundedLoop(
+        lambda args: eval_jaxpr(jaxpr, args[size:], *args[:size]), size, max_steps, slots
+    )
     return shape.unflatten(loop([*first, *map(jnp.asarray, closed.consts)]))[1]
 
 

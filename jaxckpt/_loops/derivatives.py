@@ -25,7 +25,7 @@ from jaxckpt._loops import reversal
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Loop:
+class BoundedLoop:
     """A bounded loop, as a function of its first carry followed by its constants.
 
     Attributes:

@@ -4,7 +4,7 @@ Forwards, the carry is stored at every multiple of a stride, which doubles whene
 aside for that are full. Step `i` goes to slot `i % online`, and `online` is odd. So the multiples
 of any power of two fall in distinct slots, and no carry moves when the stride doubles.
 
-Backwards, those carries are the bottom of a stack. The stretch above the top one is reversed by
+Backwards, those carries are the bottom of a stack. The span above the top one is reversed by
 binomial checkpointing (Griewank, 1992) in the free slots: with `c` of them, and running no step
 more than `r` times, that reverses `comb(c + r, r)` steps.
 

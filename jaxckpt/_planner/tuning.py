@@ -108,14 +108,14 @@ ASSUMED_TRIPS = 16
 CHAINED_BLOCKS = 4
 # The schedules of such a chain that its loop is tried with.
 MOST_CHAINED = 8
-# A scan runs in stretches only if it stacks more than this many carries: it keeps a few anyway.
-STRETCHED_CARRIES = 4
-# The shares of its largest stacked value, above which a stretch takes in what is next to it.
-STRETCHED_SHARES = (1, 1 / 4, 1 / 16, 1 / 64, 0)
-# A stretch must leave this many times fewer bytes whole than none would, or than a smaller one.
-STRETCH_GAIN = 1.5
-# The values of a short stretch take this share of the memory that no stretch can avoid.
-SHORT_STRETCH = 1 / 4
+# A scan runs in time blocks only if it stacks more than this many carries: it keeps a few anyway.
+BLOCKED_CARRIES = 4
+# The shares of its largest stacked value, above which a time block takes in what is next to it.
+TIME_BLOCK_SHARES = (1, 1 / 4, 1 / 16, 1 / 64, 0)
+# A time block must leave this many times fewer bytes whole than none would, or than a smaller one.
+TIME_BLOCK_GAIN = 1.5
+# The values of a short time block take this share of the memory that none can avoid.
+SHORT_TIME_BLOCK = 1 / 4
 
 # The chain.
 
@@ -123,7 +123,7 @@ SHORT_STRETCH = 1 / 4
 EXACT_STAGES = 14
 # Points of a subproblem this close in memory are one. It bounds a front at a few hundred points.
 CHAIN_TOLERANCE = 0.004
-# A chain of more blocks than this tries fewer stretches, and has this many times that tolerance.
+# A chain of more blocks than this tries fewer spans, and has this many times that tolerance.
 LONG_CHAIN, LONG_CHAIN_TOLERANCE = 144, 2
 # The cells of its grid have a multiple of this many blocks, which most layers' counts divide.
 CELL_UNIT = 12
@@ -131,7 +131,7 @@ CELL_UNIT = 12
 # program quadratically long. A chain shorter than `SHORT_CHAIN` is cheap to compile anyway.
 MOST_PASSES, SHORT_CHAIN = 4, 8
 
-# Whole schemes.
+# Schemes for a whole gradient.
 
 # The numbers of micro-batches that are tried: steps of 1.5 at most, up to the finest slicing.
 MICROBATCHES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -204,3 +204,56 @@ CHECKED_LENGTH = 512
 KERNEL_TOLERANCE = 0.03
 # A rewritten program is given up once this many of its plans, and no fewer, have failed to compile.
 MOST_REFUSALS = 2
+
+# Whole steps, and host offload.
+
+# A value of fewer bytes stays on the card: starting its copy takes about as long as the copy. In a
+# small model the limit is this share of the largest argument, so that it gets the same schedule.
+LARGE, LARGE_SHARE = 1 << 20, 1 / 16
+# The bytes of a slice that is streamed: a millisecond of transfer, and little of a card. In a small
+# model it is this share of the arguments and results.
+PIECE, PIECE_SHARE = 64 << 20, 1 / 256
+# A value stays on the card between two uses that are closer than this share of the step.
+NEAR = 1 / 24
+# A table that takes this share of the budget is worth using in slices.
+TABLE_SHARE = 1 / 8
+# A value this share of the largest argument, handed to or from a gradient, is planned with it.
+HANDED_SHARE = 1 / 4
+# A loop whose arithmetic takes under this share of its transfers' time hides none of them.
+LIGHT_LOOP = 0.1
+# A step that fits is left as it is, unless fused kernels save this share of its time.
+WORTH_FUSING = 0.1
+
+# Compiles for one scheme. Each corrects the estimate that chooses the next.
+MOST_TRIALS = 4
+# A plan must promise this share less time to be worth a compile. Less is the model's own error.
+WORTH_COMPILING = 0.015
+# Once one schedule has been compiled, another must promise this share less time, or memory.
+WORTH_ANOTHER_SEARCH = 0.08
+# The compiler's figure is seldom under this share of an estimate of temporaries.
+STEP_OPTIMISM = 0.6
+# The plain step is not compiled if even this share of its estimated temporaries is over the limit.
+# That is far enough below `STEP_OPTIMISM` for a step that fits to be left as it is.
+SURELY_NEEDED = 0.4
+# A program of fewer equations compiles in about a second or less.
+LONG_PROGRAM = 500
+# Gradients under this share of the temporaries change little, wherever the update runs.
+FEW_GRADIENTS = 1 / 8
+# After a miss, the next plan aims this share of the budget lower still.
+MARGIN = 0.01
+# Schedules that leave these shares of the largest one's memory are compared, as what they free
+# holds state that would otherwise travel.
+SMALLER_SCHEDULES = (0.8, 0.6)
+# Schedules are traced and laid out until one fits, up to this many for each Pareto front.
+MOST_LAYOUTS = 4
+# Budgets between the least and the state's own size that are tried when the host limits a plan.
+ROOMS = 16
+# A transfer that is hidden still counts for this share of its time, to rank what stays.
+HIDDEN_WEIGHT = 0.02
+# A loop that takes this share of the time has its own line in the timeline.
+OWN_LINE = 0.02
+
+# With `tune`, each plan runs this many steps, and its best counts. The first also loads kernels.
+TIMED_STEPS = 2
+# Plans that are compiled for each one that `tune` asks for, as some turn out not to fit.
+TRIALS_FOR_A_RIVAL = 3

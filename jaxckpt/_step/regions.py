@@ -24,7 +24,7 @@ from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._base.sizes import nbytes
-from jaxckpt._step import tuning
+from jaxckpt._planner import tuning
 
 _LOOPS = ("scan", "while")
 
@@ -45,7 +45,7 @@ class Shapes:
         return self.is_inner(var) and nbytes(var.aval) >= tuning.HANDED_SHARE * self.largest
 
 
-class Halves(NamedTuple):
+class RegionHalves(NamedTuple):
     """A region's equations, and the variables at its edge.
 
     Attributes:
@@ -212,7 +212,9 @@ def _following(eqns: Sequence[JaxprEqn], chosen: Sequence[bool]) -> list[bool]:
     return found
 
 
-def halves(eqns: Sequence[JaxprEqn], read: Collection[Any], order: Mapping[Any, int]) -> Halves:
+def halves(
+    eqns: Sequence[JaxprEqn], read: Collection[Any], order: Mapping[Any, int]
+) -> RegionHalves:
     """A region in two halves.
 
     Args:
@@ -230,7 +232,7 @@ def halves(eqns: Sequence[JaxprEqn], read: Collection[Any], order: Mapping[Any, 
     given = dict.fromkeys(v for eqn in eqns for v in variables(eqn.invars) if v not in made)
     # Those who write steps put the state first, and the batch last.
     weights, others = _weights(sorted(given, key=lambda v: order.get(v, math.inf)), gradients)
-    return Halves(forward, backward, [*weights, *others], len(weights), outputs, gradients)
+    return RegionHalves(forward, backward, [*weights, *others], len(weights), outputs, gradients)
 
 
 def _backward(eqns: Sequence[JaxprEqn]) -> list[bool]:

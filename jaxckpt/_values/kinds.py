@@ -1,6 +1,6 @@
 """How to read and write what each type of object holds.
 
-An object is a few parts, each of one `Kind`: an instance of a list subclass has items, a
+An object is a few parts, each of one `Holder`: an instance of a list subclass has items, a
 `__dict__` and a class. Parts are reached through the base types' own methods, so that no
 `__setattr__`, `__setitem__` or constructor of the user's runs a second time, and frozen objects
 need no special case.
@@ -38,7 +38,7 @@ LARGEST_WATCHED_ARRAY = 4 * 2**20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Kind:
+class Holder:
     """One way of holding values.
 
     Attributes:
@@ -66,7 +66,7 @@ def pairs(held: Held) -> dict[Any, Any]:
     return dict(zip(held[:half], held[half:], strict=True))
 
 
-def _mapping(items: Callable[[Any], Any], put: Any, drop: Any, label: str) -> Kind:
+def _mapping(items: Callable[[Any], Any], put: Any, drop: Any, label: str) -> Holder:
     def read(obj: Any) -> Held:
         copy = items(obj)
         return [*copy, *copy.values()]
@@ -84,14 +84,14 @@ def _mapping(items: Callable[[Any], Any], put: Any, drop: Any, label: str) -> Ki
             if before.get(key, MISSING) is not value:
                 put(obj, key, value)
 
-    return Kind(read, write, label=lambda _, held, i: label.format(held[i % (len(held) // 2)]))
+    return Holder(read, write, label=lambda _, held, i: label.format(held[i % (len(held) // 2)]))
 
 
-def _dict(base: Any, items: Callable[[Any], Any], label: str = "[{!r}]") -> Kind:
+def _dict(base: Any, items: Callable[[Any], Any], label: str = "[{!r}]") -> Holder:
     return _mapping(items, base.__setitem__, base.__delitem__, label)
 
 
-def _sequence(base: Any) -> Kind:
+def _sequence(base: Any) -> Holder:
     def write(obj: Any, old: Held, new: Held) -> None:
         for index, (before, after) in enumerate(zip(old, new, strict=False)):
             if before is not after:
@@ -100,10 +100,10 @@ def _sequence(base: Any) -> Kind:
             base.pop(obj)
         base.extend(obj, new[len(old) :])
 
-    return Kind(lambda obj: list(base.__iter__(obj)), write, label=_position)
+    return Holder(lambda obj: list(base.__iter__(obj)), write, label=_position)
 
 
-def _fields(*descriptors: Any) -> Kind:
+def _fields(*descriptors: Any) -> Holder:
     """Slots, and the attributes of built-in types."""
 
     def get(descriptor: Any, obj: Any) -> Any:
@@ -119,19 +119,19 @@ def _fields(*descriptors: Any) -> Kind:
             elif after is not before:
                 descriptor.__set__(obj, after)
 
-    return Kind(
+    return Holder(
         lambda obj: [get(descriptor, obj) for descriptor in descriptors],
         write,
         label=lambda _, held, i: f".{descriptors[i].__name__}",
     )
 
 
-def _attributes(base: type, *names: str) -> Kind:
+def _attributes(base: type, *names: str) -> Holder:
     return _fields(*(vars(base)[name] for name in names))
 
 
-def _data(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> Kind:
-    return Kind(lambda obj: [get(obj)], lambda obj, _, new: put(obj, new[0]), by_value=True)
+def _data(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> Holder:
+    return Holder(lambda obj: [get(obj)], lambda obj, _, new: put(obj, new[0]), by_value=True)
 
 
 def _write_set(obj: Any, old: Held, new: Held) -> None:
@@ -205,11 +205,11 @@ def _instance_dict(obj: Any) -> Held:
 
 
 # An array or a stamp: what a snapshot looks for.
-LEAF = Kind(lambda obj: ())
+LEAF = Holder(lambda obj: ())
 # Built-in objects such as iterators, views and generators can be looked into, but not changed.
-SEALED = Kind(_referents, label=lambda obj, held, i: f"<{type(obj).__name__}>")
+SEALED = Holder(_referents, label=lambda obj, held, i: f"<{type(obj).__name__}>")
 # A memo may forget: its function then makes the value again.
-MEMO = Kind(
+MEMO = Holder(
     lambda obj: [x for x in _referents(obj) if not callable(x) and x is not vars(obj)],
     lambda obj, old, new: obj.cache_clear(),
 )
@@ -218,13 +218,15 @@ DICT = _dict(dict, lambda obj: dict(dict.items(obj)))
 _PLAIN_DICT = dataclasses.replace(DICT, read=lambda obj: [*obj, *obj.values()])
 GLOBALS = _dict(dict, dict.copy, ".{}")
 CLASS = _mapping(lambda cls: vars(cls).copy(), type.__setattr__, type.__delattr__, ".{}")
-BASES = Kind(lambda cls: cls.__bases__, label=lambda obj, held, i: f".__bases__[{i}]")
+BASES = Holder(lambda cls: cls.__bases__, label=lambda obj, held, i: f".__bases__[{i}]")
 ARRAY_DATA = _data(_array_bytes, _write_array)
-INSTANCE_DICT = Kind(_instance_dict, lambda obj, _, new: object.__setattr__(obj, "__dict__", *new))
+INSTANCE_DICT = Holder(
+    _instance_dict, lambda obj, _, new: object.__setattr__(obj, "__dict__", *new)
+)
 
-_TYPE = Kind(lambda obj: [type(obj)], label=lambda *_: ".__class__")
-_WRAPPED = Kind(lambda obj: [getattr(obj, "__wrapped__", None)], label=lambda *_: ".__wrapped__")
-_BY_BASE: dict[type, tuple[Kind, ...]] = {
+_TYPE = Holder(lambda obj: [type(obj)], label=lambda *_: ".__class__")
+_WRAPPED = Holder(lambda obj: [getattr(obj, "__wrapped__", None)], label=lambda *_: ".__wrapped__")
+_BY_BASE: dict[type, tuple[Holder, ...]] = {
     dict: (DICT,),
     collections.OrderedDict: (
         _dict(collections.OrderedDict, lambda obj: dict(collections.OrderedDict.items(obj))),
@@ -232,24 +234,28 @@ _BY_BASE: dict[type, tuple[Kind, ...]] = {
     collections.defaultdict: (DICT, _attributes(collections.defaultdict, "default_factory")),
     list: (_sequence(list),),
     collections.deque: (_sequence(collections.deque),),
-    queue.SimpleQueue: (Kind(_queued, _write_queue, label=_position),),
-    set: (Kind(lambda obj: list(set.__iter__(obj)), _write_set),),
-    tuple: (Kind(lambda obj: list(tuple.__iter__(obj)), rebuild=_rebuild_tuple, label=_position),),
-    slice: (Kind(lambda s: [s.start, s.stop, s.step], rebuild=lambda _, held: slice(*held)),),
+    queue.SimpleQueue: (Holder(_queued, _write_queue, label=_position),),
+    set: (Holder(lambda obj: list(set.__iter__(obj)), _write_set),),
+    tuple: (
+        Holder(lambda obj: list(tuple.__iter__(obj)), rebuild=_rebuild_tuple, label=_position),
+    ),
+    slice: (Holder(lambda s: [s.start, s.stop, s.step], rebuild=lambda _, held: slice(*held)),),
     types.CellType: (_attributes(types.CellType, "cell_contents"),),
     types.FunctionType: (
         _attributes(types.FunctionType, "__defaults__", "__kwdefaults__"),
-        Kind(lambda f: f.__closure__ or (), label=lambda f, _, i: f".{f.__code__.co_freevars[i]}"),
+        Holder(
+            lambda f: f.__closure__ or (), label=lambda f, _, i: f".{f.__code__.co_freevars[i]}"
+        ),
     ),
     types.MethodType: (
-        Kind(
+        Holder(
             lambda method: [method.__func__, method.__self__],
             rebuild=lambda _, held: types.MethodType(*held),
             label=lambda obj, held, i: ("", ".__self__")[i],
         ),
     ),
     functools.partial: (
-        Kind(
+        Holder(
             lambda p: [vars(functools.partial)[n].__get__(p) for n in ("func", "args", "keywords")],
             _write_partial,
             label=lambda obj, held, i: (".func", ".args", ".keywords")[i],
@@ -257,18 +263,20 @@ _BY_BASE: dict[type, tuple[Kind, ...]] = {
     ),
     type(functools.cache(len)): (MEMO,),
     BaseException: (_attributes(BaseException, "args"),),
-    weakref.ref: (Kind(lambda ref: [weakref.ref.__call__(ref)], label=lambda *_: "()"),),
-    **dict.fromkeys(weakref.ProxyTypes, (Kind(_behind_proxy),)),
-    threading.local: (Kind(_instance_dict),),
-    contextvars.ContextVar: (Kind(lambda variable: [variable.get(MISSING)], _write_variable),),
+    weakref.ref: (Holder(lambda ref: [weakref.ref.__call__(ref)], label=lambda *_: "()"),),
+    **dict.fromkeys(weakref.ProxyTypes, (Holder(_behind_proxy),)),
+    threading.local: (Holder(_instance_dict),),
+    contextvars.ContextVar: (Holder(lambda variable: [variable.get(MISSING)], _write_variable),),
     np.ndarray: (
-        Kind(lambda a: list(a.flat) if a.dtype == object else (), _write_objects, label=_position),
+        Holder(
+            lambda a: list(a.flat) if a.dtype == object else (), _write_objects, label=_position
+        ),
         ARRAY_DATA,
     ),
     bytearray: (_data(bytes, lambda obj, data: bytearray.__setitem__(obj, slice(None), data)),),
     random.SystemRandom: (),
     random.Random: (_data(random.Random.getstate, random.Random.setstate),),
-    np.random.Generator: (Kind(lambda rng: [rng.bit_generator]),),
+    np.random.Generator: (Holder(lambda rng: [rng.bit_generator]),),
     np.random.BitGenerator: (
         _data(
             lambda bits: pickle.dumps(bits.state),
@@ -296,7 +304,7 @@ _BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: no class statement sets it.
 
 
 @functools.lru_cache(maxsize=4096)
-def kinds_of(cls: type) -> tuple[Kind, ...]:
+def kinds_of(cls: type) -> tuple[Holder, ...]:
     """The parts of an instance of `cls`. Classes and modules are the snapshot's business."""
     if issubclass(cls, Tracer | jax.Array | jax.Ref) or cls is Stamp:
         return (LEAF,)

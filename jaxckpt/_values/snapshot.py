@@ -18,7 +18,7 @@ class Part(NamedTuple):
     """What one part of an object held when it was read."""
 
     owner: Any
-    kind: kinds.Kind
+    kind: kinds.Holder
     held: kinds.Held
 
 

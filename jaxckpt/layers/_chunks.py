@@ -10,7 +10,7 @@ from jax import numpy as jnp
 _Carry = TypeVar("_Carry")
 
 
-class Chunk(NamedTuple):
+class AxisRange(NamedTuple):
     """A range of an axis, whose start may be traced."""
 
     start: Any
@@ -36,14 +36,14 @@ class Chunk(NamedTuple):
 
 
 def fold_chunks(
-    step: Callable[[_Carry, Chunk], _Carry], carry: _Carry, length: int, size: int
+    step: Callable[[_Carry, AxisRange], _Carry], carry: _Carry, length: int, size: int
 ) -> _Carry:
     """Scans `step` over the chunks of an axis. A shorter last chunk is not padded."""
     count, rest = divmod(length, size)
     if count:
         starts = jnp.arange(count, dtype=jnp.int32) * size
-        carry, _ = lax.scan(lambda c, start: (step(c, Chunk(start, size)), None), carry, starts)
-    return step(carry, Chunk(count * size, rest)) if rest else carry
+        carry, _ = lax.scan(lambda c, start: (step(c, AxisRange(start, size)), None), carry, starts)
+    return step(carry, AxisRange(count * size, rest)) if rest else carry
 
 
 def sum_to(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

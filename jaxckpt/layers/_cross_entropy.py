@@ -24,7 +24,7 @@ from jaxckpt.layers._arrays import (
     check_count,
     check_shape,
 )
-from jaxckpt.layers._chunks import Chunk, fold_chunks
+from jaxckpt.layers._chunks import AxisRange, fold_chunks
 from jaxckpt.layers._forward_mode import by_autodiff
 from jaxckpt.layers._sharding import on_mesh
 
@@ -42,7 +42,7 @@ class _Head(NamedTuple):
     bias: Any
 
 
-class _Options(NamedTuple):
+class _LossOptions(NamedTuple):
     smoothing: float
     chunk: int
 
@@ -104,7 +104,7 @@ def linear_cross_entropy(
         raise ValueError(f'reduction={reduction!r} must be "mean", "sum" or "none".')
     if chunk_size is None:
         chunk_size = min(512, 2 ** max(5, labels.size.bit_length() - 5))
-    options = _Options(float(label_smoothing), check_count(chunk_size, "chunk_size"))
+    options = _LossOptions(float(label_smoothing), check_count(chunk_size, "chunk_size"))
 
     dtype = accumulator(hidden, kernel)
     labels = labels if labels.dtype.itemsize == 8 else labels.astype(jnp.int32)
@@ -126,7 +126,7 @@ def linear_cross_entropy(
 
 @functools.partial(jax.jit, static_argnames=("options", "reduce"))
 def _loss(
-    head: _Head, labels: jax.Array, weights: jax.Array, *, options: _Options, reduce: bool
+    head: _Head, labels: jax.Array, weights: jax.Array, *, options: _LossOptions, reduce: bool
 ) -> jax.Array:
     # Every chunk takes tokens from all along the leading axis, so that it can be sharded or sliced.
     batch = next((size for size in labels.shape if size > 1), 1)
@@ -140,7 +140,7 @@ def _loss(
 
 
 def _run(
-    head: _Head, labels: jax.Array, weights: jax.Array | None, needs: _Head, options: _Options
+    head: _Head, labels: jax.Array, weights: jax.Array | None, needs: _Head, options: _LossOptions
 ) -> tuple[jax.Array, _Head]:
     """Each token's loss, and those gradients of their weighted sum that `needs` asks for."""
     dtype, wide = jnp.result_type(head.hidden, head.kernel), accumulator(head.hidden, head.kernel)
@@ -152,7 +152,7 @@ def _run(
         largest = lax.stop_gradient(jnp.abs(weights).max())
         unit = jnp.where(largest > 0, largest, 1) / _LIFT
 
-    def step(carry: tuple[jax.Array, _Head], chunk: Chunk) -> tuple[jax.Array, _Head]:
+    def step(carry: tuple[jax.Array, _Head], chunk: AxisRange) -> tuple[jax.Array, _Head]:
         losses, (dhidden, dkernel, dbias) = carry
         shape = (len(labels), chunk.size)
         rows = math.prod(shape)
@@ -196,7 +196,7 @@ def _run(
     return losses, jax.tree.map(lambda g: g * unit, grads)
 
 
-def _losses(head: _Head, labels: jax.Array, options: _Options) -> jax.Array:
+def _losses(head: _Head, labels: jax.Array, options: _LossOptions) -> jax.Array:
     return _run(head, labels, None, _Head(False, False, False), options)[0]
 
 
@@ -207,7 +207,7 @@ def _needs(ctx: Any) -> _Head:
 # Deferred, so that a frozen kernel is spared its gradient, and a plain call all of them.
 @custom_vjp.deferred
 def _total(
-    ctx: Any, hidden: Any, kernel: Any, bias: Any, labels: Any, weights: Any, options: _Options
+    ctx: Any, hidden: Any, kernel: Any, bias: Any, labels: Any, weights: Any, options: _LossOptions
 ) -> jax.Array:
     head, needs = _Head(hidden, kernel, bias), _needs(ctx)
     losses, grads = _run(head, labels, weights if any(needs) else None, needs, options)
@@ -227,7 +227,7 @@ def _(ctx: Any, tangents: Any) -> Any:
 
 
 @custom_vjp
-def _each(ctx: Any, hidden: Any, kernel: Any, bias: Any, labels: Any, options: _Options) -> Any:
+def _each(ctx: Any, hidden: Any, kernel: Any, bias: Any, labels: Any, options: _LossOptions) -> Any:
     ctx.save(head=_Head(hidden, kernel, bias), labels=labels, options=options)
     return _losses(ctx.saved.head, labels, options)
 

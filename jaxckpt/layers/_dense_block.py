@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxckpt._custom_vjp import custom_vjp
 from jaxckpt.layers._arrays import accumulator, as_float, check_count, check_shape
-from jaxckpt.layers._chunks import Chunk
+from jaxckpt.layers._chunks import AxisRange
 from jaxckpt.layers._forward_mode import by_autodiff
 from jaxckpt.layers._sharding import on_mesh
 
@@ -254,7 +254,7 @@ def _(ctx: Any, grads: Any) -> Any:
                 g += _moments_vjp(inputs[j], moments, dgiven[i][j])
         # At a start that it can't know, XLA adds in place.
         start = (_zero_after(layer[0].scale if given else done) > 1).astype(jnp.int32)
-        dx = Chunk(start, channels).add(dx, g, 3)
+        dx = AxisRange(start, channels).add(dx, g, 3)
     return dx[..., : len(layers[0][0].scale)], dlayers, given and dgiven
 
 

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxckpt._custom_vjp import custom_vjp
 from jaxckpt.layers._arrays import accumulator, as_float, broadcastable, check_count
-from jaxckpt.layers._chunks import Chunk, fold_chunks, sum_to
+from jaxckpt.layers._chunks import AxisRange, fold_chunks, sum_to
 from jaxckpt.layers._forward_mode import by_autodiff
 from jaxckpt.layers._sharding import on_mesh
 
@@ -126,8 +126,8 @@ def _recur(lines: jax.Array, w: jax.Array, reverse: bool, *, adjoint: bool) -> j
 
     def step(carry: tuple[jax.Array, jax.Array], i: jax.Array) -> tuple[Any, None]:
         previous, lines = carry
-        here = Chunk(i - 1 if reverse else i, 1)
-        line, link = here.of(lines, 0), Chunk(i, 1).of(w, 0)
+        here = AxisRange(i - 1 if reverse else i, 1)
+        line, link = here.of(lines, 0), AxisRange(i, 1).of(w, 0)
         line += link * (previous if adjoint else previous - line)
         return (line, here.put(lines, line, 0)), None
 
@@ -160,7 +160,7 @@ def _filter_chunk(
     pair: Sequence[jax.Array],
     shared: Sequence[bool],
     sweeps: Sequence[_Sweep],
-    chunk: Chunk,
+    chunk: AxisRange,
 ) -> list[tuple[jax.Array, jax.Array, jax.Array]]:
     """For each sweep of some channels: the lines before it and after it, and its weights."""
     horizontal, stages = sweeps[0].horizontal, []
@@ -181,7 +181,7 @@ def _forward(
     shared = [w.shape[1] == 1 for w in pair]
     pair = _if_shared(_lay_out, pair, shared)
 
-    def step(y: jax.Array, chunk: Chunk) -> jax.Array:
+    def step(y: jax.Array, chunk: AxisRange) -> jax.Array:
         _, h, _ = _filter_chunk(x, pair, shared, sweeps, chunk)[-1]
         return chunk.put(y, _restore(h, sweeps[-1].horizontal), 1)
 
@@ -199,7 +199,7 @@ def _backward(
     shared = [w.shape[1] == 1 for w in pair]
     pair = _if_shared(_lay_out, pair, shared)
 
-    def step(carry: Any, chunk: Chunk) -> Any:
+    def step(carry: Any, chunk: AxisRange) -> Any:
         dx, dpair = carry[0], list(carry[1])
         stages = _filter_chunk(x, pair, shared, sweeps, chunk)
         horizontal = sweeps[-1].horizontal

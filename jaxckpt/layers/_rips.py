@@ -41,7 +41,7 @@ class Diagram:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Options:
+class _RipsOptions:
     max_dim: int
     max_bars: int
     precomputed: bool
@@ -98,7 +98,7 @@ def rips_persistence(
         isinstance(infinite, str) and infinite in ("drop", "keep")
     ):
         raise ValueError(f'infinite={infinite!r} must be "drop", "keep" or a number, at least 0.')
-    options = _Options(
+    options = _RipsOptions(
         check_count(max_dim, "max_dim", least=0),
         4 * len(points) if max_bars is None else check_count(max_bars, "max_bars", least=0),
         precomputed,
@@ -118,7 +118,7 @@ def _gudhi() -> Any:
     )
 
 
-def _diagrams(points: jax.Array, options: _Options) -> tuple[Diagram, ...]:
+def _diagrams(points: jax.Array, options: _RipsOptions) -> tuple[Diagram, ...]:
     dims = options.max_dim + 1
     if not len(points):
         mask = jnp.zeros(options.max_bars, bool)
@@ -135,14 +135,18 @@ def _diagrams(points: jax.Array, options: _Options) -> tuple[Diagram, ...]:
 
 
 @functools.lru_cache(maxsize=64)
-def _finder(options: _Options) -> Any:
+def _finder(options: _RipsOptions) -> Any:
     """One callable for equal options, so that eager calls compile once."""
     return functools.partial(_find_edges, options=options)
 
 
 @functools.partial(jax.jit, static_argnames="options")
 def _measure(
-    points: jax.Array, edges: jax.Array, overflow: jax.Array, valid: jax.Array, options: _Options
+    points: jax.Array,
+    edges: jax.Array,
+    overflow: jax.Array,
+    valid: jax.Array,
+    options: _RipsOptions,
 ) -> tuple[Diagram, ...]:
     start, end = jnp.maximum(edges[..., 0], 0), jnp.maximum(edges[..., 1], 0)
     if options.precomputed:
@@ -158,7 +162,7 @@ def _measure(
     return tuple(Diagram(*parts) for parts in zip(bars, mask, overflow, strict=True))
 
 
-def _find_edges(points: Any, *, options: _Options) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _find_edges(points: Any, *, options: _RipsOptions) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """On the host: each bar's birth and death edges, each dimension's overflow, and validity."""
     from scipy.spatial.distance import pdist, squareform  # Slow to import.
 

@@ -14,7 +14,7 @@ from flax import linen as nn
 from flax.core import DenyList, Scope
 from flax.core.scope import CollectionFilter, PRNGSequenceFilter
 
-from jaxckpt._checkpoint.call import NOT_GIVEN, Options, call_checkpointed
+from jaxckpt._checkpoint.call import NOT_GIVEN, CheckpointOptions, call_checkpointed
 from jaxckpt._checkpoint.classes import with_checkpointed_methods
 from jaxckpt._checkpoint.policy import PolicyLike
 
@@ -90,7 +90,7 @@ def checkpoint(
             "concrete=True is not supported, here or in nn.remat. Leave it out: Python arguments "
             "stay concrete without it."
         )
-    options = Options.read(policy, False, prevent_cse)
+    options = CheckpointOptions.read(policy, False, prevent_cse)
     wrap = _Wrap(_hashable(variables), _hashable(rngs))
     shared = {"variables": variables, "rngs": rngs, "prevent_cse": prevent_cse, "policy": policy}
 
@@ -124,7 +124,9 @@ class _Wrap:
     variables: Any
     rngs: Any
 
-    def __call__(self, method: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    def __call__(
+        self, method: Callable[..., Any], options: CheckpointOptions
+    ) -> Callable[..., Any]:
         if self.variables is True and self.rngs is True:
             return _checkpointed(method, options)
         # With nothing to map, this lifted transform only hides the rest.
@@ -136,7 +138,7 @@ class _Wrap:
         return _checkpointed(hide(method), options)
 
 
-def _checkpointed(method: Callable[..., Any], options: Options) -> Callable[..., Any]:
+def _checkpointed(method: Callable[..., Any], options: CheckpointOptions) -> Callable[..., Any]:
     name = getattr(method, "__name__", "")
 
     @functools.wraps(method)

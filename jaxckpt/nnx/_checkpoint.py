@@ -14,7 +14,7 @@ import jax
 from flax import nnx
 
 from jaxckpt._base.aliases import either
-from jaxckpt._checkpoint.call import NOT_GIVEN, Options
+from jaxckpt._checkpoint.call import NOT_GIVEN, CheckpointOptions
 from jaxckpt._checkpoint.classes import Wrap, with_checkpointed_methods
 from jaxckpt._checkpoint.policy import PolicyLike
 from jaxckpt._checkpoint.transform import wrap
@@ -86,7 +86,7 @@ def checkpoint(
     """
     del static_argnums
     target = either(NOT_GIVEN, target=target, f=f)
-    options = Options.read(policy, dynamic, prevent_cse)
+    options = CheckpointOptions.read(policy, dynamic, prevent_cse)
     wrapper = _OnCopies(graph is not False) if False in (graph, graph_updates) else wrap
 
     def decorate(target: Any) -> Any:
@@ -105,7 +105,7 @@ class _OnCopies:
 
     graph: bool
 
-    def __call__(self, fun: Any, options: Options) -> Callable[..., Any]:
+    def __call__(self, fun: Any, options: CheckpointOptions) -> Callable[..., Any]:
         checkpointed = wrap(fun, options)
 
         @functools.wraps(fun)
@@ -125,7 +125,11 @@ class BoundMethod(nnx.Module):
     """A checkpointed bound method. As a module, it follows its owner through NNX's transforms."""
 
     def __init__(
-        self, module: nnx.Module, method: Callable[..., Any], options: Options, wrapper: Wrap
+        self,
+        module: nnx.Module,
+        method: Callable[..., Any],
+        options: CheckpointOptions,
+        wrapper: Wrap,
     ) -> None:
         self.module = module
         self.method = method

@@ -83,7 +83,7 @@ class DenseBlock(nnx.Module):
         )
         self.dtype, self.param_dtype = dtype, param_dtype
         self.layers = nnx.List(
-            nnx.List(_Step(kernel_init(rngs.params(), shape, param_dtype)) for shape in layer)
+            nnx.List(_DenseLayer(kernel_init(rngs.params(), shape, param_dtype)) for shape in layer)
             for layer in kernel_shapes(in_features, num_layers, growth_rate, bottleneck)
         )
 
@@ -112,7 +112,7 @@ class DenseBlock(nnx.Module):
             self.use_running_average = use_running_average
 
 
-class _Step(nnx.Module):
+class _DenseLayer(nnx.Module):
     """Holds the variables of a batch norm and a convolution."""
 
     def __init__(self, kernel: jax.Array) -> None:

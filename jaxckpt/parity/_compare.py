@@ -17,7 +17,7 @@ from jax import numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxckpt.parity._results import Comparison, is_float, judge
-from jaxckpt.parity._sides import Call, Cotangents, load_torch, rounded, run_jax, run_torch
+from jaxckpt.parity._sides import Cotangents, NeutralCall, load_torch, rounded, run_jax, run_torch
 from jaxckpt.parity._trees import output_leaves, to_host
 
 DTYPES = {"f32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -79,7 +79,7 @@ def compare(
             _TOLERANCES[name] if tolerance is None else tolerance, "tolerance"
         ),
     }
-    call = Call.of(args, kwargs or {}, _positions(argnums, len(args)), jnp.dtype(name))
+    call = NeutralCall.of(args, kwargs or {}, _positions(argnums, len(args)), jnp.dtype(name))
     _check_differentiated(call, argnums)
     load_torch()
     source = _random_cotangents(seed) if cotangents is None else _given_cotangents(cotangents)
@@ -153,7 +153,7 @@ def _positions(argnums: Any, count: int) -> list[int]:
     return [int(i) % count for i in given]
 
 
-def _check_differentiated(call: Call, argnums: Any) -> None:
+def _check_differentiated(call: NeutralCall, argnums: Any) -> None:
     """Refuses a comparison that would pass only because it has no gradient in it."""
     args, _ = call.tree.unflatten(call.leaves)
     differentiable = [any(map(is_float, jax.tree.leaves(arg))) for arg in args]

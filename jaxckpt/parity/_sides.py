@@ -25,7 +25,7 @@ class Results(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class NeutralCall:
     """Arguments that belong to neither framework.
 
     Attributes:
@@ -73,7 +73,9 @@ def load_torch() -> Any:
     return import_extra("torch", extra="torch", needed_by="jaxckpt.parity")
 
 
-def run_torch(fun: Callable[..., Any], call: Call, cotangents: Cotangents, dtype: str) -> Results:
+def run_torch(
+    fun: Callable[..., Any], call: NeutralCall, cotangents: Cotangents, dtype: str
+) -> Results:
     """Runs `fun` on new CPU tensors."""
     torch = load_torch()
 
@@ -100,7 +102,7 @@ def run_torch(fun: Callable[..., Any], call: Call, cotangents: Cotangents, dtype
 
 def run_jax(
     fun: Callable[..., Any],
-    call: Call,
+    call: NeutralCall,
     cotangents: Mapping[str, np.ndarray],
     dtype: str,
     device: Any,

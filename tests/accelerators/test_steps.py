@@ -51,8 +51,8 @@ def test_state_that_does_not_fit_waits_on_the_host(options, share, caplog):
     stats = compiled.memory_analysis()
     assert "dropped" not in caplog.text
     assert steps.total(compiled) <= plan.memory <= memory < plan.baseline_memory
-    parked = stats.host_argument_size_in_bytes + stats.host_temp_size_in_bytes
-    assert (1 - share) * held(args) <= devices * parked <= plan.host_memory <= 1.5 * held(args)
+    offloaded = stats.host_argument_size_in_bytes + stats.host_temp_size_in_bytes
+    assert (1 - share) * held(args) <= devices * offloaded <= plan.host_memory <= 1.5 * held(args)
     assert "pinned_host" in steps.kinds(plan.in_shardings)
     assert plan.overlapped_seconds <= plan.seconds <= 1.6 * plan.overlapped_seconds
 

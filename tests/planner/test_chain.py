@@ -7,7 +7,7 @@ import random
 import pytest
 
 from jaxckpt._planner.solve import mincut
-from jaxckpt._planner.solve.chain import Option, Recompute, Save, Solution, Stage
+from jaxckpt._planner.solve.chain import Recompute, Save, Solution, Stage, StageOption
 
 
 def random_chain(rng, length):
@@ -20,7 +20,7 @@ def random_chain(rng, length):
         for _ in range(rng.randint(1, 2)):
             held, extra = made + rng.randint(0, 12), rng.randint(0, 9)
             peaks = (held + rng.randint(0, 6) for _ in range(2))
-            options.append(Option(held, *peaks, cost + extra, rng.randint(0, cost) + extra))
+            options.append(StageOption(held, *peaks, cost + extra, rng.randint(0, cost) + extra))
         run_cost = math.inf if rng.random() < 0.1 else cost
         stages.append(
             Stage(options, made + rng.randint(0, 4), run_cost, outputs, rng.randint(0, 5))
@@ -85,7 +85,9 @@ def test_the_front_is_that_of_all_plans(seed):
 
 
 def test_a_long_chain_gets_true_figures_and_nested_recomputation():
-    stages = [Stage([Option(1, 1, 1, 1, 1)], 1, 1, [(1, min(i + 1, 99))], 0) for i in range(100)]
+    stages = [
+        Stage([StageOption(1, 1, 1, 1, 1)], 1, 1, [(1, min(i + 1, 99))], 0) for i in range(100)
+    ]
     solution = Solution(stages)
     for i, point in enumerate(zip(solution.memory, solution.cost, strict=True)):
         assert play(stages, solution.moves(i), 100) == point
@@ -100,7 +102,9 @@ def test_the_cuts_are_the_corners_of_the_hull_of_all_choices(seed):
     rng = random.Random(seed)
     count = rng.randint(2, 9)
     tasks = [
-        mincut.Task(rng.sample(range(i), min(i, 2)), [i], rng.choice([1, 2, 7, 30, 45, math.inf]))
+        mincut.CutNode(
+            rng.sample(range(i), min(i, 2)), [i], rng.choice([1, 2, 7, 30, 45, math.inf])
+        )
         for i in range(count)
     ]
     sizes = {v: rng.randint(1, 20) for v in range(count)}
@@ -124,7 +128,7 @@ def reruns_in(moves):
 
 
 def test_a_long_chain_of_equal_layers_has_the_figures_of_its_plans():
-    options = [Option(12, 14, 16, 3, 2), Option(4, 14, 18, 4, 3)]
+    options = [StageOption(12, 14, 16, 3, 2), StageOption(4, 14, 18, 4, 3)]
     stages = [Stage(options, 8, 1, [(4, i + 1)] if i < 199 else [], 4) for i in range(200)]
     solution = Solution(stages)
     assert solution.memory[0] < solution.memory[-1] / 20

@@ -32,7 +32,7 @@ def our_graph(loss, **options):
 
 
 def stock_graph(loss):
-    (region,) = steps.variants_of(jax.grad(loss), (arguments(),)).parts.found
+    (region,) = steps.variants_of(jax.grad(loss), (arguments(),)).outline.regions
     return region.program.graph
 
 

@@ -22,7 +22,7 @@ from jaxckpt._planner.frontend.written import in_order
 from jaxckpt._planner.ir.schedule import with_residuals
 from jaxckpt._planner.solve.microbatches import one_pass, separable
 from jaxckpt._planner.solve.regions import between, prove
-from jaxckpt._planner.solve.replicas import Batch
+from jaxckpt._planner.solve.replicas import BatchSharding
 from jaxckpt._planner.solve.settings import Settings
 from jaxckpt._step.driver.variants import Choice
 from tests.planner.checks import assert_close, compiled_step, memory, normal, run_schedule
@@ -101,9 +101,9 @@ def test_a_stock_gradient_in_a_whole_step():
 
     args = arguments(layouts.mesh_of((8, 1)))[::-1]
     variants, leaves = steps.variants_of(step, args), jax.tree.leaves(args)
-    (region,), shardings = variants.parts.found, [x.sharding for x in leaves]
+    (region,), shardings = variants.outline.regions, [x.sharding for x in leaves]
     given = [None if i is None else shardings[i] for i in region.sources]
-    batch = Batch(region.program.graph, given, region.parameters)
+    batch = BatchSharding(region.program.graph, given, region.parameters)
     sliced = separable(batch.graph, Settings(devices=8))
     chunk = dataclasses.replace(sliced.in_slices(4), steps=with_residuals(batch.graph, sliced.body))
     assert chunk.count == 4

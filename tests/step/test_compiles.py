@@ -5,9 +5,9 @@ import pytest
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._planner import tuning
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.planning import forget
-from jaxckpt._step import tuning
 from tests.step.steps import total
 
 

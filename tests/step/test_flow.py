@@ -9,7 +9,7 @@ from jax import numpy as jnp
 from jaxckpt._step.driver.fronts import Fronts
 from jaxckpt._step.driver.variants import ORDERED, TABLES, Choice
 from jaxckpt._step.flow.flatten import flatten
-from jaxckpt._step.flow.ir import Loop, Rows, nodes_in
+from jaxckpt._step.flow.ir import RowRange, RowScan, nodes_in
 from tests.step import steps
 
 W = np.random.default_rng(0).standard_normal((8, 16, 16), np.float32) / 8
@@ -51,17 +51,17 @@ def test_results_are_weakly_typed_just_where_they_were():
 @pytest.mark.parametrize(
     ("place", "rows"),
     [
-        (lambda i: 3 - i, [Rows(0, 3, -1, 1)]),
-        (lambda i: i + (i < 9).astype(int) - (i < 0).astype(int), [Rows(0, 1, 1, 1)]),
+        (lambda i: 3 - i, [RowRange(0, 3, -1, 1)]),
+        (lambda i: i + (i < 9).astype(int) - (i < 0).astype(int), [RowRange(0, 1, 1, 1)]),
         (lambda i: (i < 2).astype(int) - (i < 1).astype(int), []),
-        (lambda i: i + (i - 9).astype(bool).astype(int), [Rows(0, 1, 1, 1)]),
-        (lambda i: i * 2**30 * 4 + i, [Rows(0, 0, 1, 1)]),
+        (lambda i: i + (i - 9).astype(bool).astype(int), [RowRange(0, 1, 1, 1)]),
+        (lambda i: i * 2**30 * 4 + i, [RowRange(0, 0, 1, 1)]),
     ],
     ids=["backwards", "comparisons", "uneven", "a negative number is true", "wrapping"],
 )
 def test_indices_are_computed_as_xla_computes_them(place, rows):
     walk = lambda w: lax.fori_loop(0, 4, lambda i, total: total + w[place(i)], 0 * w[0])  # noqa: E731
-    (loop,) = (unit for unit in flow_of(walk, W).units if isinstance(unit, Loop))
+    (loop,) = (unit for unit in flow_of(walk, W).units if isinstance(unit, RowScan))
     assert [read.rows for read in loop.reads] == rows
 
 

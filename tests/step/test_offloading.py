@@ -16,7 +16,7 @@ from jaxckpt._planner.driver.budget import Request
 from jaxckpt._planner.driver.judging import Trial
 from jaxckpt._planner.driver.planning import forget
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN
-from jaxckpt._step.driver.planning import Planning
+from jaxckpt._step.driver.planning import StepPlanner
 from jaxckpt._step.driver.rivals import rivals
 from jaxckpt._step.driver.search import REWRITTEN, StepSearch
 from tests.step import steps
@@ -42,9 +42,9 @@ class Card:
         if choice == PLAIN:
             return self.real
         placer = self.variants.layout(choice.schedules, choice.mode).placer(choice.ahead)
-        parked = set() if choice.mode == AS_WRITTEN else placer.parked(choice.hosted)
-        found = placer.estimate(parked)
-        state = sum(group.size for group in placer.groups if group.state and group not in parked)
+        offloaded = set() if choice.mode == AS_WRITTEN else placer.offloaded(choice.hosted)
+        found = placer.estimate(offloaded)
+        state = sum(group.size for group in placer.groups if group.state and group not in offloaded)
         error = random.Random(f"{self.seed} {choice}").uniform(0.75, 1.25)
         memory = state + int(error * (found.memory - state))
         return Trial(choice, memory, found.host, self.real.compiled._replace(seconds=found.seconds))
@@ -52,7 +52,7 @@ class Card:
     def plan(self, memory, host="1GiB", offload="auto"):
         forget()
         boundary, leaves = self.variants.boundary, jax.tree.leaves(self.args)
-        planning = Planning(boundary, Request.parse(memory, host, offload), {}, leaves)
+        planning = StepPlanner(boundary, Request.parse(memory, host, offload), {}, leaves)
         search = planning.search(REWRITTEN)
         search.variants, search.fronts = self.variants, self.fronts
         return planning.choose()
@@ -78,7 +78,7 @@ def card(any_card, request):
     return any_card
 
 
-def test_every_limit_from_the_least_is_kept_and_only_what_must_go_is_parked(card):
+def test_every_limit_from_the_least_is_kept_and_only_what_must_go_is_offloaded(card):
     least = card.plan("min")
     assert least.memory < card.state / 3
     limits = [least.memory, *(int(share * card.state) for share in (0.4, 0.6, 0.8, 1.0))]

@@ -19,7 +19,7 @@ from jaxckpt._step.driver import variants
 from jaxckpt._step.emit import iterations, step
 from jaxckpt._step.flow import pipeline
 from jaxckpt._step.flow.flatten import flatten
-from jaxckpt._step.flow.ir import Loop
+from jaxckpt._step.flow.ir import RowScan
 from jaxckpt._step.flow.timetable import FETCH, STORE, Job, Timetable
 from tests.step.fuzz.compare import check
 
@@ -76,12 +76,12 @@ def test_any_way_for_rows_to_travel_gives_the_same_result(seed, monkeypatch):
 
     def any_plan(self, rows):
         ways = {row: rng.choice([pipeline.OWN, pipeline.SHIFTED, pipeline.DOUBLED]) for row in rows}
-        return pipeline._Plan(ways, frozenset(rng.sample(range(1, self._end), 2)))
+        return pipeline._Ways(ways, frozenset(rng.sample(range(1, self._end), 2)))
 
     monkeypatch.setattr(pipeline._Iteration, "_improved", any_plan)
     monkeypatch.setattr(pipeline, "is_light", lambda *_: light)
     flow = flatten(jax.make_jaxpr(function)(*args), shapes, 1)
-    loops = [unit for unit in flow.units if isinstance(unit, Loop)]
+    loops = [unit for unit in flow.units if isinstance(unit, RowScan)]
     assert [(len(loop.reads), len(loop.writes)) for loop in loops] == [(2, 3)] * 3
     hosted = {v for loop in loops for write in loop.writes for v in (write.base, write.out)}
 
@@ -89,7 +89,7 @@ def test_any_way_for_rows_to_travel_gives_the_same_result(seed, monkeypatch):
         env = flow.constants | dict(zip(flow.inputs, inputs, strict=True))
         for unit in flow.units:
             streams = hosted if unit in loops else ()
-            env.update((v, iterations.park(env[v])) for v in unit.ins if v in streams)
+            env.update((v, iterations.offload(env[v])) for v in unit.ins if v in streams)
             step.run_unit(flow, unit, env, iterations.Streaming(streams, REFERENCE["h100"], True))
         return [iterations.fetch(env[v]) for v in flow.outputs]
 

@@ -58,7 +58,7 @@ SHAPES = jax.ShapeDtypeStruct((256, 256, 4), "float32"), jax.ShapeDtypeStruct((3
     ids=["jax", "equinox", "flax", "a metric of aux"],
 )
 def test_every_loop_under_a_checkpoint_is_joined_with_its_transpose(step):
-    (region,) = steps.variants_of(step, SHAPES).parts.found
+    (region,) = steps.variants_of(step, SHAPES).outline.regions
     graph = region.program.graph
     every = (graph.nodes[n] for n in graph.descend((*graph.step.forward, *graph.step.backward)))
     assert [node.paired for node in every if node.loop] == [True] * 4
@@ -74,7 +74,7 @@ def test_the_inputs_with_gradients_are_known_to_be_weights():
         return jax.grad(lambda w: jnp.tanh(x @ frozen @ w).sum())(w)
 
     args = normal(0, 16, 4), normal(1, 4, 8), normal(2, 8, 8)
-    (region,) = steps.variants_of(step, args).parts.found
+    (region,) = steps.variants_of(step, args).outline.regions
     assert (region.sources, region.parameters) == ([2, 0, 1], 1)
 
 
@@ -82,13 +82,13 @@ def check_stock_gradient(drawn, seed):
     """Runs a stock gradient by a schedule that was solved with no value too small to slice."""
     step, rng = jax.value_and_grad(drawn.loss, has_aux=True), random.Random(seed)
     variants, schedules = steps.variants_of(step, drawn.args), []
-    for region in variants.parts.found:
+    for region in variants.outline.regions:
         # One schedule runs, so a number of slices is drawn for each use, and the rest go unsolved.
         names = "MICROBATCHES", "SLICE_LEVELS", "FUSED_LEVELS"
         with mock.patch.multiple(tuning, **{n: (rng.choice(getattr(tuning, n)),) for n in names}):
             found = all_candidates(region.program.graph, Settings(smallest=0))
-        family = rng.choice(sorted({candidate.family for candidate in found}))
-        ranked = sorted((c for c in found if c.family == family), key=lambda c: c.memory)
+        kind = rng.choice(sorted({candidate.kind for candidate in found}))
+        ranked = sorted((c for c in found if c.kind == kind), key=lambda c: c.memory)
         schedules.append(rng.choice([ranked[0], rng.choice(ranked)]).build())
     planned = steps.as_step(variants, Choice(tuple(schedules)))
     steps.assert_same(planned(*drawn.args), jax.jit(step)(*drawn.args), 1e-3, floor=1e-6)

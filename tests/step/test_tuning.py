@@ -8,9 +8,9 @@ import pytest
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._planner import tuning
 from jaxckpt._planner.devices import running
 from jaxckpt._planner.driver.planning import forget
-from jaxckpt._step import tuning
 from jaxckpt._step.driver import planned
 from tests.step.steps import assert_same, total
 

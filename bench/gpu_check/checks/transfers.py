@@ -26,21 +26,21 @@ def _beside_a_matmul(setting):
 
     step, resident = jaxckpt.jit(_layers, offload=True), jax.jit(_layers)
     plan = step.plan(weights, x)
-    parked = jax.device_put(weights, plan.in_shardings[0])
+    offloaded = jax.device_put(weights, plan.in_shardings[0])
     x_there = jax.device_put(x, plan.in_shardings[1])
-    yield error_row("the result, streamed", step(parked, x_there), resident(weights, x), 5e-2)
+    yield error_row("the result, streamed", step(offloaded, x_there), resident(weights, x), 5e-2)
 
     calls = {
-        "both": lambda: step(parked, x_there),
+        "both": lambda: step(offloaded, x_there),
         "matmuls": lambda: resident(weights, x),
-        "fetch": lambda: jax.device_put(parked, weights.sharding),
+        "fetch": lambda: jax.device_put(offloaded, weights.sharding),
     }
     times = round_times(calls, repeats=2 if setting.toy else 7)
     both, matmuls, fetch = (statistics.median(times[name]) for name in calls)
     yield Row("the link to the card", f"{weights.nbytes / fetch / 1e9:.1f} GB/s")
 
     judged = not setting.toy and not quirks_of().miscompiles_host_slices
-    kernels = workload_of(step.lower(parked, x_there).compile()).kernels()
+    kernels = workload_of(step.lower(offloaded, x_there).compile()).kernels()
     blocking = [kernel.blocks for kernel in kernels if kernel.to_device]
     found = f"{blocking.count(False)} of {len(blocking)}"
     yield Row("fetches that are true copies", found, "all", not any(blocking) if judged else None)

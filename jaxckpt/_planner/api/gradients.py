@@ -16,7 +16,7 @@ from jaxckpt._planner.driver.derived import DerivedPlanner
 from jaxckpt._planner.driver.planning import planning_of
 from jaxckpt._planner.emit.rules import as_step
 from jaxckpt._planner.emit.step import plain_step
-from jaxckpt._planner.frontend.program import Call, is_staged, trace
+from jaxckpt._planner.frontend.program import TracedLoss, is_staged, trace
 from jaxckpt._planner.frontend.selection import check_choice, has_diff_state, select
 
 # While `jaxckpt.jit` traces a step, this holds what a gradient with no budget hands its program and
@@ -58,12 +58,14 @@ def value_and_grad(
         >>> float(value), float(gradient)
         (6.0, 3.0)
     """
-    stock = _Stock.of(loss, fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, with_logs)
+    stock = _GradArguments.of(
+        loss, fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, with_logs
+    )
     options = Options(objective, fuse_attention, skip_masked)
     return _stepper(stock, filter, budget, device, options, value=True)
 
 
-class _Stock(NamedTuple):
+class _GradArguments(NamedTuple):
     """The arguments that `jax.grad` has too."""
 
     loss: Callable[..., Any]
@@ -84,7 +86,7 @@ class _Stock(NamedTuple):
         allow_int: bool,
         reduce_axes: Sequence[Any],
         with_logs: bool,
-    ) -> "_Stock":
+    ) -> "_GradArguments":
         if loss is not None and fun is not None:
             raise TypeError("loss and fun are two names for the function. Give it once.")
         if not callable(loss := fun if loss is None else loss):
@@ -101,7 +103,7 @@ class _Stock(NamedTuple):
 
 
 def _stepper(
-    stock: _Stock,
+    stock: _GradArguments,
     filter: Any,
     budget: int | float | str | None,
     device: Any,
@@ -159,7 +161,7 @@ def _stepper(
     return step
 
 
-def _within(budget: Budget, call: Call, device: Any, options: Options) -> Callable[..., Any]:
+def _within(budget: Budget, call: TracedLoss, device: Any, options: Options) -> Callable[..., Any]:
     """The call's step, from the inputs to the outputs and the gradients."""
     program, planning = call.program, planning_of(call.program)
     # Under a jit, arrays that are not tracers become constants of the compiled program.
@@ -193,7 +195,9 @@ def grad(
     skip_masked: bool = True,
 ) -> Callable[..., Any]:
     """As `jax.grad`, within a memory budget. See `jaxckpt.value_and_grad`."""
-    stock = _Stock.of(loss, fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, with_logs)
+    stock = _GradArguments.of(
+        loss, fun, argnums, has_aux, holomorphic, allow_int, reduce_axes, with_logs
+    )
     options = Options(objective, fuse_attention, skip_masked)
     both = _stepper(stock, filter, budget, device, options, value=False)
 

@@ -16,7 +16,7 @@ from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.driver.search import cost_model
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.frontend.selection import select, select_again
-from jaxckpt._planner.frontend.written import AsWritten, Named, in_order
+from jaxckpt._planner.frontend.written import AsWritten, NamingBuilder, in_order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ def inspect_step(
     record = plan and planning.verified(plan, target)
     if record and record._schedule:
         program, schedule = latest.variant(record._variant).program, record._schedule
-        flat = program.flattened(Named)
+        flat = program.flattened(NamingBuilder)
         memory, seconds = record.memory, record.seconds or 0.0
         baseline = record.baseline_seconds if record.device == getattr(plan, "device", "") else None
         baseline = baseline or planner.baseline.compiled.forecast()

@@ -22,7 +22,7 @@ from jaxckpt._planner.driver.planning import Planning, planning_of, platform_of
 from jaxckpt._planner.driver.reuse import device_count, record_for
 from jaxckpt._planner.emit.guard import expecting_devices
 from jaxckpt._planner.emit.rules import as_loss
-from jaxckpt._planner.frontend.program import Call, is_staged, trace
+from jaxckpt._planner.frontend.program import TracedLoss, is_staged, trace
 from jaxckpt._planner.frontend.selection import Selection, select, select_again
 from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.masks.describe import skipped
@@ -93,7 +93,7 @@ class Plan(Printable, Record):
 
         return planned
 
-    def _run(self, call: Call) -> list[Any]:
+    def _run(self, call: TracedLoss) -> list[Any]:
         program, planning, inputs = call.program, planning_of(call.program), list(call.inputs)
         record = record_for(self, planning, inputs, loaded=self._loaded)
         if (count := device_count(record._placement)) > 1 and is_staged():

@@ -51,7 +51,7 @@ class Usage(NamedTuple):
         return max(self.timeline)
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """The bytes that a step needs besides its operands and results, and its cost."""
 
     scratch: int = 0
@@ -240,19 +240,19 @@ def scratch_of(graph: Graph, node: Node, costs: CostModel) -> int:
     return rule.scratch(ops.Site.of(node, graph.values)) if rule.scratch and not copies else 0
 
 
-def _work(graph: Graph, step: Step, costs: CostModel) -> Work:
+def _work(graph: Graph, step: Step, costs: CostModel) -> StepWork:
     """A directive's own work, or a node's scratch memory."""
     match step:
         case int():
             node = graph.nodes[step]
-            return Work(scratch_of(graph, node, costs))
+            return StepWork(scratch_of(graph, node, costs))
         case ScanPass():
             forward = graph.nodes[step.node].op == LOOP_FORWARD
             return pass_work(graph, step.node, step.segments, forward, costs)
         case Chunk():
             key = "chunk", step.steps, step.axes, step.size, costs
             return graph.remember(lambda: _chunk_work(graph, step, costs), *key)
-    return Work()
+    return StepWork()
 
 
 def slice_peak(graph: Graph, chunk: Chunk, costs: CostModel) -> int:
@@ -260,7 +260,7 @@ def slice_peak(graph: Graph, chunk: Chunk, costs: CostModel) -> int:
     return _work(graph, chunk, costs).scratch - accumulators(graph, chunk)
 
 
-def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> Work:
+def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> StepWork:
     one = sliced(graph, chunk, chunk.size)
     inner = usage(one, chunk.steps, costs)
     axes = dict(chunk.axes)
@@ -273,7 +273,7 @@ def _chunk_work(graph: Graph, chunk: Chunk, costs: CostModel) -> Work:
     around = costs.iteration(sum(copied) + sum(added), len(copied) + len(added))
     around += costs.gathering(graph, chunk)
     cost = inner.cost * chunk.units / chunk.size + around * chunk.count
-    return Work(inner.peak + accumulators(graph, chunk), cost)
+    return StepWork(inner.peak + accumulators(graph, chunk), cost)
 
 
 def _copy_traffic(graph: Graph, one: Graph, v: int, axis: int, costs: CostModel) -> int:
@@ -304,17 +304,17 @@ def accumulators(graph: Graph, chunk: Chunk) -> int:
 
 def pass_work(
     graph: Graph, node: int, segments: Sequence[Segment], forward: bool, costs: CostModel
-) -> Work:
+) -> StepWork:
     """The work of one direction of a loop. Its scratch memory is on top of all its residuals."""
     scratch, cost, freed = 0, 0.0, 0
     for segment in reversed(segments):
         if segment.inner and not forward:
             there, back = (pass_work(graph, node, segment.inner, f, costs) for f in (True, False))
             peak = residual_size(graph, node, segment.inner, costs)
-            each = Work(peak + max(there.scratch, back.scratch), there.cost + back.cost)
+            each = StepWork(peak + max(there.scratch, back.scratch), there.cost + back.cost)
         else:
             one = _step_work(graph, node, segment, forward, costs)
-            each = Work(one.scratch, one.cost * segment.stride)
+            each = StepWork(one.scratch, one.cost * segment.stride)
         scratch = max(scratch, each.scratch - freed)
         freed += 0 if forward else residual_size(graph, node, [segment], costs)
         row = _row_size(graph, node, segment, costs)
@@ -322,7 +322,7 @@ def pass_work(
         stacking = costs.iteration(2 * row, len(stacked(graph, node, segment)))
         waiting = costs.exposed(row, each.cost) if costs.offloaded else 0.0
         cost += segment.count * (each.cost + stacking + waiting)
-    return Work(scratch, cost)
+    return StepWork(scratch, cost)
 
 
 def _peak_without(used: Usage, values: set[int]) -> int:
@@ -333,11 +333,13 @@ def _peak_without(used: Usage, values: set[int]) -> int:
     return max(timeline)
 
 
-def _step_work(graph: Graph, node: int, segment: Segment, forward: bool, costs: CostModel) -> Work:
+def _step_work(
+    graph: Graph, node: int, segment: Segment, forward: bool, costs: CostModel
+) -> StepWork:
     loop = graph.nodes[node].loop
     assert loop is not None
 
-    def find() -> Work:
+    def find() -> StepWork:
         kept = [] if segment.inner else stacked(graph, node, segment)
         ports = loop.forward if forward else loop.backward
         # Only a scan copies rows. The others work on the values outside them, in place.
@@ -350,10 +352,10 @@ def _step_work(graph: Graph, node: int, segment: Segment, forward: bool, costs: 
             one = usage(graph, steps, costs, held=[*held, *kept], keep=results)
         if direct:
             outside = {*kept, *(y for _, y in ports.ys), *(c.leave for c in ports.carries)}
-            return Work(_peak_without(one, outside), one.cost + costs.iteration(0, 0))
+            return StepWork(_peak_without(one, outside), one.cost + costs.iteration(0, 0))
         rows = [2 * graph.sizes[v] for _, v in (*ports.xs, *ports.ys)]
         # A step inside a group is an iteration of a loop of its own.
         free = 0.0 if segment.inner else costs.iteration(0, 0)
-        return Work(one.peak, one.cost + costs.iteration(sum(rows), len(rows)) - free)
+        return StepWork(one.peak, one.cost + costs.iteration(sum(rows), len(rows)) - free)
 
     return graph.remember(find, "step", int(forward), segment.forward, segment.backward, costs)

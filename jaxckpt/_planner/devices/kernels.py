@@ -31,7 +31,7 @@ class Product(NamedTuple):
     dtype: str
 
 
-class Kernel(NamedTuple):
+class KernelWork(NamedTuple):
     """One kernel, or one copy between the card and the host.
 
     Attributes:
@@ -64,7 +64,7 @@ class Kernel(NamedTuple):
         )
 
 
-def kernel_of(module: Module, within: Computation, instruction: Instruction) -> Kernel:
+def kernel_of(module: Module, within: Computation, instruction: Instruction) -> KernelWork:
     """The work of an instruction that is neither control flow nor a collective."""
     operands = within.operands(instruction)
     fused = instruction.op == "fusion"
@@ -81,16 +81,16 @@ def kernel_of(module: Module, within: Computation, instruction: Instruction) -> 
         # A sorting network passes over its operands many times.
         length = instruction.arrays[0].shape[instruction.numbers(r"dimensions=\{(\d+)")[0]]
         traffic *= max(math.log2(length or 1), 1)
-    parked = any(array.on_host for array in instruction.arrays)
-    return Kernel(
+    offloaded = any(array.on_host for array in instruction.arrays)
+    return KernelWork(
         traffic,
         demand.costly,
         tuple(demand.products),
         strided=tuple(demand.strided),
-        to_host=demand.written if parked else 0,
-        to_device=0 if parked else fetched,
+        to_host=demand.written if offloaded else 0,
+        to_device=0 if offloaded else fetched,
         cycles=int(instruction.find(r'"estimated_cycles":"(\d+)"') or 0),
-        blocks=fused and (parked or fetched > 0) and not _is_copy(body),
+        blocks=fused and (offloaded or fetched > 0) and not _is_copy(body),
     )
 
 

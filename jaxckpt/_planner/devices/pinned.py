@@ -1,4 +1,4 @@
-"""A card's pool of pinned host memory, which holds parked arrays and a step's host temporaries.
+"""A card's pool of pinned host memory, which holds offloaded arrays and a step's host temporaries.
 
 XLA gives each card one pool, with a cap that is read when the backend starts. The pool grows by
 regions, each a power of two or else all that is left under the cap. It never gives one back, and no
@@ -29,7 +29,7 @@ _SLACK = 1 / 128
 
 
 class HostLimit(NamedTuple):
-    """The bytes that a step may park on each host, and a sentence on how to get more, or ""."""
+    """The bytes that a step may offload on each host, and a sentence on how to get more, or ""."""
 
     size: float
     advice: str = ""

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 T = TypeVar("T")
 
 # For each input that is on several devices: its shape, its mesh's axes and its spec.
-Placement = tuple[Any, ...]
+InputShardings = tuple[Any, ...]
 
 
 def sharding_of(x: Any) -> Any:
@@ -76,7 +76,7 @@ def bytes_per_device(like: Any) -> int:
     return math.prod(shape) * like.dtype.itemsize
 
 
-def placement_of(types: Sequence[Any]) -> Placement:
+def placement_of(types: Sequence[Any]) -> InputShardings:
     return tuple(
         (t.shape, tuple(t.sharding.mesh.shape.items()), tuple(t.sharding.spec))
         for t in types
@@ -84,7 +84,9 @@ def placement_of(types: Sequence[Any]) -> Placement:
     )
 
 
-def placed(types: Sequence[Any], placement: Placement, devices: Sequence[Any]) -> tuple[Any, ...]:
+def placed(
+    types: Sequence[Any], placement: InputShardings, devices: Sequence[Any]
+) -> tuple[Any, ...]:
     """`types` with a saved placement on `devices`. Inputs are matched by shape, in order."""
     specs: dict[Any, list[Any]] = {}
     for shape, axes, spec in placement:

@@ -16,7 +16,7 @@ import jax
 
 from jaxckpt._planner.costs.speeds import Speeds, bytes_sent
 from jaxckpt._planner.devices.hlo import Computation, Instruction, Module
-from jaxckpt._planner.devices.kernels import Kernel, kernel_of
+from jaxckpt._planner.devices.kernels import KernelWork, kernel_of
 
 # The name scopes that the emitter gives a loop over live rows, before its most trips, and the
 # choice between the programs for a full batch and for a padded one.
@@ -73,13 +73,13 @@ class Collective(NamedTuple):
     devices: int
 
 
-class Call(NamedTuple):
+class ControlFlow(NamedTuple):
     """The dearest of `bodies`: once, or as a loop of so many `trips`.
 
     A loop is `tested` if its trips depend on data, so that a card's host waits for each test.
     """
 
-    bodies: tuple["Body", ...]
+    bodies: tuple["Events", ...]
     trips: float | None = None
     tested: bool = False
 
@@ -87,27 +87,27 @@ class Call(NamedTuple):
 class Event(NamedTuple):
     """Work that the cores wait for; or with a `token`, its start, or without work, its end."""
 
-    work: Kernel | Collective | Call | None
+    work: KernelWork | Collective | ControlFlow | None
     token: str | None = None
 
 
-Body = tuple[Event, ...]
+Events = tuple[Event, ...]
 
 
 class Workload(NamedTuple):
     """What a compiled program does, and the bytes that each call allocates."""
 
-    body: Body
+    body: Events
     allocated: int
 
-    def kernels(self) -> Iterator[Kernel]:
+    def kernels(self) -> Iterator[KernelWork]:
         """Each kernel once, however often it runs."""
         bodies = [self.body]
         for body in bodies:
             for work, _ in body:
-                if isinstance(work, Call):
+                if isinstance(work, ControlFlow):
                     bodies += work.bodies
-                elif isinstance(work, Kernel):
+                elif isinstance(work, KernelWork):
                     yield work
 
     def timing(self, speeds: Speeds) -> Timing:
@@ -129,7 +129,7 @@ def workload_of(compiled: jax.stages.Compiled, trips: Trips | None = None) -> Wo
     return Workload(read(compiled.as_text() or "", trips), allocated)
 
 
-def read(text: str, trips: Trips | None = None) -> Body:
+def read(text: str, trips: Trips | None = None) -> Events:
     """The events of a program in XLA's text format.
 
     Args:
@@ -146,7 +146,7 @@ def read(text: str, trips: Trips | None = None) -> Body:
     return _body(module, module.entry, trips)
 
 
-def _body(module: Module, name: str, trips: Trips | None) -> Body:
+def _body(module: Module, name: str, trips: Trips | None) -> Events:
     within, events, channels = module[name], [], set()
     for instruction in within.instructions.values():
         op = instruction.op
@@ -190,16 +190,18 @@ def _synchronous(within: Computation, start: Instruction) -> Instruction:
     return start._replace(op="call" if op == "async" else op, arrays=arrays)
 
 
-def _call(module: Module, line: Instruction, trips: Trips | None) -> Call:
+def _call(module: Module, line: Instruction, trips: Trips | None) -> ControlFlow:
     scope = line.find(r'op_name="([^"]*)"')
     if line.op == "while":
         parts = (_body(module, line.callee(part), trips) for part in ("body", "condition"))
         bodies = (tuple(itertools.chain(*parts)),)
         if most := re.search(rf"{LIVE_ROWS}(\d+)\)*/while$", scope):
-            return Call(bodies, trips(scope, int(most[1])) if trips else int(most[1]), tested=True)
-        return Call(bodies, _trips(module, line))
+            return ControlFlow(
+                bodies, trips(scope, int(most[1])) if trips else int(most[1]), tested=True
+            )
+        return ControlFlow(bodies, _trips(module, line))
     if line.op == "call":
-        return Call((_body(module, line.callee("(?:to_apply|calls)"), trips),))
+        return ControlFlow((_body(module, line.callee("(?:to_apply|calls)"), trips),))
     listed = line.find(r"branch_computations=\{([^}]*)")
     names = re.findall(r"%([\w.\-]+)", listed) or [
         line.callee(f"{branch}_computation") for branch in ("false", "true")
@@ -208,10 +210,10 @@ def _call(module: Module, line: Instruction, trips: Trips | None) -> Call:
         names = names[1:] if trips else names[:1]
     elif re.search(r"usually_true\)*/cond$", scope):
         names = names[1:]  # The other branch is for data that cuDNN's attention would get wrong.
-    return Call(tuple(_body(module, name, trips) for name in names))
+    return ControlFlow(tuple(_body(module, name, trips) for name in names))
 
 
-def _work(module: Module, within: Computation, line: Instruction) -> Kernel | Collective:
+def _work(module: Module, within: Computation, line: Instruction) -> KernelWork | Collective:
     if line.op in _COLLECTIVES:
         size = max(line.size, sum(operand.size for operand in within.operands(line)))
         return Collective(line.op, size, _group_size(line) or module.devices)
@@ -243,7 +245,7 @@ def _lanes(cost: Timing) -> tuple[float, ...]:
     return cost.compute + cost.blocked, cost.collectives, cost.to_host, cost.to_device
 
 
-def _time(body: Body, speeds: Speeds) -> Timing:
+def _time(body: Events, speeds: Speeds) -> Timing:
     now, totals = 0.0, [0.0] * len(Timing._fields)
     free = [0.0] * len(_lanes(Timing()))
     ends: dict[str | None, float] = {}
@@ -255,7 +257,7 @@ def _time(body: Body, speeds: Speeds) -> Timing:
         totals = [a + b for a, b in zip(totals, cost, strict=True)]
         used = {lane: seconds for lane, seconds in enumerate(_lanes(cost)) if seconds}
         # Each lane works in order, so a loop's first trip queues behind what is under way.
-        trips = max(work.trips or 1, 1) if isinstance(work, Call) else 1
+        trips = max(work.trips or 1, 1) if isinstance(work, ControlFlow) else 1
         first = max([now + cost.seconds / trips, *(free[i] + s / trips for i, s in used.items())])
         ends[token] = first + cost.seconds * (trips - 1) / trips
         for lane in used:
@@ -265,8 +267,8 @@ def _time(body: Body, speeds: Speeds) -> Timing:
     return Timing(max(now, *free), *totals[1:])
 
 
-def _cost(work: Kernel | Collective | Call, speeds: Speeds) -> Timing:
-    if isinstance(work, Call):
+def _cost(work: KernelWork | Collective | ControlFlow, speeds: Speeds) -> Timing:
+    if isinstance(work, ControlFlow):
         once = max(_time(body, speeds) for body in work.bodies)
         if work.trips is None:
             return once

@@ -110,10 +110,10 @@ class Target:
         own = [self.manual.shape[axis] for axis in self.manual.manual_axes] if self.manual else []
         return len(self.hardware) // math.prod(own)
 
-    def placement(self) -> where.Placement:
+    def placement(self) -> where.InputShardings:
         return () if self.manual else where.placement_of(self.types)
 
-    def placed_like(self, placement: where.Placement) -> "Target":
+    def placed_like(self, placement: where.InputShardings) -> "Target":
         """This target with another's shardings, if tracers hide its own."""
         if not placement or self.manual or any(any(spec) for *_, spec in self.placement()):
             return self
@@ -194,7 +194,7 @@ class Target:
         return max(collections.Counter(hosts).values())
 
     def host_limit(self, asked: int | None, present: int) -> pinned.HostLimit:
-        """The most that a step may park on each host.
+        """The most that a step may offload on each host.
 
         Args:
             asked: The user's limit, if any.

@@ -8,7 +8,7 @@ import jax
 from jaxckpt._base.costs import flops
 from jaxckpt._base.memory import footprint, refused_memory
 from jaxckpt._planner.costs.speeds import Speeds
-from jaxckpt._planner.devices.kernels import Kernel, Product
+from jaxckpt._planner.devices.kernels import KernelWork, Product
 from jaxckpt._planner.devices.placement import bytes_per_device
 from jaxckpt._planner.devices.pricing import Event, Timing, Workload, read
 from jaxckpt._planner.devices.running import Executable
@@ -76,7 +76,7 @@ def trial(
             raise
         memory, host, refused = max(total - ends, 0), 0, True
         arithmetic = Product("convolution", (flops(jaxpr) // devices,), "bfloat16")
-        workload = Workload((Event(Kernel(2 * total, products=(arithmetic,))),), 0)
+        workload = Workload((Event(KernelWork(2 * total, products=(arithmetic,))),), 0)
     else:
         if isinstance(compiled, Executable):
             executable, compiled = compiled, compiled.compiled

@@ -10,7 +10,7 @@ from jax.extend.core import Jaxpr
 
 from jaxckpt._base.costs import flops
 from jaxckpt._base.errors import BudgetError
-from jaxckpt._planner.devices.placement import Placement
+from jaxckpt._planner.devices.placement import InputShardings
 from jaxckpt._planner.devices.target import Target, target_of
 from jaxckpt._planner.driver.budget import Budget, Options, Request, parse_budget
 from jaxckpt._planner.driver.planning import Planning, planning_of
@@ -33,7 +33,7 @@ class DerivedPlanner:
     size: int
     device: Any
     options: Options
-    placement: Placement
+    placement: InputShardings
     is_gradient: bool = False
 
     @classmethod

@@ -19,7 +19,7 @@ from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.masks.skipping import Skipping, in_scheduled_form
 from jaxckpt._planner.masks.trips import WORTH_SKIPPING, trip_cost
-from jaxckpt._planner.solve.replicas import Batch
+from jaxckpt._planner.solve.replicas import BatchSharding
 from jaxckpt._planner.solve.settings import Candidate
 
 Schedules = tuple[Schedule, ...]
@@ -49,14 +49,14 @@ class _OfOneGradient:
     memory: int
     cost: float
     build: Callable[[], Schedule]
-    batch: Batch
+    batch: BatchSharding
 
     @property
     def schedules(self) -> Schedules:
         return (self.batch.reduced_once(self.build()),)
 
 
-def options_of(front: Iterable[Candidate], batch: Batch, devices: int) -> list[Option]:
+def options_of(front: Iterable[Candidate], batch: BatchSharding, devices: int) -> list[Option]:
     """The front of one gradient, with its memory on each device."""
     return [_OfOneGradient(c.memory // devices, c.cost, c.build, batch) for c in front]
 
@@ -71,7 +71,7 @@ def check_choice(graph: Graph, schedule: Schedule, padded: Padded | None) -> Non
 class Masked:
     """A gradient that may skip rows on a `platform`, where `devices` share it."""
 
-    batch: Batch
+    batch: BatchSharding
     platform: str
     devices: int
 

@@ -24,7 +24,7 @@ from jaxckpt._planner.driver.planner import Planner, warn_of_replanning
 from jaxckpt._planner.driver.refusal import Floor
 from jaxckpt._planner.driver.search import GradientSearch
 from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
-from jaxckpt._planner.frontend.attention.rewrite import Fusion
+from jaxckpt._planner.frontend.attention.rewrite import FusedAttention
 from jaxckpt._planner.frontend.attention.signatures import Signature
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.choice import PLAIN
@@ -91,7 +91,7 @@ class Planning:
 
     def _fused(self, name: str) -> "Planning | None":
         # An earlier call's derivative rules may hold tracers that are gone.
-        fusion = Fusion(self.latest, fusing.IMPLEMENTATIONS[name])
+        fusion = FusedAttention(self.latest, fusing.IMPLEMENTATIONS[name])
         if not fusion.kernels:
             return None
         fused = Planning(fusion.program())
@@ -115,7 +115,7 @@ class Planning:
         name = fusing.rewrite_for(options, has_cudnn=platform == "gpu", on_cpu=platform == "cpu")
         if not name or record._schedule is None:
             return [], []
-        fusion = Fusion(self.latest, fusing.IMPLEMENTATIONS[name])
+        fusion = FusedAttention(self.latest, fusing.IMPLEMENTATIONS[name])
         return fusion.done() if record._variant == name else [], fusion.left()
 
     def cited(self, variant: str = "") -> Graph:

@@ -9,7 +9,7 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from jaxckpt._planner.devices.cards import CHIPS, kind_of
-from jaxckpt._planner.devices.placement import Placement, sharding_of
+from jaxckpt._planner.devices.placement import InputShardings, sharding_of
 from jaxckpt._planner.devices.target import target_of
 from jaxckpt._planner.driver.fusing import CUDNN, cudnn_fault
 from jaxckpt._planner.driver.planning import Planning
@@ -53,11 +53,11 @@ def _kind_of_mesh(sharding: Any) -> str | None:
     return kind_of(device.device_kind) if device else None
 
 
-def device_count(placement: Placement) -> int:
+def device_count(placement: InputShardings) -> int:
     return math.prod(dict(placement[0][1]).values()) if placement else 1
 
 
-def _visible(placement: Placement, shardings: Sequence[Any]) -> bool:
+def _visible(placement: InputShardings, shardings: Sequence[Any]) -> bool:
     """Whether the specs that can be seen, if there are any, are those of a saved placement."""
 
     def axes(specs: Iterable[Sequence[Any]]) -> list[str]:

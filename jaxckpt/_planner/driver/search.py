@@ -1,6 +1,6 @@
 """Choosing a gradient's schedule from the Pareto front, with the compiler as the judge.
 
-The front is grouped into bands: candidates of one family, whose estimates are close and so err
+The front is grouped into bands: candidates of one scheme, whose estimates are close and so err
 alike. The choice is the cheapest candidate that passes three tests. Each compares the budget with a
 number that does not depend on it, so a larger budget never gives a dearer one:
 
@@ -36,16 +36,18 @@ from jaxckpt._planner.ir.replicas import stripped
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.solve.front import all_candidates, unbeaten
 from jaxckpt._planner.solve.repeats import Shallow
-from jaxckpt._planner.solve.replicas import Batch
+from jaxckpt._planner.solve.replicas import BatchSharding
 from jaxckpt._planner.solve.settings import Candidate, Settings
 from jaxckpt._planner.store.identity import fingerprint_of
 
 
-def batch_of(graph: Graph, target: Target) -> Batch:
+def batch_of(graph: Graph, target: Target) -> BatchSharding:
     """How the examples are spread over a target's devices."""
     shardings = [None if target.manual else getattr(x, "sharding", None) for x in target.types]
     return graph.remember(
-        lambda: Batch(graph, shardings, len(graph.step.gradients)), "batch", target.describe()
+        lambda: BatchSharding(graph, shardings, len(graph.step.gradients)),
+        "batch",
+        target.describe(),
     )
 
 
@@ -164,9 +166,9 @@ class GradientSearch(Search):
         bands: dict[int, list[Candidate]] = {}
         last: dict[str, list[Candidate]] = {}
         for candidate in self.candidates:
-            band = last.get(candidate.family)
+            band = last.get(candidate.kind)
             if not band or candidate.memory * tuning.BAND < band[0].memory:
-                band = last[candidate.family] = []
+                band = last[candidate.kind] = []
             band.append(candidate)
             bands[id(candidate)] = band
         return bands

@@ -17,7 +17,7 @@ Env = dict[int, Any]
 Cutter = Callable[[Any, int, Sequence[int]], Any]
 
 
-class Runner(Protocol):
+class MachineLike(Protocol):
     """What a loop needs of the `Machine` that it is part of."""
 
     @property
@@ -26,11 +26,11 @@ class Runner(Protocol):
     @property
     def masks(self) -> Any: ...
 
-    def inside(self, cutter: Cutter) -> "Runner": ...
+    def inside(self, cutter: Cutter) -> "MachineLike": ...
 
-    def on_one_device(self, masks: Mapping[Any, Any]) -> "Runner": ...
+    def on_one_device(self, masks: Mapping[Any, Any]) -> "MachineLike": ...
 
-    def for_chunk(self, graph: Graph, chunk: Chunk) -> tuple[Chunk, "Runner"]: ...
+    def for_chunk(self, graph: Graph, chunk: Chunk) -> tuple[Chunk, "MachineLike"]: ...
 
     def run(
         self,

@@ -14,16 +14,18 @@ from jax.sharding import PartitionSpec
 
 from jaxckpt._base.compat import shard_map_like
 from jaxckpt._planner.emit import buffers
-from jaxckpt._planner.emit.buffers import Env, Runner
+from jaxckpt._planner.emit.buffers import Env, MachineLike
 from jaxckpt._planner.ir.graph import COND, LOOP_FORWARD, WHILE, Graph, Loop, Node
 from jaxckpt._planner.ir.schedule import ScanPass, stacked
 
 
-def run_control(graph: Graph, scan_pass: ScanPass, env: Env, machine: Runner) -> None:
+def run_control(graph: Graph, scan_pass: ScanPass, env: Env, machine: MachineLike) -> None:
     """Adds the results of one direction to `env`."""
     node = graph.nodes[scan_pass.node]
     assert node.loop is not None
-    control = _Control(graph, scan_pass, node, node.loop, {v: env[v] for v in node.ins}, machine)
+    control = _ControlPass(
+        graph, scan_pass, node, node.loop, {v: env[v] for v in node.ins}, machine
+    )
     forward = node.op == LOOP_FORWARD
     if node.loop.kind == WHILE:
         results = [*control.repeat(), None]
@@ -57,7 +59,7 @@ def as_written(node: Node) -> Node:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _ResidualSlots:
     """For each branch, the structure of its residuals, and the slot that holds each of them."""
 
     trees: tuple[Any, ...]
@@ -65,13 +67,13 @@ class _Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Control:
+class _ControlPass:
     graph: Graph
     scan_pass: ScanPass
     node: Node
     loop: Loop
     outer: Env
-    machine: Runner
+    machine: MachineLike
 
     def _forward(self, part: int, given: Env) -> tuple[list[Any], Env]:
         """The outputs of one body, and its residuals."""
@@ -134,7 +136,7 @@ class _Control:
         outputs, filled = self._switch(index, padded)
         trees = tuple(jax.tree.structure(shapes[1]) for _, shapes in traced)
         # An index that is computed again might differ, and choose a branch that saved nothing.
-        return [*outputs, (index, filled, _Layout(trees, tuple(places)))]
+        return [*outputs, (index, filled, _ResidualSlots(trees, tuple(places)))]
 
     def branch_back(self) -> list[Any]:
         """The gradients of a `cond`."""

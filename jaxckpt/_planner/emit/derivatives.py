@@ -30,20 +30,20 @@ from jaxckpt._base.jaxprs import with_consts_as_inputs
 from jaxckpt._planner.emit.step import unit_cotangent
 
 
-class Planner(Protocol):
+class DerivativePlanner(Protocol):
     """Plans the derivatives of one planned step."""
 
     def __call__(self, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
         """Plans a jaxpr for these operands, which are all its inputs but the last, and runs it."""
         ...
 
-    def for_gradient(self) -> "Planner":
+    def for_gradient(self) -> "DerivativePlanner":
         """That for another gradient of the same loss, which the step's own budget covers."""
         ...
 
 
 class AsItIs:
-    """The `Planner` for a schedule that has no budget. It only runs the jaxpr."""
+    """The `DerivativePlanner` for a schedule that has no budget. It only runs the jaxpr."""
 
     def __call__(self, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
         return _evaluate(jaxpr, operands, unit_cotangent(jaxpr.invars[-1].aval))
@@ -60,12 +60,17 @@ _call = Primitive("jaxckpt_planned_call")
 _call.multiple_results = True
 
 
-def _run(*operands: Any, jaxpr: Jaxpr, planner: Planner) -> list[Any]:
+def _run(*operands: Any, jaxpr: Jaxpr, planner: DerivativePlanner) -> list[Any]:
     return planner(jaxpr, operands)
 
 
 def planned(
-    function: Unplanned, operands: Any, one: Any, planner: Planner, *, repeats: bool = False
+    function: Unplanned,
+    operands: Any,
+    one: Any,
+    planner: DerivativePlanner,
+    *,
+    repeats: bool = False,
 ) -> Any:
     """`function(operands, 1)` as a call, where `one` is the type of the 1.
 
@@ -81,7 +86,7 @@ def planned(
 
 
 def tangents_of(
-    function: Unplanned, primals: Any, tangents: Any, one: Any, planner: Planner
+    function: Unplanned, primals: Any, tangents: Any, one: Any, planner: DerivativePlanner
 ) -> Any:
     """The tangents of the results of `function`. Zero `tangents` may be symbolic."""
     leaves, tree = jax.tree.flatten(primals)
@@ -120,13 +125,15 @@ def _evaluate(jaxpr: Jaxpr, operands: Sequence[Any], one: Any) -> list[Any]:
     return eval_jaxpr(jaxpr, (), *operands, one)
 
 
-def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, planner: Planner) -> Any:
+def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, planner: DerivativePlanner) -> Any:
     function, one = functools.partial(_evaluate, jaxpr), jaxpr.invars[-1].aval
     changes = tangents_of(function, list(primals), list(tangents), one, planner)
     return _call.bind(*primals, jaxpr=jaxpr, planner=planner), changes
 
 
-def _transpose(cotangents: Any, *operands: Any, jaxpr: Jaxpr, planner: Planner) -> list[Any]:
+def _transpose(
+    cotangents: Any, *operands: Any, jaxpr: Jaxpr, planner: DerivativePlanner
+) -> list[Any]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     known = {i: x for i, x in enumerate(operands) if i not in linear}
     given = {i: ct for i, ct in enumerate(cotangents) if not isinstance(ct, ad.Zero)}
@@ -144,7 +151,7 @@ def _transpose(cotangents: Any, *operands: Any, jaxpr: Jaxpr, planner: Planner) 
     return [found.get(i) for i in range(len(operands))]
 
 
-def _batch(operands: Any, axes: Any, *, jaxpr: Jaxpr, planner: Planner) -> Any:
+def _batch(operands: Any, axes: Any, *, jaxpr: Jaxpr, planner: DerivativePlanner) -> Any:
     mapped = jax.vmap(functools.partial(_evaluate, jaxpr), (list(axes), None))
     results = planned(mapped, list(operands), jaxpr.invars[-1].aval, planner)
     return results, [0] * len(results)
@@ -161,7 +168,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)
 
 
-def _types(*_: Any, jaxpr: Jaxpr, planner: Planner) -> tuple[list[Any], set[Any]]:
+def _types(*_: Any, jaxpr: Jaxpr, planner: DerivativePlanner) -> tuple[list[Any], set[Any]]:
     """A transpose has the effects of the backward rules that only it runs."""
     return [var.aval for var in jaxpr.outvars], unrepeatable(jaxpr)
 

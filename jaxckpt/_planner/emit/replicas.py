@@ -8,14 +8,14 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from jaxckpt._planner.emit.buffers import Env, Runner
+from jaxckpt._planner.emit.buffers import Env, MachineLike
 from jaxckpt._planner.emit.slices import run_chunk
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.replicas import Replicas, deferred, on_one_device, unreduced
 from jaxckpt._planner.ir.schedule import Chunk
 
 
-def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
+def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: MachineLike) -> Env:
     """As `run_chunk`, under a `shard_map`: the plan's own if it has one, or else the user's."""
     if not chunk.replicas:
         return _run_deferring(graph, chunk, env, start, machine)
@@ -58,7 +58,7 @@ def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Ru
     return {}
 
 
-def _run_deferring(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
+def _run_deferring(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: MachineLike) -> Env:
     manual = jax.sharding.get_abstract_mesh().manual_axes
     names, parts = deferred(graph, chunk) if manual else ((), frozenset[int]())
     if not parts:

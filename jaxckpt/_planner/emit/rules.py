@@ -17,12 +17,12 @@ from jax.ref import AbstractRef
 
 from jaxckpt._base.effects import REFS, WRITES, unrepeatable
 from jaxckpt._planner.emit import derivatives
-from jaxckpt._planner.emit.derivatives import Planner, Unplanned, no_tangents, tangents_of
+from jaxckpt._planner.emit.derivatives import DerivativePlanner, Unplanned, no_tangents, tangents_of
 from jaxckpt._planner.emit.step import PlannedStep
 
 
 def as_step(
-    planned: PlannedStep, step: Jaxpr, outputs: int, planner: Planner
+    planned: PlannedStep, step: Jaxpr, outputs: int, planner: DerivativePlanner
 ) -> Callable[..., tuple[list[Any], list[Any]]]:
     """The planned step, from the inputs to the outputs and the gradients."""
 
@@ -35,7 +35,10 @@ def as_step(
 
 
 def _with_derivatives(
-    planned: Callable[..., tuple[Any, Any]], plain: Unplanned, step: Jaxpr, planner: Planner
+    planned: Callable[..., tuple[Any, Any]],
+    plain: Unplanned,
+    step: Jaxpr,
+    planner: DerivativePlanner,
 ) -> Callable[..., tuple[Any, Any]]:
     """`planned`, whose first result has the derivatives of `plain`, and whose second has none."""
 
@@ -85,7 +88,7 @@ def as_loss(
     step: Jaxpr,
     loss: Callable[..., list[Any]],
     parameters: int,
-    planner: Planner = derivatives.AS_IT_IS,
+    planner: DerivativePlanner = derivatives.AS_IT_IS,
 ) -> Callable[..., list[Any]]:
     """`loss`, from the inputs to the outputs, with the planned step as its reverse derivative."""
     outputs = len(step.outvars) - parameters
@@ -150,7 +153,7 @@ def _other_gradients(
     inputs: list[Any],
     varied: list[int],
     cotangents: dict[int, Any],
-    planner: Planner,
+    planner: DerivativePlanner,
 ) -> dict[int, Any]:
     """The gradients that the plan was not made for, by a plan of their own in the same budget."""
     if not cotangents:

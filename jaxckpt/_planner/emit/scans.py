@@ -8,15 +8,17 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.emit import buffers
-from jaxckpt._planner.emit.buffers import Env, Runner, typed
+from jaxckpt._planner.emit.buffers import Env, MachineLike, typed
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Loop
 from jaxckpt._planner.ir.schedule import ScanPass, Segment, Step, stacked
 
 # The carries, and the stacked results that are being filled.
-_State = tuple[list[Any], Env]
+_ScanState = tuple[list[Any], Env]
 
 
-def run_scan_pass(graph: Graph, scan_pass: ScanPass, env: Env, start: Env, machine: Runner) -> Env:
+def run_scan_pass(
+    graph: Graph, scan_pass: ScanPass, env: Env, start: Env, machine: MachineLike
+) -> Env:
     """Adds a loop's results to `env`, but returns the stacks that it has added to `start`."""
     node = graph.nodes[scan_pass.node]
     assert node.loop is not None
@@ -44,11 +46,11 @@ class _Scans:
     loop: Loop
     outer: Env
     added: Collection[int]
-    machine: Runner
+    machine: MachineLike
 
     def forward(
-        self, segments: Sequence[Segment], start: Any, state: _State
-    ) -> tuple[_State, list[Env]]:
+        self, segments: Sequence[Segment], start: Any, state: _ScanState
+    ) -> tuple[_ScanState, list[Env]]:
         """The state after `segments`, which begin at step `start`, and the residuals of each."""
         stacks = []
         for segment in segments:
@@ -75,8 +77,8 @@ class _Scans:
         return state, stacks
 
     def backward(
-        self, segments: Sequence[Segment], start: Any, state: _State, stacks: list[Env]
-    ) -> _State:
+        self, segments: Sequence[Segment], start: Any, state: _ScanState, stacks: list[Env]
+    ) -> _ScanState:
         """Returns the state once `segments`, which begin at step `start`, are undone."""
         stop = start + sum(segment.count * segment.stride for segment in segments)
         for segment, stack in reversed(list(zip(segments, stacks, strict=True))):
@@ -100,10 +102,10 @@ class _Scans:
         forward: bool,
         steps: Sequence[Step],
         time: Any,
-        state: _State,
+        state: _ScanState,
         residuals: Env,
         keep: Sequence[int],
-    ) -> tuple[_State, Env]:
+    ) -> tuple[_ScanState, Env]:
         loop, graph = self.loop, self.graph
         ports = loop.forward if forward else loop.backward
         index = loop.length - 1 - time if loop.reverse else time

@@ -7,15 +7,15 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.emit import buffers, tiles
-from jaxckpt._planner.emit.buffers import Env, Runner
+from jaxckpt._planner.emit.buffers import Env, MachineLike
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.ops import Fill
+from jaxckpt._planner.ir.ops import EdgeFill
 from jaxckpt._planner.ir.schedule import Chunk
 from jaxckpt._planner.ir.slicing import extremes, sliced, widened
 from jaxckpt._planner.ir.tiles import Tiling
 
 
-def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner) -> Env:
+def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: MachineLike) -> Env:
     """Adds a chunk's outputs to `env`, but returns the sums for which `start` has a first term."""
     chunk, machine = machine.for_chunk(graph, chunk)
     axes, inputs, sums = dict(chunk.axes), chunk.reads(graph), chunk.sums
@@ -58,7 +58,7 @@ def run_chunk(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Runner)
             if v in axes and tiling:
                 new[v] = tiles.write(outputs[v], local[v], tiling.span(v))
             elif v in starts:
-                pick = jnp.maximum if starts[v] is Fill.LOWEST else jnp.minimum
+                pick = jnp.maximum if starts[v] is EdgeFill.LOWEST else jnp.minimum
                 new[v] = pick(outputs[v], local[v])
             elif v in axes:
                 new[v] = buffers.update(

@@ -12,7 +12,7 @@ from jax import numpy as jnp
 
 from jaxckpt._planner.emit import buffers
 from jaxckpt._planner.ir.graph import Node
-from jaxckpt._planner.ir.ops.record import Fill
+from jaxckpt._planner.ir.ops.record import EdgeFill
 from jaxckpt._planner.ir.tiles import Span, Tile
 
 Apply = Callable[[Node, list[Any]], Sequence[Any]]
@@ -105,9 +105,11 @@ def _window(operands: Sequence[Any], i: int, tile: Tile, span: Span) -> Any:
     """What a node sees of an operand, with the fill that it needs past the ends."""
     crop, fill = tile.crops[i], tile.slide.taps[i].fill
     x = _cropped(operands[i], span, crop) if crop else read(operands[i], span)
-    if fill is Fill.NOTHING:
+    if fill is EdgeFill.NOTHING:
         return x
-    return _masked(x, span, operands[1] if fill is Fill.GIVEN else jnp.array(fill.value, x.dtype))
+    return _masked(
+        x, span, operands[1] if fill is EdgeFill.GIVEN else jnp.array(fill.value, x.dtype)
+    )
 
 
 def run(node: Node, operands: list[Any], apply: Apply) -> Sequence[Any]:

@@ -132,7 +132,9 @@ class Blocks:
     def trip(self, i: Any) -> Trip:
         block = buffers.take(self._order, i, 1, 0)[0]
         first, fresh = _window(lax.rem(block, jnp.int32(self._each)), self._size, self._span)
-        return _Block(lax.div(block, jnp.int32(self._each)) * self._span + first, fresh, self._size)
+        return _ConsecutiveRows(
+            lax.div(block, jnp.int32(self._each)) * self._span + first, fresh, self._size
+        )
 
     def stored(self, shape: tuple[int, ...], cut: Cut) -> tuple[int, ...]:
         return shape
@@ -142,7 +144,7 @@ class Blocks:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class _ConsecutiveRows:
     first: Any
     fresh: Any
     size: int

@@ -33,12 +33,12 @@ from jaxckpt._planner.ir.graph import (
 
 T = TypeVar("T")
 # For each value, the nodes that read it. -1 stands for whoever reads the body's results.
-Readers = dict[int, set[int]]
+ReaderTable = dict[int, set[int]]
 # Makes the body of a scope, given its outputs and its gradients, and opens the loops in it.
 Finish = Callable[[BodyScope, Sequence[int], Sequence[int]], Body]
 
 
-class _Part(NamedTuple):
+class _PortedBody(NamedTuple):
     """One body, with the ports of each direction."""
 
     body: Body
@@ -53,7 +53,7 @@ class Opening:
     builder: Builder
     finish: Finish
     place: Place
-    readers: Readers
+    readers: ReaderTable
     forward: int
     backward: int | None
 
@@ -123,7 +123,7 @@ class Opening:
         scope = BodyScope(outer=self.place, borrows=is_scan)
         return Inside(self.builder, scope, moves=is_scan and self.backward is not None)
 
-    def _part(self, i: int) -> _Part:
+    def _part(self, i: int) -> _PortedBody:
         """A scan's or a `shard_map`'s body, or one branch."""
         builder, first, inside = self.builder, control_of(self._node), self._inside()
         private = self._private(first)
@@ -141,7 +141,7 @@ class Opening:
             back = self._ports(inside, self.backward, second, self._unread(self.backward))
             if self._node.op == SCAN:
                 back = back._replace(ys=tuple(self._cast_early(inside, *y) for y in back.ys))
-        return _Part(self.finish(inside.scope, _results(there), _results(back)), there, back)
+        return _PortedBody(self.finish(inside.scope, _results(there), _results(back)), there, back)
 
     def _unread(self, n: int) -> list[Port]:
         """The results that a node can do without. A primitive that may run as written has none."""

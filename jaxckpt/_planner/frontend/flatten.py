@@ -33,12 +33,14 @@ from jaxckpt._planner.ir.graph import Body, Form, Graph, Node
 
 # Changes the nodes of a scope, given how many are forward and its results, whose numbers it keeps.
 # It returns how many are forward now.
-Rewrite = Callable[[Builder, Scope, int, list[int]], int]
+BodyRewrite = Callable[[Builder, Scope, int, list[int]], int]
 # The forms of `stacks.py` and of `invariants.py`.
 _REPLAYED, _SELF_CONTAINED = "replayed scans", "self-contained steps"
 
 
-def flatten(builder: Builder, step: Jaxpr, outputs: int, rewrite: Rewrite | None = None) -> None:
+def flatten(
+    builder: Builder, step: Jaxpr, outputs: int, rewrite: BodyRewrite | None = None
+) -> None:
     """Builds the graph of a jaxpr from (*inputs, cotangent) to (*outputs, *gradients).
 
     Args:
@@ -81,7 +83,7 @@ class _Bodies:
     """
 
     builder: Builder
-    rewrite: Rewrite | None
+    rewrite: BodyRewrite | None
     form: str = ""
     gains: dict[str, int] = dataclasses.field(default_factory=dict)
 

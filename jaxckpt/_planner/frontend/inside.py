@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.scopes import BodyScope
-from jaxckpt._planner.frontend.unopened import Call, Port, Role
+from jaxckpt._planner.frontend.unopened import BodyCall, Port, Role
 from jaxckpt._planner.ir.graph import Node
 
 
@@ -26,7 +26,7 @@ class Inside:
     values: dict[Port, int] = dataclasses.field(default_factory=dict)
     xs: dict[Port, int] = dataclasses.field(default_factory=dict)
 
-    def run(self, calls: Sequence[Call]) -> None:
+    def run(self, calls: Sequence[BodyCall]) -> None:
         for call in calls:
             if not self.scope.turned:
                 self.scope.settled = len(self.scope.nodes)

@@ -28,7 +28,14 @@ from jaxckpt._planner.frontend.inline import Scope, callee
 from jaxckpt._planner.frontend.proved import op_of
 from jaxckpt._planner.frontend.rewriting import traced
 from jaxckpt._planner.frontend.scopes import BodyScope
-from jaxckpt._planner.frontend.unopened import Call, Control, Port, Role, control_of, with_control
+from jaxckpt._planner.frontend.unopened import (
+    BodyCall,
+    Control,
+    Port,
+    Role,
+    control_of,
+    with_control,
+)
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import SCAN, Graph, Node
 from jaxckpt._planner.ir.linearity import is_linear
@@ -50,7 +57,7 @@ class _Total(NamedTuple):
     results: list[int]
 
 
-class _Move(NamedTuple):
+class _Sinking(NamedTuple):
     """What moves into one scan.
 
     Attributes:
@@ -77,7 +84,7 @@ def move_inside(builder: Builder, scope: BodyScope, results: Sequence[int]) -> N
 
 def _moves(
     builder: Builder, scope: BodyScope, results: Sequence[int]
-) -> Iterator[tuple[int, _Move]]:
+) -> Iterator[tuple[int, _Sinking]]:
     graph = builder.graph
     for n in [n for n in scope.nodes if graph.nodes[n].op == SCAN]:
         scan = graph.nodes[n]
@@ -102,7 +109,7 @@ class _Finder:
     def _size(self, v: int) -> int:
         return self._graph.values[v].size
 
-    def move(self) -> _Move:
+    def move(self) -> _Sinking:
         graph, control = self._graph, control_of(self._scan)
         from_zero = (v for v, initial in control.carries.items() if graph.values[initial].zero)
         sums = [v for v in from_zero if _is_total(control, v)]
@@ -126,7 +133,7 @@ class _Finder:
                 totals.append(found[0])
                 nodes |= found[1]
                 size = max(size, self._size(v))
-        return _Move([m for m in self._nodes if m in nodes], totals, size)
+        return _Sinking([m for m in self._nodes if m in nodes], totals, size)
 
     def _recipe(self, values: Iterable[int], size: int) -> set[int] | None:
         """The nodes that make `values` again, from much less than `size` bytes of others."""
@@ -274,22 +281,22 @@ def _with_small_totals(builder: Builder, scan: Node, total: _Total, before: Scop
         )
 
     # Starting from zeros, a step leaves just its own part.
-    start = Call(zeros([total.final]), (), _ports(Role.ENTER, [total.final]), origin)
+    start = BodyCall(zeros([total.final]), (), _ports(Role.ENTER, [total.final]), origin)
     program, ins = _program(builder, total.nodes, results)
     operands = tuple(Port(Role.LEAVE if v == total.final else Role.WHOLE, v) for v in ins)
     terms = _ports(Role.WHOLE, results)
-    shrink = Call(program, operands, terms, builder.graph.nodes[total.nodes[0]].origin)
+    shrink = BodyCall(program, operands, terms, builder.graph.nodes[total.nodes[0]].origin)
     sums = []
     for v, term in zip(results, terms, strict=True):
         add = traced(builder, lambda a, b: [add_jaxvals(a, b)], (v, v), scan)
-        sums.append(Call(add, (Port(Role.ENTER, v), term), _ports(Role.LEAVE, [v]), origin))
+        sums.append(BodyCall(add, (Port(Role.ENTER, v), term), _ports(Role.LEAVE, [v]), origin))
     carries = {v: initial for v, initial in control.carries.items() if v != total.final}
     carries.update(zip(results, builder.call(before, zeros(results), (), origin), strict=True))
     calls = (start, *control.parts[0], shrink, *sums)
     return with_control(scan, control._replace(parts=(calls,), carries=carries))
 
 
-def _apply(builder: Builder, scope: BodyScope, n: int, move: _Move) -> None:
+def _apply(builder: Builder, scope: BodyScope, n: int, move: _Sinking) -> None:
     nodes, scan, before = builder.graph.nodes, builder.graph.nodes[n], Scope()
     for total in move.totals:
         scan = _with_small_totals(builder, scan, total, before)
@@ -297,7 +304,7 @@ def _apply(builder: Builder, scope: BodyScope, n: int, move: _Move) -> None:
     if made:
         program, ins = _program(builder, move.nodes, made)
         ends = _ports(Role.WHOLE, ins), _ports(Role.WHOLE, made)
-        again, control = Call(program, *ends, nodes[move.nodes[0]].origin), control_of(scan)
+        again, control = BodyCall(program, *ends, nodes[move.nodes[0]].origin), control_of(scan)
         scan = with_control(scan, control._replace(parts=((again, *control.parts[0]),)))
     builder.put(n, scan)
 

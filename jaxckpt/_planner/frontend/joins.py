@@ -5,9 +5,9 @@ A mixture of experts joins the router logits of all its layers before it takes a
     rows = concatenate([a, b])      a0 a1 a2 b0 b1 b2
     softmax(rows).sum(0)
 
-A slice of the batch is then two stretches of `rows`, far apart, so nothing can be sliced. But what
+A slice of the batch is then two ranges of `rows`, far apart, so nothing can be sliced. But what
 follows works on each row alone and then adds them up, which gives the same in any order. So the
-rows are interleaved instead, and each slice of the batch is one stretch again:
+rows are interleaved instead, and each slice of the batch is one range again:
 
     rows = interleave([a, b])       a0 b0 a1 b1 a2 b2
 
@@ -36,7 +36,7 @@ from jaxckpt._planner.ir.graph import Graph, Node
 _LEFT_WHOLE = 1 / 8
 
 
-class _Order(NamedTuple):
+class _RowOrder(NamedTuple):
     """An order of rows: the first of `blocks` equal parts of each piece, then the second, ..."""
 
     sizes: tuple[int, ...]
@@ -55,13 +55,13 @@ def _resized(x: Any, axis: int, *extents: int, replaced: int = 1) -> Any:
     return x.reshape(*x.shape[:axis], *extents, *x.shape[axis + replaced :])
 
 
-def _interleave(order: _Order, axis: int, *pieces: Any) -> list[Any]:
+def _interleave(order: _RowOrder, axis: int, *pieces: Any) -> list[Any]:
     blocks = [_resized(x, axis, order.blocks, x.shape[axis] // order.blocks) for x in pieces]
     extent = sum(x.shape[axis] for x in pieces)
     return [_resized(lax.concatenate(blocks, axis + 1), axis, extent, replaced=2)]
 
 
-def _take_apart(order: _Order, axis: int, x: Any) -> list[Any]:
+def _take_apart(order: _RowOrder, axis: int, x: Any) -> list[Any]:
     """The pieces of an interleaved array."""
     sizes = order.along(x.shape[axis])
     x = _resized(x, axis, order.blocks, x.shape[axis] // order.blocks)
@@ -84,7 +84,9 @@ def interleaved(builder: Builder, step: Halves) -> Halves:
     return step
 
 
-def _candidates(graph: Graph, step: Halves, tried: set[int]) -> Iterator[tuple[_Order, Followed]]:
+def _candidates(
+    graph: Graph, step: Halves, tried: set[int]
+) -> Iterator[tuple[_RowOrder, Followed]]:
     """The joins that are worth interleaving, each with the nodes that are indifferent to it."""
     joins = [(v, order) for v, order in _joins(graph, step) if v not in tried]
     touching = collections.defaultdict(list)
@@ -114,7 +116,7 @@ def _candidates(graph: Graph, step: Halves, tried: set[int]) -> Iterator[tuple[_
             yield order, found
 
 
-def _joins(graph: Graph, step: Halves) -> Iterator[tuple[int, _Order]]:
+def _joins(graph: Graph, step: Halves) -> Iterator[tuple[int, _RowOrder]]:
     """The values whose leading axis joins several results of the model's products."""
     computed: set[int] = set()
     for node in (graph.nodes[n] for n in step.nodes[: step.boundary]):
@@ -128,7 +130,7 @@ def _joins(graph: Graph, step: Halves) -> Iterator[tuple[int, _Order]]:
             sizes = _merged_layers(graph, node, step)
         divides = len(sizes) > 1 and all(sizes) and math.gcd(*sizes) >= tuning.ENOUGH_UNITS
         if divides and 0 not in graph.values[node.outs[0]].sharded:
-            yield node.outs[0], _Order(tuple(sizes))
+            yield node.outs[0], _RowOrder(tuple(sizes))
 
 
 def _merged_layers(graph: Graph, reshape: Node, step: Halves) -> Sequence[int]:
@@ -155,13 +157,13 @@ def _indifferent(graph: Graph, rows: int, node: Node, *_: int) -> Iterator[ops.S
             yield split
 
 
-def _is_stack(graph: Graph, stack: int, joined: int, order: _Order, axis: int) -> bool:
+def _is_stack(graph: Graph, stack: int, joined: int, order: _RowOrder, axis: int) -> bool:
     """Whether a reshape of a joined value has an axis of its own for the pieces."""
     leading = (*graph.values[joined].shape[:axis], len(order.sizes))
     return len(set(order.sizes)) == 1 and graph.values[stack].shape[: axis + 1] == leading
 
 
-def _parts_again(graph: Graph, node: Node, order: _Order, axis: int) -> bool:
+def _parts_again(graph: Graph, node: Node, order: _RowOrder, axis: int) -> bool:
     """Whether a node undoes a join, as the transpose of one does."""
     if node.op == "reshape":
         return _is_stack(graph, node.outs[0], node.ins[0], order, axis)
@@ -175,7 +177,7 @@ def _parts_again(graph: Graph, node: Node, order: _Order, axis: int) -> bool:
 class _Rewriter:
     """Writes a step again, with the indifferent nodes on interleaved rows."""
 
-    def __init__(self, builder: Builder, step: Halves, order: _Order, found: Followed) -> None:
+    def __init__(self, builder: Builder, step: Halves, order: _RowOrder, found: Followed) -> None:
         self._graph, self._step, self._order, self._found = builder.graph, step, order, found
         self._writer = Writer(builder, step)
         nodes = (self._graph.nodes[n] for n in step.nodes)

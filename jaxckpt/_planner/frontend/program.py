@@ -22,7 +22,7 @@ from jaxckpt._base.jaxprs import has_effects, held, held_consts
 from jaxckpt._base.modules import naming_modules
 from jaxckpt._planner.frontend.attention.readings import Readings, readings_of
 from jaxckpt._planner.frontend.builder import Builder
-from jaxckpt._planner.frontend.flatten import Rewrite, flatten
+from jaxckpt._planner.frontend.flatten import BodyRewrite, flatten
 from jaxckpt._planner.frontend.undifferentiable import explained
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._values import Capture, capture
@@ -49,7 +49,7 @@ class Program:
     flops: int
     forward: Jaxpr | None = None
     readings: Readings = ()
-    rewrite: Rewrite | None = None
+    rewrite: BodyRewrite | None = None
 
     @property
     def outputs(self) -> int:
@@ -74,7 +74,7 @@ class Program:
         return builder
 
 
-class Call(NamedTuple):
+class TracedLoss(NamedTuple):
     """A traced call. One of `finish` and `capture.discard` must follow.
 
     Attributes:
@@ -122,7 +122,7 @@ def trace(
     *,
     arrays: tuple[type, ...] = (),
     with_value: bool = True,
-) -> Call:
+) -> TracedLoss:
     """Runs `loss` once, abstractly. Arguments that are not differentiated are passed as they are.
 
     Args:
@@ -181,7 +181,7 @@ def trace(
     tree = jax.tree.structure(
         tuple(args[i] for i in chosen) if isinstance(argnums, tuple) else args[chosen[0]]
     )
-    return Call(
+    return TracedLoss(
         program, [*traced, *forward.consts, *rules_read], len(traced), tree, captured, passed
     )
 

@@ -42,7 +42,7 @@ from jaxckpt._planner.ir.graph import SCAN, Node
 _MOST_CANDIDATES = 3
 
 
-class _Trial(NamedTuple):
+class _JointRun(NamedTuple):
     """Two bodies, run as one.
 
     Attributes:
@@ -146,7 +146,7 @@ def _run(
     first: Control,
     second: Control,
     marks: Mapping[int, Hashable],
-) -> _Trial:
+) -> _JointRun:
     """Adds the nodes of both bodies, with one value for all the carries that have one mark."""
     graph, is_scan = builder.graph, node.op == SCAN
     entering = {mark: builder.value(builder.avals[v]) for v, mark in marks.items()}
@@ -169,7 +169,7 @@ def _run(
         work += weight(list(early))
         shared += weight([n for n in needed if n in early])
         own += weight([n for n in needed if n not in early])
-    return _Trial(values, same_test, 2 * shared >= min(work, shared + own))
+    return _JointRun(values, same_test, 2 * shared >= min(work, shared + own))
 
 
 def _joined(first: Control, second: Control, same: Mapping[int, int]) -> Control:

@@ -27,7 +27,7 @@ Paths = tuple[tuple[str, ...] | None, ...]
 _ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 
 
-class _Split(NamedTuple):
+class _Partition(NamedTuple):
     """An argument, with each NNX module as one leaf, and of each leaf what is trained, or None."""
 
     tree: Any
@@ -44,7 +44,7 @@ class Selection:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     paths: Paths = ()
-    _splits: Mapping[int, _Split] = dataclasses.field(default_factory=dict)
+    _splits: Mapping[int, _Partition] = dataclasses.field(default_factory=dict)
 
     def call(self, loss: Callable[..., Any]) -> tuple[Any, Sequence[Any], Mapping[str, Any], Any]:
         """The loss, args, kwargs and argnums of the ordinary call."""
@@ -135,7 +135,10 @@ def select_again(
 
 
 def _selection(
-    args: Sequence[Any], kwargs: Mapping[str, Any] | None, argnums: Any, splits: dict[int, _Split]
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    argnums: Any,
+    splits: dict[int, _Partition],
 ) -> Selection:
     if not splits:
         return Selection(argnums, args, kwargs or {})
@@ -153,14 +156,14 @@ def _selection(
     return Selection(argnums, opened, {**(kwargs or {}), "_frozen": frozen}, paths, splits)
 
 
-def _split(argument: Any, trained: Callable[[str, Any], Any]) -> _Split:
+def _split(argument: Any, trained: Callable[[str, Any], Any]) -> _Partition:
     pairs, tree = jax.tree.flatten_with_path(argument, is_leaf=_is_node)
     paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
     leaves = [leaf for _, leaf in pairs]
-    return _Split(tree, paths, leaves, list(map(trained, paths, leaves)))
+    return _Partition(tree, paths, leaves, list(map(trained, paths, leaves)))
 
 
-def _by_filter(argument: Any, wanted: Any, position: int) -> _Split:
+def _by_filter(argument: Any, wanted: Any, position: int) -> _Partition:
     split = _split(argument, lambda _, x: _nnx().state(x, wanted) if _is_module(x) else x)
     for leaf, state in zip(split.leaves, split.trained, strict=True):
         for path, value in _nnx().to_flat_state(state) if _is_module(leaf) else ():
@@ -172,7 +175,7 @@ def _by_filter(argument: Any, wanted: Any, position: int) -> _Split:
     return split
 
 
-def _by_paths(argument: Any, wanted: set[str], position: int) -> _Split:
+def _by_paths(argument: Any, wanted: set[str], position: int) -> _Partition:
     def trained(prefix: str, leaf: Any) -> Any:
         if _is_module(leaf):
             return _nnx().state(leaf, lambda path, _: _joined(prefix, path) in wanted)
@@ -189,7 +192,7 @@ def _by_paths(argument: Any, wanted: set[str], position: int) -> _Split:
 
 def _filtered(
     args: Sequence[Any], positions: Sequence[int], filter: Any, *, several: bool
-) -> dict[int, _Split]:
+) -> dict[int, _Partition]:
     for i in positions:
         if _holds_a_module(args[i]):
             raise TypeError(
@@ -233,7 +236,7 @@ def _passing(pairs: Sequence[tuple[Any, Any]]) -> list[bool]:
     return found
 
 
-def _trained_paths(split: _Split) -> tuple[str, ...]:
+def _trained_paths(split: _Partition) -> tuple[str, ...]:
     found = []
     for prefix, leaf, trained in zip(split.paths, split.leaves, split.trained, strict=True):
         if trained is not None:
@@ -250,7 +253,7 @@ def _frozen_holders(leaf: Any, trained: Any) -> list[tuple[Any, list[Any]]]:
     return [*found, (leaf, [x for x in held if not _is_variable(x)])]
 
 
-def _frozen_arrays(split: _Split) -> list[Any]:
+def _frozen_arrays(split: _Partition) -> list[Any]:
     return [
         [arrays for _, arrays in _frozen_holders(leaf, trained)]
         if _is_node(leaf)
@@ -259,7 +262,7 @@ def _frozen_arrays(split: _Split) -> list[Any]:
     ]
 
 
-def _join(split: _Split, traced: Any, frozen: Sequence[Any], swaps: list[Any]) -> Any:
+def _join(split: _Partition, traced: Any, frozen: Sequence[Any], swaps: list[Any]) -> Any:
     """The argument, of tracers. Its NNX nodes stay, and what they must hold is added to `swaps`."""
     leaves, parts = [], split.tree.flatten_up_to(traced)
     for leaf, trained, new, rest in zip(split.leaves, split.trained, parts, frozen, strict=True):

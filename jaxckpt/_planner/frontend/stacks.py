@@ -17,14 +17,14 @@ import jax
 from jax import lax
 
 from jaxckpt._planner.frontend.builder import Builder
-from jaxckpt._planner.frontend.control import Readers
+from jaxckpt._planner.frontend.control import ReaderTable
 from jaxckpt._planner.frontend.transposes import readers_of
-from jaxckpt._planner.frontend.unopened import Call, Port, Role, control_of, with_control
+from jaxckpt._planner.frontend.unopened import BodyCall, Port, Role, control_of, with_control
 from jaxckpt._planner.ir.graph import SCAN
 
 
 def avoidable(
-    builder: Builder, forward: Sequence[int], readers: Readers, pairs: Mapping[int, int]
+    builder: Builder, forward: Sequence[int], readers: ReaderTable, pairs: Mapping[int, int]
 ) -> int:
     """The most bytes to be gained on what one of the `forward` nodes stacks for an opposed one.
 
@@ -63,7 +63,7 @@ def _scans(builder: Builder, among: Sequence[int]) -> Iterator[int]:
 
 
 def _gain(
-    builder: Builder, n: int, readers: Readers, pairs: Mapping[int, int]
+    builder: Builder, n: int, readers: ReaderTable, pairs: Mapping[int, int]
 ) -> tuple[int, set[int]]:
     """The bytes that a scan need not stack, less its carries; and who would run its step."""
     nodes, values = builder.graph.nodes, builder.graph.values
@@ -83,7 +83,7 @@ def _gain(
     return gain - nodes[n].params["length"] * sum(values[v].size for v in control.carries), users
 
 
-def _stack_carries(builder: Builder, n: int) -> tuple[Call, ...]:
+def _stack_carries(builder: Builder, n: int) -> tuple[BodyCall, ...]:
     """Has a scan stack its carries, and returns the calls that run one of its steps from those."""
     node = builder.graph.nodes[n]
     control, stacks = control_of(node), dict[Port, Port]()
@@ -93,7 +93,7 @@ def _stack_carries(builder: Builder, n: int) -> tuple[Call, ...]:
             aval = stack(builder.avals[v]).out_avals[0]
         stacks[Port(Role.ENTER, v)] = Port(Role.PART, builder.value(aval))
     (calls,) = control.parts
-    saving = Call(None, tuple(stacks), tuple(stacks.values()), node.origin)
+    saving = BodyCall(None, tuple(stacks), tuple(stacks.values()), node.origin)
     changed = control._replace(
         parts=((*calls, saving),), results=(*control.results, *stacks.values())
     )

@@ -23,7 +23,7 @@ from jaxckpt._planner.frontend.control import install, merged, under_axes_of
 from jaxckpt._planner.frontend.inline import Scope, settings_of
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import SCAN, Body, Carry, Form, Loop, Node, Ports
-from jaxckpt._planner.ir.time_blocks import Cut, TimeBlock, TimeBlocks
+from jaxckpt._planner.ir.time_blocks import TimeAxes, TimeBlock, TimeBlocks
 
 
 @dataclasses.dataclass
@@ -120,7 +120,7 @@ class _Nester:
             carried = sum(values[carry.enter].size for carry in loop.forward.carries)
             fixed = block.whole + most * carried + sum(n for n, a in made if a in (None, ops.SUM))
             sliced = block.stacked + sum(n for n, a in made if a not in (None, ops.SUM))
-            most = min(most, tuning.SHORT_STRETCH * loop.length * fixed / sliced)
+            most = min(most, tuning.SHORT_TIME_BLOCK * loop.length * fixed / sliced)
         return max(size for size in range(1, int(max(most, 1)) + 1) if loop.length % size == 0)
 
     def _nested(self, body: Body, n: int, block: TimeBlock, size: int) -> Body:
@@ -170,7 +170,7 @@ class _Nester:
                 (after if late else before).append(n)
         return (*before, *steps, *after, *half[end:])
 
-    def _copy_node(self, outer: _Outer, node: Node, cut: Cut, block: TimeBlock) -> None:
+    def _copy_node(self, outer: _Outer, node: Node, cut: TimeAxes, block: TimeBlock) -> None:
         ins = tuple(self._part(outer, v, axis) for v, axis in cut.ins)
         outs = tuple(self._result(outer, v, axis) for v, axis in cut.outs.items())
         copy = dataclasses.replace(node, ins=ins, outs=outs, flops=node.flops // outer.count)

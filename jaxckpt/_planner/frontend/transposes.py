@@ -11,7 +11,7 @@ from jax.ref import AbstractRef
 
 from jaxckpt._base.jaxprs import contains
 from jaxckpt._planner.frontend.builder import Builder
-from jaxckpt._planner.frontend.control import Readers
+from jaxckpt._planner.frontend.control import ReaderTable
 from jaxckpt._planner.frontend.repeats import stays
 from jaxckpt._planner.frontend.scopes import BodyScope
 from jaxckpt._planner.frontend.unopened import (
@@ -25,8 +25,8 @@ from jaxckpt._planner.frontend.unopened import (
 from jaxckpt._planner.ir.graph import SCAN, WHILE, Node
 
 
-def readers_of(nodes: Sequence[Node], live: Iterable[int], results: Iterable[int]) -> Readers:
-    found: Readers = {v: {-1} for v in results}
+def readers_of(nodes: Sequence[Node], live: Iterable[int], results: Iterable[int]) -> ReaderTable:
+    found: ReaderTable = {v: {-1} for v in results}
     for n in live:
         for v in nodes[n].ins:
             found.setdefault(v, set()).add(n)
@@ -34,7 +34,7 @@ def readers_of(nodes: Sequence[Node], live: Iterable[int], results: Iterable[int
 
 
 def pair(
-    builder: Builder, scope: BodyScope, live: Sequence[int], readers: Readers
+    builder: Builder, scope: BodyScope, live: Sequence[int], readers: ReaderTable
 ) -> dict[int, int]:
     """For nodes of the forward half, their transposes in the backward half.
 
@@ -68,7 +68,7 @@ def pair(
     return pairs
 
 
-def _is_transpose(builder: Builder, forward: int, backward: int, readers: Readers) -> bool:
+def _is_transpose(builder: Builder, forward: int, backward: int, readers: ReaderTable) -> bool:
     f, b = builder.graph.nodes[forward], builder.graph.nodes[backward]
     if f.op == SCAN:
         return _runs_back(builder, f, b) and not _rows(b).isdisjoint(control_of(f).results)

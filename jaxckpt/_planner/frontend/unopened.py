@@ -47,7 +47,7 @@ class Port(NamedTuple):
 TEST = Port(Role.TEST, -1)
 
 
-class Call(NamedTuple):
+class BodyCall(NamedTuple):
     """A jaxpr between ports. With no `program`, it hands its operands on. None drops a result."""
 
     program: Any
@@ -55,11 +55,11 @@ class Call(NamedTuple):
     outs: tuple[Port | None, ...]
     origin: Any
 
-    def through(self, change: Callable[[Port], Port]) -> "Call":
+    def through(self, change: Callable[[Port], Port]) -> "BodyCall":
         outs = tuple(port and change(port) for port in self.outs)
         return self._replace(ins=tuple(map(change, self.ins)), outs=outs)
 
-    def without(self, dropped: Callable[[Port], bool]) -> "Call":
+    def without(self, dropped: Callable[[Port], bool]) -> "BodyCall":
         """The call with some of its results dropped."""
         return self._replace(outs=tuple(None if p and dropped(p) else p for p in self.outs))
 
@@ -74,7 +74,7 @@ class Control(NamedTuple):
         choice: The index of a `cond`.
     """
 
-    parts: tuple[tuple[Call, ...], ...]
+    parts: tuple[tuple[BodyCall, ...], ...]
     carries: Mapping[int, int]
     results: tuple[Port, ...]
     choice: tuple[int, ...] = ()
@@ -155,7 +155,7 @@ def _scan(node: Node) -> Control:
         *_each(Role.ENTER, finals),
         *_each(Role.PART, node.ins[consts + count :]),
     )
-    step = Call(node.params["jaxpr"], ins, (*_each(Role.LEAVE, finals), *ys), node.origin)
+    step = BodyCall(node.params["jaxpr"], ins, (*_each(Role.LEAVE, finals), *ys), node.origin)
     return Control(((step,),), dict(zip(finals, node.ins[consts:], strict=False)), ys)
 
 
@@ -164,15 +164,15 @@ def _while(node: Node) -> Control:
     tested = params["cond_nconsts"]
     fixed = tested + params["body_nconsts"]
     consts = _each(Role.WHOLE, node.ins[:fixed])
-    test = Call(params["cond_jaxpr"], (*consts[:tested], *state), (TEST,), node.origin)
+    test = BodyCall(params["cond_jaxpr"], (*consts[:tested], *state), (TEST,), node.origin)
     leaving = _each(Role.LEAVE, node.outs)
-    step = Call(params["body_jaxpr"], (*consts[tested:], *state), leaving, node.origin)
+    step = BodyCall(params["body_jaxpr"], (*consts[tested:], *state), leaving, node.origin)
     return Control(((test,), (step,)), dict(zip(node.outs, node.ins[fixed:], strict=True)), ())
 
 
 def _cond(node: Node) -> Control:
     ins, outs = _each(Role.WHOLE, node.ins[1:]), _each(Role.WHOLE, node.outs)
-    parts = tuple((Call(branch, ins, outs, node.origin),) for branch in node.params["branches"])
+    parts = tuple((BodyCall(branch, ins, outs, node.origin),) for branch in node.params["branches"])
     return Control(parts, {}, outs, node.ins[:1])
 
 
@@ -181,4 +181,4 @@ def _shard_map(node: Node) -> Control:
         tuple(Port(Role.PART, v, spec) for v, spec in zip(values, node.params[key], strict=True))
         for values, key in ((node.ins, "in_specs"), (node.outs, "out_specs"))
     )
-    return Control(((Call(node.params["jaxpr"], ins, outs, node.origin),),), {}, outs)
+    return Control(((BodyCall(node.params["jaxpr"], ins, outs, node.origin),),), {}, outs)

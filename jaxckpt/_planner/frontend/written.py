@@ -15,7 +15,7 @@ from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.schedule import Schedule, with_residuals
 
 
-class Named(Builder):
+class NamingBuilder(Builder):
     """Builds the planner's own graph, and notes the `names` that the user gave to its values."""
 
     def __init__(self, *, opens: bool = True) -> None:
@@ -29,7 +29,7 @@ class Named(Builder):
         return super()._equation(scope, eqn, ins, origin)
 
 
-class AsWritten(Named):
+class AsWritten(NamingBuilder):
     """Merges repeated work only where XLA can: not across a barrier, a conditional or a loop."""
 
     def __init__(self, step: Jaxpr, outputs: int, quirks: Quirks) -> None:

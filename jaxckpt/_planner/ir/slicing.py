@@ -33,7 +33,7 @@ def links_of(graph: Graph, chunk: Chunk) -> list[Node]:
 def mapped_shards(graph: Graph, nodes: Iterable[int], axes: Mapping[int, int]) -> int:
     """What a chunk's `shards` must be a multiple of, or 0 if no number will do.
 
-    A `shard_map` gives each device a stretch of an axis. A slice must take alike from each stretch,
+    A `shard_map` gives each device a range of an axis. A slice must take alike from each range,
     or rows would move to other devices.
     """
     needed = 1
@@ -77,7 +77,7 @@ def parts(graph: Graph, chunk: Chunk) -> set[int]:
     return graph.remember(find, "parts", chunk.steps, chunk.axes)
 
 
-def extremes(graph: Graph, chunk: Chunk) -> dict[int, ops.Fill]:
+def extremes(graph: Graph, chunk: Chunk) -> dict[int, ops.EdgeFill]:
     """The maxima and minima of which each tile has its own, with what they start from."""
     cut = dict(chunk.axes)
     nodes = (graph.nodes[n] for n in chunk.nodes()) if chunk.windows else ()

@@ -16,7 +16,7 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import SCAN, Body, Graph, Loop
 
 
-class Cut(NamedTuple):
+class TimeAxes(NamedTuple):
     """The time axis of each of a node's values: None if it is whole, or `SUM` for a total."""
 
     ins: tuple[tuple[int, int | None], ...]
@@ -33,7 +33,7 @@ class TimeBlock(NamedTuple):
         stacked: The bytes that the scans stack when they run alone.
     """
 
-    cuts: dict[int, Cut]
+    cuts: dict[int, TimeAxes]
     public: set[int]
     whole: int
     stacked: int
@@ -45,7 +45,7 @@ def _is_cut(axis: int | None) -> bool:
 
 def _is_better(larger: TimeBlock, smaller: TimeBlock) -> bool:
     """Whether more nodes leave a clearly smaller share of the bytes whole."""
-    return tuning.STRETCH_GAIN * larger.whole * smaller.stacked < smaller.whole * larger.stacked
+    return tuning.TIME_BLOCK_GAIN * larger.whole * smaller.stacked < smaller.whole * larger.stacked
 
 
 class TimeBlocks:
@@ -66,16 +66,16 @@ class TimeBlocks:
         graph, loop = self._graph, self._loop(scan)
         sizes = [graph.sizes[v] for v in self._stacks(scan)]
         carried = sum(graph.sizes[carry.enter] for carry in loop.forward.carries)
-        if sum(sizes) <= tuning.STRETCHED_CARRIES * carried or graph.nodes[scan].effectful:
+        if sum(sizes) <= tuning.BLOCKED_CARRIES * carried or graph.nodes[scan].effectful:
             return None
         best = None
-        for share in tuning.STRETCHED_SHARES:
+        for share in tuning.TIME_BLOCK_SHARES:
             found = self._above(scan, share * max(sizes), set(others))
-            if found and found.whole * tuning.STRETCH_GAIN <= found.stacked:
+            if found and found.whole * tuning.TIME_BLOCK_GAIN <= found.stacked:
                 best = found if best is None or _is_better(found, best) else best
         return best
 
-    def passes(self, cuts: dict[int, Cut], v: int, axis: int | None) -> bool:
+    def passes(self, cuts: dict[int, TimeAxes], v: int, axis: int | None) -> bool:
         """Whether a time block makes just the part of a value that is asked for."""
         cut = cuts.get(self._made.get(v, -1))
         return cut is not None and _is_cut(axis) and cut.outs[v] == axis
@@ -117,12 +117,12 @@ class TimeBlocks:
             cuts, public, graph.working_size(public | taken), graph.working_size(stacks)
         )
 
-    def _grown(self, scan: int, floor: float, others: set[int]) -> dict[int, Cut]:
+    def _grown(self, scan: int, floor: float, others: set[int]) -> dict[int, TimeAxes]:
         graph, loop = self._graph, self._loop(scan)
-        cuts: dict[int, Cut] = {}
+        cuts: dict[int, TimeAxes] = {}
         queue: list[tuple[int, int | None]] = []
 
-        def join(n: int, cut: Cut) -> None:
+        def join(n: int, cut: TimeAxes) -> None:
             cuts[n] = cut
             queue.extend(pair for pair in (*cut.ins, *cut.outs.items()) if _is_cut(pair[1]))
 
@@ -142,7 +142,7 @@ class TimeBlocks:
                         join(m, self._scan_cut(m))
         return cuts
 
-    def _scan_cut(self, n: int) -> Cut:
+    def _scan_cut(self, n: int) -> TimeAxes:
         graph, node, loop = self._graph, self._graph.nodes[n], self._loop(n)
         ports = node.half()[0]
         stacked = {v for v, _ in ports.xs}
@@ -151,9 +151,9 @@ class TimeBlocks:
         fixed.update(carry.initial for carry in ports.carries)
         whole = (v for v in node.ins if v != loop.residuals and (v in fixed or v not in stacked))
         ins = (*((v, 0) for v in sorted(stacked)), *((v, None) for v in whole))
-        return Cut(ins, dict.fromkeys(node.outs) | {v: 0 for v, _ in ports.ys})
+        return TimeAxes(ins, dict.fromkeys(node.outs) | {v: 0 for v, _ in ports.ys})
 
-    def _node_cuts(self, n: int, v: int, axis: int | None, length: int) -> Iterator[Cut]:
+    def _node_cuts(self, n: int, v: int, axis: int | None, length: int) -> Iterator[TimeAxes]:
         """The splits of a node that cut `v` along `axis`, and each of its values between steps."""
         node, values = self._graph.nodes[n], self._graph.values
         for split in ops.splits(node, values) if not ops.rule(node.op).pieces else ():
@@ -161,9 +161,9 @@ class TimeBlocks:
             sliced = [(values[u], a) for u, a in pairs if a is not None and a != ops.SUM]
             even = all(x.shape[a] % length == 0 and a not in x.sharded for x, a in sliced)
             if (v, axis) in pairs and even and None not in split.outs:
-                yield Cut(tuple(pairs[: len(node.ins)]), dict(pairs[len(node.ins) :]))
+                yield TimeAxes(tuple(pairs[: len(node.ins)]), dict(pairs[len(node.ins) :]))
 
-    def _prune(self, cuts: dict[int, Cut], half: Sequence[int], scan: int) -> bool:
+    def _prune(self, cuts: dict[int, TimeAxes], half: Sequence[int], scan: int) -> bool:
         """Drops what must run before all blocks or after them. False if that moves an effect."""
         nodes, place = self._graph.nodes, self._places
         own = [place[n] for n in cuts if place[n] < len(half) and half[place[n]] == n]

@@ -68,7 +68,7 @@ def finest_starts(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Region:
+class _LoopRegion:
     """A loop, and the places of the nodes up to `end` that run before it and after it.
 
     Attributes:
@@ -122,13 +122,13 @@ class _Order:
         outs = set(self.node(place).outs)
         return any(not outs.isdisjoint(n.ins + n.outs) for n in map(self.node, others))
 
-    def best(self, start: int, waiting: list[int], least: int) -> _Region | None:
+    def best(self, start: int, waiting: list[int], least: int) -> _LoopRegion | None:
         """The loop that starts from a matmul: of those with the finest rows, the longest."""
         starts = finest_starts(self.graph, self.liveness, self.number(start), least)
         grown = (self._grown(start, waiting, rows, first) for rows, first in starts)
         return max(grown, key=lambda region: region.flops, default=None)
 
-    def _grown(self, start: int, waiting: list[int], rows: Rows, first: Member) -> _Region:
+    def _grown(self, start: int, waiting: list[int], rows: Rows, first: Member) -> _LoopRegion:
         # Two copies of some arithmetic may round differently, and a comparison of them would fail.
         barred: set[int] = set()
         while (found := _Growth(self, rows, waiting, barred).region(start, first)).twice:
@@ -152,7 +152,7 @@ class _Growth:
         self._sums: set[int] = set()
         self._late: set[int] = set()
 
-    def region(self, start: int, first: Member) -> _Region:
+    def region(self, start: int, first: Member) -> _LoopRegion:
         order, end = self._order, start
         self._join(start, first)
         self._window.append(start)
@@ -233,7 +233,7 @@ class _Growth:
         fits = member and not member.sums and member.outs[node.outs.index(v)] == cut
         return (place, member) if member and fits else None
 
-    def _finished(self, window: list[int], end: int) -> _Region:
+    def _finished(self, window: list[int], end: int) -> _LoopRegion:
         order, rows = self._order, self._rows
         before = self._before(window)
         whole = {p: m for p, m in self._members if m.sums or self._gives_all_rows(m)}
@@ -267,7 +267,7 @@ class _Growth:
             tuple({frozenset(each): each for each in wanted}.values()),
         )
         flops = sum(self._graph.nodes[member.node].flops for _, member in members)
-        return _Region(sorted(before), loop, after, end, flops, twice)
+        return _LoopRegion(sorted(before), loop, after, end, flops, twice)
 
     def _gives_all_rows(self, member: Member) -> bool:
         outs = self._graph.nodes[member.node].outs

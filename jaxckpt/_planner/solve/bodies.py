@@ -124,8 +124,8 @@ class SolvedBody:
             if isinstance(move, chain.Save):
                 menu, rename = self._menus[move.stage]
                 strategy = menu.strategies[move.option]
-                ends_stretch = move.stage + 1 == stop < len(self.blocks)
-                forward.append(rename(strategy.last if ends_stretch else strategy.forward))
+                ends_span = move.stage + 1 == stop < len(self.blocks)
+                forward.append(rename(strategy.last if ends_span else strategy.forward))
                 backward.append(rename(strategy.backward))
             else:
                 for stage in range(move.start, move.stop):

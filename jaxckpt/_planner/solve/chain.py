@@ -26,7 +26,7 @@ import numpy as np
 from jaxckpt._planner import tuning
 
 
-class Option(NamedTuple):
+class StageOption(NamedTuple):
     """One way to run a stage forward, saving residuals, and later backward.
 
     Attributes:
@@ -54,7 +54,7 @@ class Stage(NamedTuple):
         cotangents: The bytes that wait for this stage's backward pass.
     """
 
-    options: Sequence[Option]
+    options: Sequence[StageOption]
     run_peak: int
     run_cost: float
     outputs: Sequence[tuple[int, int]]
@@ -222,7 +222,7 @@ def pareto(memory: np.ndarray, cost: np.ndarray, tolerance: float) -> np.ndarray
     return best
 
 
-def undominated(options: Sequence[Option], *, slack: float = 0.0) -> list[int]:
+def undominated(options: Sequence[StageOption], *, slack: float = 0.0) -> list[int]:
     """The indices of the options that no other matches in cost and, within `slack`, in memory."""
     table = np.array(options, float)
     kept: list[int] = []
@@ -232,7 +232,7 @@ def undominated(options: Sequence[Option], *, slack: float = 0.0) -> list[int]:
     return kept
 
 
-def worth_their_memory(options: Sequence[Option], noise: float) -> list[int]:
+def worth_their_memory(options: Sequence[StageOption], noise: float) -> list[int]:
     """As `undominated`, less those that save only a share `noise` of a smaller one's cost.
 
     A chain fills each stage up to the peak. Doing so for nothing would let an error in any stage's

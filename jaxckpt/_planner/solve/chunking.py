@@ -24,7 +24,7 @@ from jaxckpt._planner.ir.schedule import Chunk, Step, Steps, reads, writes
 from jaxckpt._planner.ir.slicing import sliced
 from jaxckpt._planner.solve.regions import Region, between, prove, slice_size
 from jaxckpt._planner.solve.settings import Settings
-from jaxckpt._planner.solve.streams import Part, passes, steps_of, worth_streaming
+from jaxckpt._planner.solve.streams import PassOrNodes, passes, steps_of, worth_streaming
 
 
 class Chunker:
@@ -95,7 +95,7 @@ class Chunker:
 
     def _around(
         self, nodes: list[int], keep: set[int], center: int, tried: set[int]
-    ) -> list[Part] | None:
+    ) -> list[PassOrNodes] | None:
         """`nodes` with the region around a value that needs the least memory, or with passes."""
         graph, region, values = self._graph, None, {center}
         for share in tuning.REGION_SHARES:
@@ -130,7 +130,7 @@ class Chunker:
             return several
         return single
 
-    def _peak(self, parts: list[Part], keep: set[int]) -> int:
+    def _peak(self, parts: list[PassOrNodes], keep: set[int]) -> int:
         graph, steps = self._graph, steps_of(parts, tuning.TRIAL_SLICES)
         return usage(graph, steps, self._settings.costs, keep=keep).peak
 

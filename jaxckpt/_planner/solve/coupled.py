@@ -88,7 +88,7 @@ def _recomputing(graph: Graph, streamed: frozenset[int]) -> tuple[list[int], set
 
 def _halves(
     graph: Graph, backward: list[int], saved: set[int], streamed: frozenset[int], settings: Settings
-) -> tuple[list[streams.Part], list[streams.Part]] | None:
+) -> tuple[list[streams.PassOrNodes], list[streams.PassOrNodes]] | None:
     """The passes of each half. The backward one has more, and so is the first to fail."""
     step, keep = graph.step, saved.union(graph.step.outputs)
     back = streams.passes(graph, backward, step.gradients, streamed, settings.devices)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from jaxckpt._planner import tuning
 
 
-class Task(NamedTuple):
+class CutNode(NamedTuple):
     """A node. Its cost is infinite if it can't be run again, and `brings` runs again with it."""
 
     ins: Sequence[int]
@@ -27,7 +27,7 @@ class Task(NamedTuple):
     brings: Collection[int] = ()
 
 
-class Choice(NamedTuple):
+class MinimumCut(NamedTuple):
     """The values kept, the indices of the tasks run again, and the totals of both."""
 
     kept: frozenset[int]
@@ -37,12 +37,12 @@ class Choice(NamedTuple):
 
 
 def choices(
-    tasks: Sequence[Task],
+    tasks: Sequence[CutNode],
     sizes: Mapping[int, int],
     needed: Collection[int],
     *,
     most: int = tuning.MOST_CHOICES,
-) -> list[Choice]:
+) -> list[MinimumCut]:
     """Up to `most` corners of the hull, from the cheapest to the smallest.
 
     Args:
@@ -68,8 +68,8 @@ def choices(
 
 
 def _cut(
-    tasks: Sequence[Task], sizes: Mapping[int, int], needed: Collection[int], price: float
-) -> Choice:
+    tasks: Sequence[CutNode], sizes: Mapping[int, int], needed: Collection[int], price: float
+) -> MinimumCut:
     # On the source's side are the values that must exist, and the tasks that run again.
     room: dict[Hashable, dict[Hashable, float]] = collections.defaultdict(dict)
 
@@ -104,7 +104,7 @@ def _cut(
             queue += [*(again[v] for v in read if v in again), *tasks[i].brings]
     kept = frozenset(wanted.difference(again))
     size, cost = sum(sizes[v] for v in kept), sum(tasks[i].cost for i in recomputed)
-    return Choice(kept, tuple(sorted(recomputed)), size, cost)
+    return MinimumCut(kept, tuple(sorted(recomputed)), size, cost)
 
 
 def _source_side(room: dict[Hashable, dict[Hashable, float]]) -> Collection[Hashable]:

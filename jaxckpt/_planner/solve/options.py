@@ -33,7 +33,7 @@ from jaxckpt._planner.ir.schedule import (
 from jaxckpt._planner.solve import mincut
 from jaxckpt._planner.solve.barriers import barrier, with_barriers
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
-from jaxckpt._planner.solve.chain import Option, worth_their_memory
+from jaxckpt._planner.solve.chain import StageOption, worth_their_memory
 from jaxckpt._planner.solve.chunking import Chunker
 from jaxckpt._planner.solve.segments import Strategy, in_step, segmentations, spaced, useful
 from jaxckpt._planner.solve.settings import Candidate, Settings
@@ -42,7 +42,7 @@ from jaxckpt._planner.solve.settings import Candidate, Settings
 class Menu(NamedTuple):
     """A block's options with their steps, and its forward pass with no residuals."""
 
-    options: list[Option]
+    options: list[StageOption]
     strategies: list[Strategy]
     run: Steps
     run_usage: Usage
@@ -176,7 +176,7 @@ class BlockSolver:
                     del producer[v]
         return self.derived.expand(order)
 
-    def _tasks(self) -> list[mincut.Task]:
+    def _tasks(self) -> list[mincut.CutNode]:
         """The forward nodes as the minimum cut sees them."""
         graph, block, derived = self.graph, self.block, self.derived
         own = {n: i for i, n in enumerate(block.forward) if n not in derived.nodes}
@@ -193,17 +193,17 @@ class BlockSolver:
         for n in block.forward:
             node = graph.nodes[n]
             if n not in own:
-                tasks.append(mincut.Task((), (), 0.0))
+                tasks.append(mincut.CutNode((), (), 0.0))
                 continue
             saved = n in routing or (self._is_statistic(node) and n not in tied)
             once = node.effectful or node.paired or saved
             cost = math.inf if once else self.settings.costs.repeat(graph, node)
             tasks.append(
-                mincut.Task(derived.sources(n), node.outs, cost, [own[m] for m in brings[n]])
+                mincut.CutNode(derived.sources(n), node.outs, cost, [own[m] for m in brings[n]])
             )
         return tasks
 
-    def _choices(self) -> list[mincut.Choice]:
+    def _choices(self) -> list[mincut.MinimumCut]:
         graph, block, tasks = self.graph, self.block, self._tasks()
         made = (v for task in tasks for v in task.outs if v not in block.outputs)
         sizes = {v: graph.sizes[v] for v in (*(self.carried or ()), *made)}
@@ -332,7 +332,7 @@ class BlockSolver:
             variants = (each for one in level for each in self._with_loops(one, most=most))
             yield count, list(dict.fromkeys(variants))
 
-    def _price(self, strategy: Strategy) -> Option:
+    def _price(self, strategy: Strategy) -> StageOption:
         graph, block, costs = self.graph, self.block, self.settings.costs
         made, wanted = writes(graph, strategy.forward), reads(graph, strategy.backward, block.after)
         forward = usage(graph, strategy.forward, costs, keep=[*wanted, *self._outputs])
@@ -348,7 +348,7 @@ class BlockSolver:
             # A neighbour's residuals are on their way while this block runs.
             waiting, moving = stacks, waiting - stacks
             exposed = costs.exposed(moving, forward.cost) + costs.exposed(moving, backward.cost)
-        return Option(
+        return StageOption(
             waiting,
             forward.peak + moving,
             backward.peak + stacks + moving,

@@ -17,7 +17,7 @@ from jaxckpt._planner.solve.axes import Axes
 Names = tuple[str, ...]
 
 
-class Batch:
+class BatchSharding:
     """How a step's examples are spread over devices.
 
     Args:

@@ -16,7 +16,7 @@ from jaxckpt._planner.costs.estimate import pass_work, residual_size
 from jaxckpt._planner.costs.model import CostModel
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.schedule import Segment, Steps
-from jaxckpt._planner.solve.chain import Option, undominated
+from jaxckpt._planner.solve.chain import StageOption, undominated
 from jaxckpt._planner.solve.regions import slice_size
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ def useful(
             back = pass_work(graph, node, segments, False, costs)
         residuals, cost = residual_size(graph, node, segments, costs), there.cost + back.cost
         peaks = residuals + there.scratch, residuals + back.scratch
-        options.append(Option(residuals, *peaks, cost, cost))
+        options.append(StageOption(residuals, *peaks, cost, cost))
     best = set(undominated(options, slack=tuning.FRONT_TOLERANCE))
     # One strategy throughout is what users write by hand, and budgets are often exactly its memory.
     best |= {i for i in undominated(options) if len(found[i]) == 1 and not found[i][0].inner}

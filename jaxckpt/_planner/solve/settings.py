@@ -41,6 +41,6 @@ class Candidate(NamedTuple):
     form: Form | None = None
 
     @property
-    def family(self) -> str:
+    def kind(self) -> str:
         """The scheme, however many slices it has."""
         return self.scheme.lstrip("0123456789 ")

@@ -28,7 +28,7 @@ from jaxckpt._planner.solve.axes import Axes, made_outside
 from jaxckpt._planner.solve.regions import Region, between, prove
 
 # Nodes that run whole, or a pass.
-Part = list[int] | Region
+PassOrNodes = list[int] | Region
 
 
 def worth_streaming(
@@ -50,7 +50,7 @@ def worth_streaming(
 
 def passes(
     graph: Graph, nodes: Sequence[int], keep: Collection[int], streamed: Iterable[int], devices: int
-) -> list[Part] | None:
+) -> list[PassOrNodes] | None:
     """`nodes` as passes and what runs between them, or None if that takes too many.
 
     Args:
@@ -61,7 +61,7 @@ def passes(
         devices: The devices that an axis might be spread over.
     """
     streams = _Streams(graph, nodes, set(keep), set(streamed), devices)
-    parts: list[Part] = []
+    parts: list[PassOrNodes] = []
     most = tuning.MOST_STREAM_REPEATS * len(streams.makers)
     for _ in range(tuning.MOST_STREAM_PASSES):
         if not streams.sinks():
@@ -75,7 +75,7 @@ def passes(
     return None
 
 
-def steps_of(parts: Iterable[Part], count: float = math.inf) -> Steps:
+def steps_of(parts: Iterable[PassOrNodes], count: float = math.inf) -> Steps:
     """The steps of `parts`, with about `count` slices in each pass."""
     steps: list[Step] = []
     for part in parts:

@@ -24,20 +24,20 @@ from jaxckpt._step.api.running import Runner
 from jaxckpt._step.driver.boundary import Boundary
 from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.record import StepRecord
-from jaxckpt._step.driver.tracing import Call, Setting, Tracing, placed
+from jaxckpt._step.driver.tracing import Setting, StepCall, Tracing, placed
 
 
 @jax.tree_util.register_static
-class _Context:
+class _TraceContext:
     """Stands for the options of JAX that bear on a trace."""
 
 
 # JAX traces this again whenever one of those has changed, or its caches are cleared.
-_context = jax.jit(lambda: _Context())
+_context = jax.jit(lambda: _TraceContext())
 
 
 @dataclasses.dataclass
-class _Known:
+class _StepCache:
     """What a step has made in one context, by the static arguments, the structure and the types.
 
     Attributes:
@@ -83,7 +83,7 @@ class Calls:
     ) -> None:
         self._tracing, self._device = tracing, device
         self._request, self._saved = request, saved
-        self._contexts = weakref.WeakKeyDictionary[_Context, _Known]()
+        self._contexts = weakref.WeakKeyDictionary[_TraceContext, _StepCache]()
         self._guesses: dict[tuple[Hashable, Any], _Guesses] = {}
 
     def clear_cache(self) -> None:
@@ -141,11 +141,11 @@ class Calls:
             pass
         return None, ()
 
-    def _known(self) -> _Known:
+    def _known(self) -> _StepCache:
         context = _context.eval_shape()
-        return self._contexts.get(context) or self._contexts.setdefault(context, _Known())
+        return self._contexts.get(context) or self._contexts.setdefault(context, _StepCache())
 
-    def _planned(self, call: Call) -> Planned:
+    def _planned(self, call: StepCall) -> Planned:
         setting, known = self._tracing.setting(call, self._device), self._known()
         key = call.static, call.tree, setting.key
         plans = known.plans.get(key, {})
@@ -167,7 +167,7 @@ class Calls:
         known.plans[key] = dict.fromkeys(serves, planned) | plans
         return planned
 
-    def _runner(self, call: Call) -> Runner:
+    def _runner(self, call: StepCall) -> Runner:
         try:
             places = tuple([(jax.typeof(x), sharding_of(x)) for x in call.leaves])
         except (TypeError, OverflowError):
@@ -182,7 +182,7 @@ class Calls:
             runners[key] = runner = Runner(planned, call.leaves, attached)
         return runner
 
-    def _call_inside(self, call: Call, args: Any, kwargs: Any) -> Any:
+    def _call_inside(self, call: StepCall, args: Any, kwargs: Any) -> Any:
         """A call under another transformation."""
         tracing = self._tracing
         # An outer step plans this one as part of itself. And what the device has free says nothing
@@ -217,12 +217,12 @@ def _calls(function: Callable[..., Any], request: Request, device: Any) -> Calls
     return Calls(Tracing(function, {}), request, device, None)
 
 
-def _concrete(call: Call, boundary: Boundary) -> Sequence[Any]:
+def _concrete(call: StepCall, boundary: Boundary) -> Sequence[Any]:
     """The leaves, with a type in the place of each tracer."""
     pairs = zip(call.leaves, boundary.types, strict=True)
     return [like if isinstance(x, Tracer) else x for x, like in pairs]
 
 
-def has_symbolic_shapes(call: Call) -> bool:
+def has_symbolic_shapes(call: StepCall) -> bool:
     sizes = (size for x in call.leaves for size in getattr(x, "shape", ()))
     return any(map(jax.export.is_symbolic_dim, sizes))

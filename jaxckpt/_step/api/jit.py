@@ -23,7 +23,7 @@ from jaxckpt._step.driver.boundary import is_on_host
 from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.record import SCOPE, StepRecord
 from jaxckpt._step.driver.shardings import ambient_mesh
-from jaxckpt._step.driver.tracing import Call, Tracing
+from jaxckpt._step.driver.tracing import StepCall, Tracing
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -201,7 +201,7 @@ class Step(Calls):
         return call.arguments(self._runner(call).place(self._tracing, call))
 
 
-def _has_no_devices(call: Call) -> bool:
+def _has_no_devices(call: StepCall) -> bool:
     """Whether a call is part of another program, or for a mesh that nothing attached can fill."""
 
     def is_absent(mesh: Any) -> bool:
@@ -318,10 +318,10 @@ def jit(
         memory: Temporaries, arguments and results, less what is donated: bytes, a size such as
             `"22GiB"`, a share of the plain step's such as `"25%"`, `"min"` for the least possible,
             or `"auto"` for what the device has free.
-        host_memory: The most that is parked on each host: bytes, a size, or `"auto"` for what it
+        host_memory: The most that is offloaded on each host: bytes, a size, or `"auto"` for what it
             has free. A card that is only named has no host, and so no limit by default.
-        offload: `"auto"` parks only what must go or what saves time, and nothing on a CPU. `False`
-            never does. `True` parks all that it can, even on a CPU, where that frees nothing.
+        offload: `"auto"` moves to the host only what must go or what saves time, and nothing on a
+            CPU. `False` never does. `True` moves all that it can, even on a CPU, to no gain.
         device: A JAX device, or the name of a card that is not attached, such as `"h100"`.
         plan: A saved plan, which takes the place of the three limits and of the search. It is
             verified with one compile, and made again, with a warning, if it no longer holds.

@@ -13,7 +13,7 @@ from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._planner.devices.placement import sharding_of
 from jaxckpt._step.driver.boundary import CARD, Boundary, as_argument, is_on_host
 from jaxckpt._step.driver.planned import Planned
-from jaxckpt._step.driver.tracing import Call, Tracing
+from jaxckpt._step.driver.tracing import StepCall, Tracing
 
 
 class Moves:
@@ -62,12 +62,12 @@ class Runner:
         self._is_pure = not any(map(has_effects, boundary.closed.jaxpr.eqns))
         self.shortcut: Any = None
 
-    def place(self, tracing: Tracing, call: Call) -> list[Any]:
+    def place(self, tracing: Tracing, call: StepCall) -> list[Any]:
         """The call's leaves, each where the program wants it. Those that left are consumed."""
         with self._placed(tracing, call) as leaves:
             return leaves
 
-    def __call__(self, tracing: Tracing, call: Call) -> Any:
+    def __call__(self, tracing: Tracing, call: StepCall) -> Any:
         planned = self._planned
         with self._placed(tracing, call) as leaves:
             # The jitted function finds the checked executable in JAX's cache. Only it has JAX's
@@ -89,7 +89,7 @@ class Runner:
         return self.boundary.result.of(outputs, leaves)
 
     @contextlib.contextmanager
-    def _placed(self, tracing: Tracing, call: Call) -> Iterator[list[Any]]:
+    def _placed(self, tracing: Tracing, call: StepCall) -> Iterator[list[Any]]:
         """Moves the leaves. If the block fails, the error has the copies of those consumed."""
         given, leaves, target = call.leaves, list(call.leaves), self.boundary.target
         if not self._has_run and not self._is_named:

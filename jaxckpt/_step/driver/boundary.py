@@ -18,7 +18,7 @@ from jaxckpt._planner.devices.placement import bytes_per_device
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._step.driver.shardings import INFLUENCED, of_results
 from jaxckpt._step.driver.trees import Path
-from jaxckpt._step.parts import Marks
+from jaxckpt._step.outline import Marks
 
 HOST, CARD = "pinned_host", "device"
 
@@ -55,7 +55,7 @@ def settled(shardings: Sequence[Any], target: Target) -> list[Any]:
     return list(map(functools.cache(one), shardings))
 
 
-class Result(NamedTuple):
+class ResultTree(NamedTuple):
     """How a step's result is put together.
 
     Attributes:
@@ -106,7 +106,7 @@ class Boundary:
     donated: Sequence[bool]
     host_inputs: frozenset[int]
     in_layouts: Sequence[Any]
-    result: Result
+    result: ResultTree
     out_paths: Sequence[Path]
     out_shardings: Sequence[Any]
     out_layouts: Sequence[Any]
@@ -236,10 +236,10 @@ class Boundary:
             compiler: Options for the compiler, unless the user has others.
             plain: Whether it is the step as written, whose results XLA may shard as it likes.
         """
-        parked = self.hosted_outputs(hosted)
+        offloaded = self.hosted_outputs(hosted)
 
         def step(*inputs: Any) -> list[Any]:
-            return [moved(x, o in parked) for o, x in enumerate(function(*inputs))]
+            return [moved(x, o in offloaded) for o, x in enumerate(function(*inputs))]
 
         options = dict(self.options)
         theirs = options.pop("compiler_options", None) or {}
@@ -263,20 +263,22 @@ class Boundary:
         A rewritten step may lead XLA to other choices than the plain one. So an output keeps the
         sharding that the step gives it, and state that it gives none comes back as it went in.
         """
-        parked, places = self.hosted_outputs(hosted), self.in_shardings(())
+        offloaded, places = self.hosted_outputs(hosted), self.in_shardings(())
         several = len(self.target.hardware) > 1
         pins, named = several and not plain, self._named_results if several else {}
         shardings = []
         for o, sharding in enumerate(self.out_shardings):
             own = named.get(o)
-            if sharding is None and own not in (None, INFLUENCED) and (pins or o in parked):
+            if sharding is None and own not in (None, INFLUENCED) and (pins or o in offloaded):
                 sharding = own
-            stays = o in parked or (pins and own is None and self.is_placed(hosted))
+            stays = o in offloaded or (pins and own is None and self.is_placed(hosted))
             if sharding is None and o in self.feeds and stays:
                 sharding = places[self.feeds[o]]
-            shardings.append(sharding and sharding.with_memory_kind(HOST if o in parked else CARD))
+            shardings.append(
+                sharding and sharding.with_memory_kind(HOST if o in offloaded else CARD)
+            )
         if self.target.chip and self.anchor is None and not self.arrays:
-            first = next(o for o in range(len(shardings)) if o not in parked)
+            first = next(o for o in range(len(shardings)) if o not in offloaded)
             shardings[first] = self._concrete(shardings[first])
         return shardings
 

@@ -9,19 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxckpt._base.sources import source_line
+from jaxckpt._planner import tuning
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.analysis.obstacles import obstacles
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._planner.masks.describe import skipped
-from jaxckpt._step import tuning
-from jaxckpt._step.driver.record import Rows
-from jaxckpt._step.driver.variants import Layout, Variants
-from jaxckpt._step.flow.ir import Flow, Loop, Pass, Unit, nodes_in
+from jaxckpt._step.driver.record import TableRows
+from jaxckpt._step.driver.variants import ArrangedFlow, Variants
+from jaxckpt._step.flow.ir import Flow, RowScan, Unit, UpdatePass, nodes_in
 from jaxckpt._step.flow.placement import Group, Placer
 from jaxckpt._step.regions import is_transposed
 
 
-class Held(NamedTuple):
+class HeldArray(NamedTuple):
     """An array on the card: what the user knows it as, its whole shape, and its bytes there."""
 
     label: str
@@ -36,7 +36,7 @@ class Description:
         self._variants, self._choice = variants, choice
 
     @functools.cached_property
-    def _layout(self) -> Layout:
+    def _layout(self) -> ArrangedFlow:
         return self._variants.layout(self._choice.schedules, self._choice.mode)
 
     @property
@@ -48,21 +48,25 @@ class Description:
         return self._layout.placer(self._choice.ahead)
 
     @functools.cached_property
-    def _parked(self) -> set[Group]:
+    def _offloaded(self) -> set[Group]:
         return (
-            set() if self._choice.mode == AS_WRITTEN else self._placer.parked(self._choice.hosted)
+            set()
+            if self._choice.mode == AS_WRITTEN
+            else self._placer.offloaded(self._choice.hosted)
         )
 
     @functools.cached_property
     def _timeline(self) -> np.ndarray:
-        return self._placer.timeline(self._parked)
+        return self._placer.timeline(self._offloaded)
 
     def _skipped(self) -> Iterator[str]:
         variants, platform = self._variants, self._variants.boundary.target.platform
         choice = variants.padded(self._choice)
-        for i, part in enumerate(variants.parts.found if variants.options.skip_masked else ()):
-            if variants.options_of(part.program).skip_masked:
-                yield from skipped(part.program.graph, choice.padded_of(i), platform)
+        for i, region in enumerate(
+            variants.outline.regions if variants.options.skip_masked else ()
+        ):
+            if variants.options_of(region.program).skip_masked:
+                yield from skipped(region.program.graph, choice.padded_of(i), platform)
 
     def actions(self) -> Iterator[str]:
         if self._choice == PLAIN:
@@ -70,8 +74,8 @@ class Description:
             yield from dict.fromkeys(self._skipped())
             return
         yield from self._variants.fused
-        parts = zip(self._variants.parts.found, self._choice.schedules, strict=False)
-        lines = (explain.actions(part.program.graph, schedule) for part, schedule in parts)
+        regions = zip(self._variants.outline.regions, self._choice.schedules, strict=False)
+        lines = (explain.actions(region.program.graph, schedule) for region, schedule in regions)
         yield from dict.fromkeys(itertools.chain.from_iterable(lines))
         yield from dict.fromkeys(self._skipped())
         if self._choice.mode == AS_WRITTEN:
@@ -84,19 +88,19 @@ class Description:
         if sums and not any(work.reuses for work in early):
             why = _line(sums[0].origin)
             yield f"updates the state after the backward pass, as it needs all of a sum from {why}"
-        if self._parked:
+        if self._offloaded:
             when = "ahead of its use" if self._choice.ahead else "as it is needed"
             yield f"fetches what is on the host {when}"
 
-    def places(self) -> Rows:
-        """Each argument, and what is parked during the step, with its bytes on card and host."""
+    def places(self) -> TableRows:
+        """Each argument, and what is offloaded during the step, with its bytes on card and host."""
         found = argument_places(self._variants, self._variants.program(self._choice).hosted)
         phases = dict(self._phases())
-        parked: collections.Counter[str] = collections.Counter()
-        for group in (g for g in self._placer.groups if g in self._parked and not g.state):
+        offloaded: collections.Counter[str] = collections.Counter()
+        for group in (g for g in self._placer.groups if g in self._offloaded and not g.state):
             phase = phases[min(self._layout.profile.uses.born[v] for v in group.values)]
-            parked["residuals" if phase == "forward" else "gradients"] += group.size
-        return (*found, *((f"{name}, in the step", 0, size) for name, size in parked.items()))
+            offloaded["residuals" if phase == "forward" else "gradients"] += group.size
+        return (*found, *((f"{name}, in the step", 0, size) for name, size in offloaded.items()))
 
     def _phases(self) -> Iterator[tuple[int, str]]:
         """Each unit's position, with the phase of the step that it is in."""
@@ -108,22 +112,22 @@ class Description:
         ]
         for i, unit in enumerate(flow.units):
             if any(node.eqn and is_transposed(node.eqn) for node in nodes_in(unit)):
-                both = phase == "forward" and isinstance(unit, Loop) and i == [*planned, -1][0]
+                both = phase == "forward" and isinstance(unit, RowScan) and i == [*planned, -1][0]
                 phase = "forward and backward" if both else "backward"
             yield i, phase if planned and i <= planned[-1] else "update"
 
-    def timeline(self) -> Rows:
+    def timeline(self) -> TableRows:
         """Each phase's name, share of the time, estimated bytes on the card, and traffic."""
         units, seconds = self._flow.units, self._layout.profile.seconds
         fetched, stored = collections.Counter[int](), collections.Counter[int]()
-        for move in (move for group in self._parked for move in group.moves):
+        for move in (move for group in self._offloaded for move in group.moves):
             fetched[move.position] += move.fetched
             stored[move.position] += move.stored
 
         def name(pair: tuple[int, str]) -> str:
             i, phase = pair
             own = phase != "update" and seconds[i] >= tuning.OWN_LINE * total
-            if isinstance(unit := units[i], Loop) and own:
+            if isinstance(unit := units[i], RowScan) and own:
                 return f"{phase}: loop of {unit.length} at {_heaviest_line(unit)}"
             return phase
 
@@ -138,29 +142,37 @@ class Description:
         return tuple((label, round(time / total, 3), *rest) for label, time, *rest in shown)
 
     def obstacles(self) -> list[str]:
-        """What keeps the step's parts from being sliced any further, one to a line."""
-        parts = itertools.zip_longest(self._variants.parts.found, self._choice.schedules)
-        lines = (obstacles(part.program.graph, schedule, least=True) for part, schedule in parts)
+        """What keeps the step's regions from being sliced any further, one to a line."""
+        regions = itertools.zip_longest(self._variants.outline.regions, self._choice.schedules)
+        lines = (
+            obstacles(region.program.graph, schedule, least=True) for region, schedule in regions
+        )
         return list(dict.fromkeys(itertools.chain.from_iterable(lines)))
 
-    def temporaries(self) -> Iterator[Held]:
+    def temporaries(self) -> Iterator[HeldArray]:
         """What the card holds at the estimated peak, besides the step's arguments and results."""
         flow, peak = self._flow, int(self._timeline.argmax())
         makers = {v: node for unit in flow.units for node in nodes_in(unit) for v in node.outs}
-        makers |= {v: unit for unit in flow.units if isinstance(unit, Loop) for v in unit.outs}
+        makers |= {v: unit for unit in flow.units if isinstance(unit, RowScan) for v in unit.outs}
         present = [(v, flow.local(v)) for v in self._layout.profile.inside.get(peak, ())]
         for group in self._placer.groups:
-            stays = group.parked if group in self._parked else () if group.state else group.resident
+            stays = (
+                group.offloaded
+                if group in self._offloaded
+                else ()
+                if group.state
+                else group.resident
+            )
             present += [(group.values[0], s.size) for s in stays if s.first <= peak <= s.last]
         for v, size in present:
             label, value = "slices in use", flow.values[v]
             if maker := makers.get(v):
-                what = "a loop" if isinstance(maker, Loop) else maker.op
+                what = "a loop" if isinstance(maker, RowScan) else maker.op
                 label = f"{value} from {what} at {_heaviest_line(maker)}"
-            yield Held(label, value.shape, size)
+            yield HeldArray(label, value.shape, size)
 
 
-def argument_places(variants: Variants, hosted: frozenset[int]) -> Rows:
+def argument_places(variants: Variants, hosted: frozenset[int]) -> TableRows:
     """Each argument's name, and its bytes on one device's card and on its host."""
     boundary, found = variants.boundary, {}
     for i in boundary.arrays:
@@ -173,7 +185,7 @@ def _line(origin: object) -> str:
 
 
 def _heaviest_line(unit: Unit) -> str:
-    if isinstance(unit, Pass):
+    if isinstance(unit, UpdatePass):
         return _line(unit.origin)
     nodes = [node for node in nodes_in(unit) if node.origin]
     return _line(max(nodes, key=lambda node: node.flops).origin if nodes else None)

@@ -10,7 +10,7 @@ from jaxckpt._planner.driver.judging import Trial
 from jaxckpt._planner.driver.refusal import Floor
 from jaxckpt._step.driver.boundary import Boundary
 from jaxckpt._step.driver.constants import closed_over, closed_over_bytes
-from jaxckpt._step.driver.describe import Description, Held
+from jaxckpt._step.driver.describe import Description, HeldArray
 from jaxckpt._step.driver.variants import Variants
 
 _MOST_NAMED = 5
@@ -40,19 +40,21 @@ def floor_of(variants: Variants, least: Trial, request: Request) -> Floor:
     return Floor(largest, min(fixed, least.memory), fixes, described(description.obstacles))
 
 
-def _ends(boundary: Boundary, hosted: Collection[int]) -> Iterator[Held]:
+def _ends(boundary: Boundary, hosted: Collection[int]) -> Iterator[HeldArray]:
     """What the card holds for the whole step: arguments, constants, and results with no donor."""
     for i in (i for i in boundary.arrays if i not in hosted):
-        yield Held(f"the argument {boundary.names[i]}", boundary.types[i].shape, boundary.size(i))
+        yield HeldArray(
+            f"the argument {boundary.names[i]}", boundary.types[i].shape, boundary.size(i)
+        )
     for aval, size in closed_over(boundary.closed):
-        yield Held(
+        yield HeldArray(
             f"{aval.str_short(short_dtypes=True)} that the step closes over", aval.shape, size
         )
-    parked = boundary.hosted_outputs(hosted)
+    offloaded = boundary.hosted_outputs(hosted)
     for o, aval in enumerate(boundary.closed.out_avals):
-        if o not in boundary.reuses and o not in parked:
+        if o not in boundary.reuses and o not in offloaded:
             name = f"the new {boundary.names[boundary.feeds[o]]}" if o in boundary.feeds else ""
-            yield Held(name or "the results", getattr(aval, "shape", ()), boundary.out_size(o))
+            yield HeldArray(name or "the results", getattr(aval, "shape", ()), boundary.out_size(o))
 
 
 def _shapes_of_the_model(boundary: Boundary) -> set[tuple[int, ...]]:
@@ -86,9 +88,9 @@ def _fixes(variants: Variants, request: Request, worth: float) -> Iterator[str]:
         )
     if not boundary.target.quirks.separate_host_memory:
         if request.offload is True:
-            yield 'Use offload="auto": on a CPU, what offload=True parks still counts.'
+            yield 'Use offload="auto": on a CPU, what offload=True offloads still counts.'
         return
-    if not variants.can_park:
+    if not variants.can_offload:
         yield (
             "JAX keeps nothing on the host in a step with refs or ordered effects. Without those, "
             'offload="auto" lets weights and state wait there.'

@@ -1,17 +1,16 @@
-"""The Pareto fronts of a step's parts, joined. Parts run one after another, in the same memory."""
+"""The Pareto fronts of a step's gradient regions, joined. They take turns in the same memory."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 
-from jaxckpt._planner import tuning as planner_tuning
+from jaxckpt._planner import tuning
 from jaxckpt._planner.driver.padding import Masked, Padding
 from jaxckpt._planner.ir.schedule import ScanPass, Schedule
 from jaxckpt._planner.solve.front import all_candidates, unbeaten
-from jaxckpt._planner.solve.replicas import Batch
+from jaxckpt._planner.solve.replicas import BatchSharding
 from jaxckpt._planner.solve.settings import Candidate, Settings
-from jaxckpt._step import tuning
 from jaxckpt._step.driver.variants import ORDERED, Schedules, Variants
 
 WHOLE_BATCH = Candidate._field_defaults["scheme"]
@@ -19,7 +18,7 @@ WHOLE_BATCH = Candidate._field_defaults["scheme"]
 
 @dataclasses.dataclass(eq=False)
 class Point:
-    """A schedule for each part, with their estimated memory on one device, and their time."""
+    """A schedule for each region, with their estimated memory on one device, and their time."""
 
     memory: int
     cost: float
@@ -38,37 +37,37 @@ class Fronts:
         self._estimates: dict[int, tuple[int, float]] = {}
 
     @functools.cached_property
-    def _batches(self) -> list[Batch]:
-        """For each part, how its examples are spread over the devices."""
+    def _batches(self) -> list[BatchSharding]:
+        """For each region, how its examples are spread over the devices."""
         boundary, found = self._variants.boundary, []
         shardings = boundary.in_shardings(())
         # Under automatic sharding, what is computed from an argument is taken to be like it.
         alike = {boundary.types[i].shape: shardings[i] for i in boundary.arrays}
-        for part in self._variants.parts.found:
-            pairs = zip(part.ins, part.sources, strict=True)
+        for region in self._variants.outline.regions:
+            pairs = zip(region.ins, region.sources, strict=True)
             given = [alike.get(x.aval.shape) if i is None else shardings[i] for x, i in pairs]
-            given = [None] * len(given) if part.manual else given
-            found.append(Batch(part.program.graph, given, part.parameters))
+            given = [None] * len(given) if region.manual else given
+            found.append(BatchSharding(region.program.graph, given, region.parameters))
         return found
 
     def padding(self, held: int) -> Padding:
         """What these fronts offer for batches with rows to skip, beside so many `held` bytes."""
         variants, target = self._variants, self._variants.boundary.target
         masked = [
-            Masked(batch, target.platform, 1 if part.manual else target.devices)
-            if variants.options_of(part.program).skip_masked
+            Masked(batch, target.platform, 1 if region.manual else target.devices)
+            if variants.options_of(region.program).skip_masked
             else None
-            for part, batch in zip(variants.parts.found, self._batches, strict=True)
+            for region, batch in zip(variants.outline.regions, self._batches, strict=True)
         ]
         return Padding(
             masked, lambda: self.whole_batch, lambda: self.any_batch, lambda: held + self.gradients
         )
 
     def _candidates(self, *, microbatches: bool, offloaded: bool) -> list[list[Candidate]]:
-        """Each part's, with their memory on one device."""
+        """Each region's, with their memory on one device."""
         found = []
-        for part, batch in zip(self._variants.parts.found, self._batches, strict=True):
-            devices = 1 if part.manual else self._variants.costs.devices
+        for region, batch in zip(self._variants.outline.regions, self._batches, strict=True):
+            devices = 1 if region.manual else self._variants.costs.devices
             changes = {"devices": devices, "sharded": batch.gathered, "offloaded": offloaded}
             costs = dataclasses.replace(self._variants.costs, **changes)
             own = all_candidates(batch.graph, Settings(costs, devices, microbatches=microbatches))
@@ -85,14 +84,14 @@ class Fronts:
         def build() -> Schedules:
             schedules = tuple(candidate.build() for candidate in chosen)
             if self._variants.rewrites:
-                schedules = tuple(map(Batch.reduced_once, self._batches, schedules))
+                schedules = tuple(map(BatchSharding.reduced_once, self._batches, schedules))
             self._estimates[hash(schedules)] = memory, cost
             return schedules
 
         return Point(memory, cost, build)
 
     def _joined(self, candidates: Sequence[list[Candidate]]) -> list[Point]:
-        fronts = [unbeaten(each, planner_tuning.FRONT_TOLERANCE) for each in candidates]
+        fronts = [unbeaten(each, tuning.FRONT_TOLERANCE) for each in candidates]
         least = max((front[-1].memory for front in fronts), default=0)
         levels = {least, *(c.memory for front in fronts for c in front if c.memory > least)}
         return [
@@ -101,7 +100,7 @@ class Fronts:
         ]
 
     def cost(self, schedules: Schedules) -> float:
-        """The estimated time of the parts, for schedules from one of the points."""
+        """The estimated time of the regions, for schedules from one of the points."""
         return self._estimates[hash(schedules)][1]
 
     def memory(self, schedules: Schedules) -> int:
@@ -142,21 +141,21 @@ class Fronts:
     def varied(self, room: float, *, microbatches: bool) -> list[Point]:
         """The points in `room` that are worth timing, from the most promising.
 
-        The time model errs alike within a family of schemes, so the cheapest of each comes first,
+        The time model errs alike within a kind of scheme, so the cheapest of each comes first,
         even if it is not on the front.
         """
-        parts = self._any if microbatches else self._whole
-        fitting = [[c for c in each if c.memory <= room] for each in parts]
+        regions = self._any if microbatches else self._whole
+        fitting = [[c for c in each if c.memory <= room] for each in regions]
         if not all(fitting):
             return []
 
-        def cheapest(family: str) -> Point:
+        def cheapest(kind: str) -> Point:
             return self._point(
-                [min(each, key=lambda c: (c.family != family, c.cost)) for each in fitting]
+                [min(each, key=lambda c: (c.kind != kind, c.cost)) for each in fitting]
             )
 
-        families = sorted({candidate.family for each in fitting for candidate in each})
-        leaders = sorted(map(cheapest, families), key=lambda point: point.cost)
+        kinds = sorted({candidate.kind for each in fitting for candidate in each})
+        leaders = sorted(map(cheapest, kinds), key=lambda point: point.cost)
         return [*leaders, *self._joined(fitting)]
 
     @functools.cached_property
@@ -168,21 +167,21 @@ class Fronts:
     def smallest(self) -> list[Point]:
         """The points that may compile to the least memory: estimates err alike within a scheme."""
         front = self.any_batch
-        near = next(p for p in front if p.memory <= front[-1].memory * planner_tuning.NEAR_LEAST)
+        near = next(p for p in front if p.memory <= front[-1].memory * tuning.NEAR_LEAST)
         found = [front[-1], near]
         if len(self._any) == 1:
             ranked = sorted(self._any[0], key=lambda c: (-c.memory, -c.cost))
             ends = sorted({c.scheme: c for c in ranked}.values(), key=lambda c: c.memory)
-            found += [self._point([c]) for c in ends[1 : 1 + planner_tuning.MOST_FALLBACKS]]
+            found += [self._point([c]) for c in ends[1 : 1 + tuning.MOST_FALLBACKS]]
         return found
 
     @functools.cached_property
     def gradients(self) -> int:
-        """The bytes on one device of the largest part's gradients."""
+        """The bytes on one device of the largest region's gradients."""
         boundary = self._variants.boundary
         local = {boundary.types[i].shape: boundary.types[i].sharding for i in boundary.arrays}
         totals = [0]
-        for graph in (part.program.graph for part in self._variants.parts.found):
+        for graph in (region.program.graph for region in self._variants.outline.regions):
             values = (graph.values[v] for v in graph.step.gradients)
             shards = (
                 v.resized(local[v.shape].shard_shape(v.shape)) for v in values if v.shape in local
@@ -205,7 +204,7 @@ class Fronts:
         least = self.any_batch[-1].memory
         if self.gradients < tuning.WORTH_COMPILING * min(room, least):
             return False
-        if tuning.OPTIMISM * self.whole_batch[-1].memory > min(room, least + self.gradients):
+        if tuning.STEP_OPTIMISM * self.whole_batch[-1].memory > min(room, least + self.gradients):
             return False
         layout = self._variants.layout(self.whole_batch[-1].schedules, ORDERED)
         large = (any(map(layout.flow.is_large, work.outs)) for work in layout.early)

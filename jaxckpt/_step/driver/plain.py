@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.sizes import nbytes
+from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.frontend.written import AsWritten, in_order
-from jaxckpt._step import tuning
 from jaxckpt._step.driver.variants import Variants
 
 
@@ -25,7 +25,7 @@ def least_temporaries(variants: Variants) -> float:
     if sum(1 for _ in _equations(boundary.closed.jaxpr)) < tuning.LONG_PROGRAM:
         return 0
     # Inside a `shard_map`, a graph can only be built while the step is being traced.
-    for program in (part.program for part in variants.parts.found if not part.manual):
+    for program in (region.program for region in variants.outline.regions if not region.manual):
         graph = AsWritten(program.step, program.outputs, boundary.target.quirks).graph
         results = (*graph.step.outputs, *graph.step.gradients)
         estimates.append(usage(graph, sum(in_order(graph), ()), keep=results).peak)

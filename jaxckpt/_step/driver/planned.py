@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.devices import processes
 from jaxckpt._planner.driver.budget import Request
 from jaxckpt._planner.driver.faults import log
@@ -21,25 +22,24 @@ from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.store import cache
 from jaxckpt._planner.store.hashes import digest
 from jaxckpt._planner.store.record import Record
-from jaxckpt._step import tuning
 from jaxckpt._step.driver.boundary import Boundary
-from jaxckpt._step.driver.planning import Planning
+from jaxckpt._step.driver.planning import StepPlanner
 from jaxckpt._step.driver.record import StepRecord
 from jaxckpt._step.driver.rivals import rivals
-from jaxckpt._step.driver.variants import Program
+from jaxckpt._step.driver.variants import StepProgram
 
 
 class _Ready(NamedTuple):
     """A plan with its program, which has no `executable` for a card that is only named."""
 
     record: Record
-    program: Program
+    program: StepProgram
     jitted: Any
     executable: Any
 
 
 class Planned:
-    """Plans a step, or verifies a `saved` plan for it. `Planning` describes the other arguments.
+    """Plans a step, or verifies a `saved` plan for it. `StepPlanner` describes the other arguments.
 
     Attributes:
         boundary: The step.
@@ -59,7 +59,7 @@ class Planned:
         saved: Record | None = None,
     ) -> None:
         self.boundary = boundary
-        self._planning = planning = Planning(boundary, request, options, leaves)
+        self._planning = planning = StepPlanner(boundary, request, options, leaves)
         self._times: list[float] = []
         with progress(), collecting_seldom():
             record = planning.from_file(saved) if saved else planning.choose()

@@ -36,7 +36,7 @@ from jaxckpt._step.driver.variants import Variants
 _NO_BASELINE = {"baseline_memory": 0, "baseline_seconds": None}
 
 
-class Planning(Planner):
+class StepPlanner(Planner):
     """Plans one traced step. All that it holds on a device counts.
 
     Args:
@@ -66,12 +66,12 @@ class Planning(Planner):
         self.on_host = sum(boundary.size(i) for i in present if is_on_host(leaves[i].sharding))
         on_card = sum(map(boundary.size, present)) - self.on_host + present_bytes(boundary.closed)
         self._on_card = 0 if target.chip else on_card
-        self._parks = request.offload is True or (
+        self._offloads = request.offload is True or (
             request.offload == "auto" and target.quirks.separate_host_memory
         )
         # These agree among all processes, so they come before anything that only some may do.
         self._capacity, self.host = target.capacity(), HostLimit(math.inf)
-        if self._parks or request.host is not None:
+        if self._offloads or request.host is not None:
             self.host = target.host_limit(request.host, self.on_host)
         self.runs = self.search("").runs
 
@@ -100,7 +100,11 @@ class Planning(Planner):
             options, always = self.request.options, self.request.offload is True
             padding = (lambda: self.search(SKIPPING).padding) if variant == SKIPPING else None
             variants = Variants(
-                self.boundary, options, parks=self._parks, rewrites=bool(variant), padding=padding
+                self.boundary,
+                options,
+                offloads=self._offloads,
+                rewrites=bool(variant),
+                padding=padding,
             )
             original = self.search("") if variant else None
             self._searches[variant] = StepSearch(variants, always, original, variant)

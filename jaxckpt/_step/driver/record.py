@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from jaxckpt._planner.store.record import Record
 
 SCOPE = "step"
-Rows = tuple[tuple[Any, ...], ...]
+TableRows = tuple[tuple[Any, ...], ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class StepRecord(Record):
 
     Attributes:
         _signature: The options of `jax.jit` that make arguments static or donate them.
-        _places: For each argument and each kind of parked temporary: its name, and its bytes on
+        _places: For each argument and each kind of offloaded temporary: its name, and its bytes on
             the card and on the host.
         _timeline: For each phase: its name, its share of the time, its estimated bytes on the
             card, and the bytes that it fetches and stores.
@@ -23,6 +23,6 @@ class StepRecord(Record):
 
     _SCOPE: ClassVar[str] = SCOPE
 
-    _signature: Rows = ()
-    _places: Rows = ()
-    _timeline: Rows = dataclasses.field(default=(), compare=False)
+    _signature: TableRows = ()
+    _places: TableRows = ()
+    _timeline: TableRows = dataclasses.field(default=(), compare=False)

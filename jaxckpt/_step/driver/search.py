@@ -1,6 +1,6 @@
 """Choosing a program for a whole step, with the compiler as the judge.
 
-There are three schemes, each along the Pareto front of the step's parts: the step as it is written;
+There are three schemes, each along the Pareto front of the step's regions: the step as written;
 the same with the update inside the backward pass; and that with values on the host. Each compile
 corrects the estimate that chooses the next, and the fastest program that fits is taken.
 
@@ -17,18 +17,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.devices.placement import compile_only
 from jaxckpt._planner.driver.judging import Search, Trial, smallest
 from jaxckpt._planner.driver.padding import Padding
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._planner.store.hashes import digest
 from jaxckpt._planner.store.identity import fingerprint_of
-from jaxckpt._step import tuning
 from jaxckpt._step.driver.constants import closed_over_bytes, embedded_bytes
 from jaxckpt._step.driver.fronts import Fronts, Point
-from jaxckpt._step.driver.parking import Parking
+from jaxckpt._step.driver.offloading import Offloading
 from jaxckpt._step.driver.plain import least_temporaries, most_temporaries
-from jaxckpt._step.driver.variants import ORDERED, TABLES, Program, Variants
+from jaxckpt._step.driver.variants import ORDERED, TABLES, StepProgram, Variants
 
 # The variant in which attention is fused, and gradients are reduced once over the devices.
 REWRITTEN = "rewritten"
@@ -40,7 +40,7 @@ SKIPPING = "skipping"
 class Built(NamedTuple):
     """A choice as a program, as a jitted function, and traced and lowered from that."""
 
-    program: Program
+    program: StepProgram
     jitted: Any
     jaxpr: Any
     lowered: Any
@@ -51,14 +51,14 @@ class StepSearch(Search):
 
     Args:
         variants: The step's programs.
-        always: Whether to park all that can be, even if less would do.
+        always: Whether to offload all that can be, even if less would do.
         original: The search of the step without rewrites, if `variants` has them.
         variant: The name of those rewrites.
 
     Attributes:
         runs: Whether the devices are attached, so that a program can be compiled to run.
         fronts: The schedules that it chooses from.
-        held: The bytes of arguments, constants and results on each card, with nothing parked.
+        held: The bytes of arguments, constants and results on each card, with nothing offloaded.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class StepSearch(Search):
         super().__init__(target, variant, original)
         self.runs, self.per_host = not compile_only(target.hardware[0]), target.per_host
         self._always, self._apart = always, target.quirks.separate_host_memory
-        self._parks = variants.parks or any(boundary.pinned)
+        self._offloads = variants.offloads or any(boundary.pinned)
         self.fronts = Fronts(variants)
         self._built: dict[Choice, Built] = {}
         self._embedded = embedded_bytes(boundary.closed)
@@ -80,11 +80,13 @@ class StepSearch(Search):
         )
 
     @property
-    def _parking(self) -> Parking:
-        return Parking(self, self.variants, self.fronts)
+    def _offloading(self) -> Offloading:
+        return Offloading(self, self.variants, self.fronts)
 
     def fingerprint(self) -> str:
-        return digest([fingerprint_of(part.program.graph) for part in self.variants.parts.found])
+        return digest(
+            [fingerprint_of(region.program.graph) for region in self.variants.outline.regions]
+        )
 
     @functools.cached_property
     def padding(self) -> Padding:
@@ -144,7 +146,7 @@ class StepSearch(Search):
             return min(kept, key=lambda trial: trial.seconds, default=None)
 
         if self._always:
-            return fitting([self._all_parked(limit)]) or fitting([self.least()])
+            return fitting([self._all_offloaded(limit)]) or fitting([self.least()])
         if self._may_fit_as_it_is(limit) and fitting([self.baseline]):
             return self._worth_fusing(limit, host) or self.baseline
         found: list[Trial | None] = []
@@ -157,8 +159,8 @@ class StepSearch(Search):
             if self.held <= limit and not fitting(found) and self.fronts.slices_update:
                 found.append(self._descend(self.fronts.any_batch, ORDERED, limit))
         with self.dropping():
-            if self._parks and self._may_gain(fitting(found)):
-                found.append(self._parking.fastest(limit, host))
+            if self._offloads and self._may_gain(fitting(found)):
+                found.append(self._offloading.fastest(limit, host))
         return (
             fitting(found)
             or fitting([self.leanest(limit)] if host < math.inf else [])
@@ -190,7 +192,7 @@ class StepSearch(Search):
             # It has the gradients' memory for its schedules, and need not write and read them.
             schedules, gradients = rival.choice.schedules, fronts.gradients
             bar = fronts.cost(schedules) + self.variants.costs.speeds.fusion(2 * gradients)
-            hope = room / tuning.OPTIMISM
+            hope = room / tuning.STEP_OPTIMISM
             if gradients < tuning.FEW_GRADIENTS * room:
                 # It is then much like its rival, whose compile tells which estimates can fit.
                 needed = max(rival.memory - self.held - gradients, 1)
@@ -206,7 +208,7 @@ class StepSearch(Search):
         return self._descend(points, ORDERED, limit) if points else None
 
     def _may_gain(self, found: Trial | None) -> bool:
-        """Whether a program with more room for its parts could be faster."""
+        """Whether a program with more room for its regions could be faster."""
         if found is None:
             return True
         cheapest = self.fronts.any_batch[0].cost
@@ -219,11 +221,11 @@ class StepSearch(Search):
         return Choice(point.schedules, mode, hosted, ahead=True)
 
     def _descend(self, front: Sequence[Point], mode: str, limit: int) -> Trial | None:
-        """The cheapest point of a front that fits, with nothing parked or everything."""
+        """The cheapest point of a front that fits, with nothing offloaded or everything."""
         apart = mode not in (AS_WRITTEN, ORDERED) and self._apart
         floor = 0 if apart else self.held
         offset = floor + (self.fronts.gradients if mode == AS_WRITTEN else 0)
-        if floor + tuning.OPTIMISM * (offset - floor + front[-1].memory) > limit:
+        if floor + tuning.STEP_OPTIMISM * (offset - floor + front[-1].memory) > limit:
             return None
         run_in = None if self._skips else self.early(limit)
         best, low, high, slope, aim = None, 0, len(front), 1.0, float(limit)
@@ -245,7 +247,7 @@ class StepSearch(Search):
                 offset = trial.memory - slope * point.memory
         return best
 
-    def _all_parked(self, limit: int) -> Trial | None:
+    def _all_offloaded(self, limit: int) -> Trial | None:
         fronts = self.fronts
         first = fronts.offloaded if self._apart else fronts.whole_batch
         return self._descend(first, TABLES, limit) or self._descend(fronts.any_batch, TABLES, limit)
@@ -255,8 +257,8 @@ class StepSearch(Search):
         if self._always:
             return self.within(limit)
         found = [self._least_resident() if self.held <= limit else None]
-        if self._parks and not (found[0] and found[0].memory <= limit):
-            found += [self._parking.placed(limit, math.inf, lean=True), self.within(limit)]
+        if self._offloads and not (found[0] and found[0].memory <= limit):
+            found += [self._offloading.placed(limit, math.inf, lean=True), self.within(limit)]
         kept = (trial for trial in found if trial and trial.memory <= limit)
         return min(kept, key=lambda trial: (trial.host, trial.seconds), default=None)
 
@@ -270,14 +272,14 @@ class StepSearch(Search):
                 points.append((fronts.any_batch[-1], ORDERED))
         best = self.baseline
         for point, mode in points:
-            if self.held + tuning.OPTIMISM * point.memory < best.memory:
+            if self.held + tuning.STEP_OPTIMISM * point.memory < best.memory:
                 best = smallest(best, self.attempt(functools.partial(self._choice, point, mode)))
         return best
 
     def least(self, host: float = math.inf) -> Trial:
         if self._always:
-            return self._parking.least_of_all()
-        found = self._parking.least(host) if self._parks else None
+            return self._offloading.least_of_all()
+        found = self._offloading.least(host) if self._offloads else None
         if found and found.memory <= self.held:
             return found
         return smallest(self._least_resident(), found)

@@ -18,17 +18,17 @@ from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import devices_of, sharding_of
 from jaxckpt._planner.devices.target import Target, target_of
 from jaxckpt._step.driver import lost_updates
-from jaxckpt._step.driver.boundary import Boundary, Result, is_on_host, settled, spelled_once
+from jaxckpt._step.driver.boundary import Boundary, ResultTree, is_on_host, settled, spelled_once
 from jaxckpt._step.driver.shardings import Asked, ambient_mesh, asked_of, on_devices
-from jaxckpt._step.driver.trees import Named, flatten_with_paths
-from jaxckpt._step.parts import Marks
+from jaxckpt._step.driver.trees import WithPaths, flatten_with_paths
+from jaxckpt._step.outline import Marks
 
 # These say how a call's arguments divide. Tracing takes them, and a plan remembers them.
 SIGNATURE = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 _PASSED_ON = ("keep_unused", "inline", "compiler_options")
 
 
-class Call(NamedTuple):
+class StepCall(NamedTuple):
     """A call's arguments.
 
     Attributes:
@@ -143,7 +143,7 @@ class Tracing:
         return chosen
 
     def divide(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        """A `Call`'s `static` and `dynamic` arguments. Every call needs them, so this is quick."""
+        """A call's `static` and `dynamic` arguments. Every call needs them, so this is quick."""
         if not (chosen := self._static):
             return (), (args, kwargs)
         static, others, count = [], [], len(args)
@@ -157,12 +157,12 @@ class Tracing:
             kwargs = {name: x for name, x in kwargs.items() if name not in chosen}
         return tuple(static), (tuple(others), kwargs)
 
-    def split(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+    def split(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> StepCall:
         static, dynamic = self.divide(args, kwargs)
         for key, _, x in static:
             self._check_hashable(key, x)
         leaves, tree = jax.tree_util.tree_flatten(dynamic)
-        return Call(static, dynamic, tree, leaves)
+        return StepCall(static, dynamic, tree, leaves)
 
     def _check_hashable(self, key: int | str, x: Any) -> None:
         try:
@@ -179,12 +179,12 @@ class Tracing:
         names = [p.name for p in self._parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         return names[key] if key < len(names) else f"args[{key}]"
 
-    def describe(self, call: Call, i: int) -> str:
+    def describe(self, call: StepCall, i: int) -> str:
         """A leaf as the user knows it, such as `params['w']`."""
         path = flatten_with_paths(call.dynamic)[0][i]
         return self._label(call.keys()[i]) + jax.tree_util.keystr(path[2:])
 
-    def _avals(self, call: Call) -> list[Any]:
+    def _avals(self, call: StepCall) -> list[Any]:
         avals = []
         for i, x in enumerate(call.leaves):
             try:
@@ -198,7 +198,7 @@ class Tracing:
                 raise OverflowError(f"{self.describe(call, i)} is too large: {error}") from None
         return avals
 
-    def setting(self, call: Call, device: Any, inside: Iterable[Any] = ()) -> Setting:
+    def setting(self, call: StepCall, device: Any, inside: Iterable[Any] = ()) -> Setting:
         """Finds where a call runs. `inside` has any shardings that the step itself names."""
         avals, mesh = self._avals(call), ambient_mesh()
         asked = asked_of(self.options, "in_shardings", call.dynamic[0], mesh)
@@ -226,7 +226,7 @@ class Tracing:
         target = dataclasses.replace(target, types=(), absent=0)
         return Setting(target, types, tuple(asked), committed)
 
-    def trace(self, call: Call, setting: Setting) -> Boundary:
+    def trace(self, call: StepCall, setting: Setting) -> Boundary:
         """Runs the function once, abstractly."""
         keys, in_paths = call.keys(), flatten_with_paths(call.dynamic)[0]
         donated, marks = [key in self._donated for key in keys], Marks()
@@ -244,7 +244,7 @@ class Tracing:
             result = self.function(*args, **kwargs)
             return result, lost_updates.unreturned(before, given, result)
 
-        def flat(inputs: Sequence[Any]) -> Named:
+        def flat(inputs: Sequence[Any]) -> WithPaths:
             result, suspects = run(inputs)
             paths, leaves, tree = flatten_with_paths(result)
             asked = asked_of(self.options, "out_shardings", result, mesh)
@@ -256,12 +256,12 @@ class Tracing:
             }
             outputs = [o for o in range(len(leaves)) if o not in forwarded]
             seen.update(
-                result=Result(tree, forwarded),
+                result=ResultTree(tree, forwarded),
                 paths=[paths[o] for o in outputs],
                 asked=[asked[o] for o in outputs],
                 suspects=list(suspects),
             )
-            return Named(seen["paths"], (leaves[o] for o in outputs))
+            return WithPaths(seen["paths"], (leaves[o] for o in outputs))
 
         with deferral(marks), naming_modules():
             closed = self._jaxpr(flat, call, in_paths, setting.types)
@@ -295,16 +295,16 @@ class Tracing:
         return bool(self.forwards) and path[0].idx in self.forwards and out in (Asked(), given)
 
     def _jaxpr(
-        self, flat: Callable[..., Any], call: Call, paths: Sequence[Any], types: Sequence[Any]
+        self, flat: Callable[..., Any], call: StepCall, paths: Sequence[Any], types: Sequence[Any]
     ) -> Any:
         """Traces a function of the leaves, under the name and the arguments' names of the step."""
         members: dict[int | str, list[int]] = {}
         for i, key in enumerate(call.keys()):
             members.setdefault(key, []).append(i)
 
-        def named(key: int | str) -> Named:
+        def named(key: int | str) -> WithPaths:
             own = members.get(key, ())
-            return Named((paths[i][2:] for i in own), (types[i] for i in own))
+            return WithPaths((paths[i][2:] for i in own), (types[i] for i in own))
 
         def step(*args: Any, **kwargs: Any) -> Any:
             return flat(jax.tree.leaves((args, kwargs)))

@@ -13,7 +13,7 @@ import jax
 Path = tuple[Any, ...]
 
 
-class _Steps(tuple[Any, ...]):
+class _WholePath(tuple[Any, ...]):
     """A whole path, as one key."""
 
     def __str__(self) -> str:
@@ -24,21 +24,21 @@ def flatten_with_paths(tree: Any) -> tuple[list[Path], list[Any], Any]:
     """A tree's key paths, leaves and structure. A stand-in has its original's paths."""
     pairs, structure = jax.tree.flatten_with_path(tree)
     paths = [
-        tuple(step for key in path for step in (key if isinstance(key, _Steps) else [key]))
+        tuple(step for key in path for step in (key if isinstance(key, _WholePath) else [key]))
         for path, _ in pairs
     ]
     return paths, [leaf for _, leaf in pairs], structure
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Named:
+class WithPaths:
     """Leaves with the paths that they had, so that JAX's errors name them as the user would."""
 
     def __init__(self, paths: Iterable[Path], leaves: Iterable[Any]) -> None:
         self._paths, self._leaves = tuple(paths), list(leaves)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        return list(zip(map(_Steps, self._paths), self._leaves, strict=True)), self._paths
+        return list(zip(map(_WholePath, self._paths), self._leaves, strict=True)), self._paths
 
     @classmethod
     def tree_unflatten(cls, paths: Iterable[Path], leaves: Iterable[Any]) -> Self:
@@ -91,7 +91,7 @@ class Filtered:
         else:
             static = {position for position, _, _ in self._rest[1]}
             paths = enumerate(flatten_with_paths(self._original)[0])
-            keys = [_Steps(path) for position, path in paths if position not in static]
+            keys = [_WholePath(path) for position, path in paths if position not in static]
         return list(zip(keys, self._traced, strict=True)), self._rest
 
     @classmethod

@@ -16,8 +16,8 @@ from jaxckpt._planner.driver.budget import DEFAULTS, Options
 from jaxckpt._planner.driver.padding import Padding, check_choice
 from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.emit.step import PlannedStep
-from jaxckpt._planner.frontend.attention.rewrite import Fusion
-from jaxckpt._planner.frontend.program import Program as Gradient
+from jaxckpt._planner.frontend.attention.rewrite import FusedAttention
+from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.store.cache import remembered
@@ -26,15 +26,15 @@ from jaxckpt._step.emit.step import run_flow
 from jaxckpt._step.flow.arrange import arrange
 from jaxckpt._step.flow.cuts import weak_as
 from jaxckpt._step.flow.flatten import flatten
-from jaxckpt._step.flow.ir import Flow, Pass
+from jaxckpt._step.flow.ir import Flow, UpdatePass
 from jaxckpt._step.flow.order import drop_unread
 from jaxckpt._step.flow.placement import Ends, Placer
 from jaxckpt._step.flow.profile import Profile
 from jaxckpt._step.flow.transfers import Transfers
-from jaxckpt._step.parts import Parts
+from jaxckpt._step.outline import Outline
 
-# The modes after `AS_WRITTEN`: how far the step around its parts is rewritten. Each takes in those
-# before it. Saved plans hold these words.
+# The modes after `AS_WRITTEN`: how far the step around its regions is rewritten. Each takes in
+# those before it. Saved plans hold these words.
 ORDERED = "ordered"  # Each piece of the update runs as soon as it can.
 STREAMED = "streamed"  # Large pieces run in slices, so that their state can be on the host.
 TABLES = "tables"  # So do the gradient's own uses of the largest tables.
@@ -42,7 +42,7 @@ TABLES = "tables"  # So do the gradient's own uses of the largest tables.
 Schedules = tuple[Schedule, ...]
 
 
-class Layout:
+class ArrangedFlow:
     """A flow in its final order, with its estimates.
 
     Attributes:
@@ -51,7 +51,7 @@ class Layout:
     """
 
     def __init__(self, flow: Flow, ends: Ends, costs: Roofline, mode: str) -> None:
-        self.flow, self.early, self.savings = flow, list[Pass](), list[str]()
+        self.flow, self.early, self.savings = flow, list[UpdatePass](), list[str]()
         if mode != AS_WRITTEN:
             reuses = {flow.outputs[o]: flow.inputs[i] for o, i in ends.reuses.items()}
             slicing = {"streamed": mode != ORDERED, "tables": mode == TABLES}
@@ -63,7 +63,7 @@ class Layout:
         )
 
 
-class Program(NamedTuple):
+class StepProgram(NamedTuple):
     """A choice as a function of flat inputs, of which the `hosted` ones arrive on the host."""
 
     function: Callable[..., Sequence[Any]]
@@ -81,13 +81,13 @@ class Variants:
     Args:
         boundary: The step.
         options: The step's own options.
-        parks: Whether values may wait on the host that the user has not put there.
+        offloads: Whether values may wait on the host that the user has not put there.
         rewrites: Whether attention is fused, and gradients are reduced once over the devices.
         padding: If every program skips masked rows, whatever its batch, gives what can.
 
     Attributes:
-        can_park: Whether JAX allows this step to have values on the host.
-        fused: The attention that is fused in the parts so far, in words.
+        can_offload: Whether JAX allows this step to have values on the host.
+        fused: The attention that is fused in the regions so far, in words.
     """
 
     def __init__(
@@ -95,48 +95,50 @@ class Variants:
         boundary: Boundary,
         options: Options = DEFAULTS,
         *,
-        parks: bool = True,
+        offloads: bool = True,
         rewrites: bool = True,
         padding: Callable[[], Padding] | None = None,
     ) -> None:
-        self.boundary, self.parks, self.rewrites = boundary, parks, rewrites
+        self.boundary, self.offloads, self.rewrites = boundary, offloads, rewrites
         self.options, self._padding, target = options, padding, boundary.target
         self.costs = Roofline(target.speeds, target.devices, frozenset(), target.platform != "cpu")
         # JAX can't lower a program that has values on the host, and refs or ordered effects too.
         jaxpr = boundary.closed.jaxpr
         refs = any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *jaxpr.invars))
         ordered = any("Ordered" in type(effect).__name__ for effect in jaxpr.effects)
-        self.can_park = not (refs or ordered)
+        self.can_offload = not (refs or ordered)
         fixed = set(range(len(boundary.types))).difference(boundary.arrays)
         fixed.update([] if boundary.anchor is None else [boundary.anchor])
         self._ends = Ends(
-            boundary.feeds, boundary.reuses, boundary.pinned, fixed, parks and self.can_park
+            boundary.feeds, boundary.reuses, boundary.pinned, fixed, offloads and self.can_offload
         )
         self._jaxprs = LRUCache[Hashable, Any](8)
-        self._layouts = LRUCache[Hashable, Layout](12)
+        self._layouts = LRUCache[Hashable, ArrangedFlow](12)
         self.fused: list[str] = []
-        self._written: dict[Gradient, Gradient] = {}
+        self._written: dict[Program, Program] = {}
 
     @functools.cached_property
-    def parts(self) -> Parts:
-        return Parts(self.boundary.closed, self.boundary.marks, self._rewritten)
+    def outline(self) -> Outline:
+        return Outline(self.boundary.closed, self.boundary.marks, self._rewritten)
 
-    def options_of(self, program: Gradient) -> Options:
+    def options_of(self, program: Program) -> Options:
         """A gradient's options: the step's, unless it is `jaxckpt.grad` and was given others."""
         written = self._written.get(program, program)
         return self.boundary.marks.options.get(written, DEFAULTS).over(self.options)
 
     def seconds_saved_by_fusing(self) -> float:
         """An estimate for one device, with nothing recomputed or sliced."""
-        programs = (part.program for part in self.parts.found if part.program in self._written)
+        programs = (
+            region.program for region in self.outline.regions if region.program in self._written
+        )
         return sum(fusing.seconds_saved(self._written[p], p, self.costs) for p in programs)
 
-    def _rewritten(self, program: Gradient) -> Gradient:
+    def _rewritten(self, program: Program) -> Program:
         if not self.rewrites:
             return program
         planning, boundary = Planning(program), self.boundary
         if name := planning.fused(boundary.target, self.options_of(program)):
-            self.fused += Fusion(program, fusing.IMPLEMENTATIONS[name]).done()
+            self.fused += FusedAttention(program, fusing.IMPLEMENTATIONS[name]).done()
             self._written[planning.variant(name).program] = program
         return planning.variant(name).program
 
@@ -149,18 +151,18 @@ class Variants:
     def _jaxpr(self, choice: Choice) -> Any:
         def trace() -> Any:
             functions, quirks, own = {}, self.boundary.target.quirks, self.padded(choice)
-            for i, (part, schedule) in enumerate(
-                zip(self.parts.found, own.schedules, strict=False)
+            for i, (region, schedule) in enumerate(
+                zip(self.outline.regions, own.schedules, strict=False)
             ):
-                graph, padded = part.program.graph, own.padded_of(i)
+                graph, padded = region.program.graph, own.padded_of(i)
                 check_choice(graph, schedule, padded)
-                functions[part] = PlannedStep(graph, schedule, quirks, padded).whole
-            return self.parts.traced(functions)
+                functions[region] = PlannedStep(graph, schedule, quirks, padded).whole
+            return self.outline.traced(functions)
 
         return remembered(self._jaxprs, (choice.schedules, choice.padded), trace)
 
-    def layout(self, schedules: Schedules, mode: str) -> Layout:
-        def make() -> Layout:
+    def layout(self, schedules: Schedules, mode: str) -> ArrangedFlow:
+        def make() -> ArrangedFlow:
             boundary = self.boundary
             shards = [
                 like.sharding.shard_shape(like.shape)
@@ -169,15 +171,15 @@ class Variants:
                 for like in boundary.types
             ]
             flow = flatten(self._jaxpr(Choice(schedules)), shards, boundary.target.devices)
-            return Layout(flow, self._ends, self.costs, mode)
+            return ArrangedFlow(flow, self._ends, self.costs, mode)
 
         return remembered(self._layouts, (schedules, mode), make)
 
-    def program(self, choice: Choice) -> Program:
+    def program(self, choice: Choice) -> StepProgram:
         """The function of a choice.
 
         Raises:
-            ScheduleError: One of its schedules would not compute its part.
+            ScheduleError: One of its schedules would not compute its region.
         """
         streamed, options = set[int](), {}
         if choice.mode == AS_WRITTEN:
@@ -185,8 +187,8 @@ class Variants:
             run = functools.partial(eval_jaxpr, closed.jaxpr, closed.consts)
         else:
             layout = self.layout(choice.schedules, choice.mode)
-            parked = layout.placer(choice.ahead).parked(choice.hosted)
-            values = {v for group in parked for v in group.values}
+            offloaded = layout.placer(choice.ahead).offloaded(choice.hosted)
+            values = {v for group in offloaded for v in group.values}
             streamed = {i for i, v in enumerate(layout.flow.inputs) if v in values}
             transfers = Transfers(layout.flow, layout.profile.uses, values, ahead=choice.ahead)
             hinted = choice.ahead and bool(values) and self.boundary.target.platform == "gpu"
@@ -197,4 +199,6 @@ class Variants:
             results = run(*(moved(x, i in streamed) for i, x in enumerate(inputs)))
             return list(map(weak_as, results, self.boundary.closed.out_avals))
 
-        return Program(function, self.boundary.pinned[0].union(streamed), choice == PLAIN, options)
+        return StepProgram(
+            function, self.boundary.pinned[0].union(streamed), choice == PLAIN, options
+        )

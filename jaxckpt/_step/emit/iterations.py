@@ -17,7 +17,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.emit.buffers import Env, take, update
 from jaxckpt._step.flow.cuts import filled, typed
-from jaxckpt._step.flow.ir import Flow, Loop, Read, Unit, Write, is_heavy
+from jaxckpt._step.flow.ir import Flow, Read, RowScan, Unit, Write, is_heavy
 from jaxckpt._step.flow.pipeline import DOUBLED, OWN, Row, Start, is_view, pipeline
 
 # XLA's scheduler works backwards, and places a start once its latency has passed. In nanoseconds,
@@ -50,7 +50,7 @@ def fetch(x: Any) -> Any:
     return jax.device_put(x, jax.memory.Space.Device)
 
 
-def park(x: Any) -> Any:
+def offload(x: Any) -> Any:
     return jax.device_put(x, jax.memory.Space.Host)
 
 
@@ -90,7 +90,7 @@ class Iterations:
     def __init__(
         self,
         flow: Flow,
-        loop: Loop,
+        loop: RowScan,
         env: Env,
         how: Streaming,
         run: Callable[[Flow, Unit, Env, Streaming], None],
@@ -236,7 +236,7 @@ class Iterations:
         zeros = self._flow.devices > 1 or jnp.issubdtype(aval.dtype, jax.dtypes.extended)
         zeros |= bool(aval.sharding.mesh.explicit_axes)
         empty = filled(aval, aval.shape) if zeros else lax.empty(aval.shape, aval.dtype)
-        return park(empty) if hosted else empty
+        return offload(empty) if hosted else empty
 
     def _zeros(self, stack: int, row: int) -> Any:
         return filled(self._flow.avals[stack], self._flow.values[row].shape)
@@ -279,7 +279,7 @@ class Iterations:
     def _write(self, write: Write, stacks: Env, row: Any, t: Any) -> None:
         at = write.rows.start + write.rows.step * t
         if write in self._ranks:
-            row, at = park(row), self._how.veiled(at)
+            row, at = offload(row), self._how.veiled(at)
         with self._ranked(write):
             stacks[write.out] = update(stacks[write.out], row, at, write.rows.axis)
 

@@ -25,7 +25,7 @@ from jax.extend import source_info_util
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir.graph import Node
 from jaxckpt._step.emit.iterations import Iterations, State, Streaming, fetch
-from jaxckpt._step.flow.ir import Call, Flow, Loop, Pass, Unit, is_barrier
+from jaxckpt._step.flow.ir import Applied, Flow, RowScan, Unit, UpdatePass, is_barrier
 from jaxckpt._step.flow.whiles import While
 
 T = TypeVar("T")
@@ -42,9 +42,9 @@ def run_unit(flow: Flow, unit: Unit, env: Env, how: Streaming) -> None:
     if is_barrier(unit):
         tied = [v for v in unit.ins if v in env]
         env.update(zip(tied, lax.optimization_barrier([env[v] for v in tied]), strict=True))
-    elif isinstance(unit, Call):
+    elif isinstance(unit, Applied):
         env[unit.outs[0]] = unit.function(*(env[v] for v in unit.ins))
-    elif isinstance(unit, Pass):
+    elif isinstance(unit, UpdatePass):
         local = {v: env[v] for v in unit.ins}
         for node, _ in unit.steps:
             _bind(node, local)
@@ -75,7 +75,7 @@ def _bind(node: Node, env: Env) -> None:
     env.update(zip(node.outs, outs if eqn.primitive.multiple_results else [outs], strict=True))
 
 
-def run_loops(flow: Flow, loops: Sequence[Loop], env: Env, how: Streaming) -> None:
+def run_loops(flow: Flow, loops: Sequence[RowScan], env: Env, how: Streaming) -> None:
     """As `run_unit`, for some loops of which none reads a result of another."""
     chain: list[Iterations] = []
     for loop in loops:

@@ -12,9 +12,9 @@ from jax import lax
 
 from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner.emit.buffers import Env
-from jaxckpt._step.emit.iterations import Streaming, fetch, park, tie
+from jaxckpt._step.emit.iterations import Streaming, fetch, offload, tie
 from jaxckpt._step.emit.loops import run_loops, run_unit
-from jaxckpt._step.flow.ir import Loop, Pass, Unit, is_barrier, operands
+from jaxckpt._step.flow.ir import RowScan, Unit, UpdatePass, is_barrier, operands
 from jaxckpt._step.flow.pipeline import is_light
 from jaxckpt._step.flow.transfers import Transfers
 
@@ -48,13 +48,13 @@ def run_flow(transfers: Transfers, hinted: bool, *inputs: Any) -> list[Any]:
         env = {v: side[v] for v, side in sides if v in side}
         how = Streaming(streams, speeds, hinted, veil)
         if len(units) > 1:
-            run_loops(flow, [unit for unit in units if isinstance(unit, Loop)], env, how)
+            run_loops(flow, [unit for unit in units if isinstance(unit, RowScan)], env, how)
         else:
             run_unit(flow, units[0], env, how)
         outs = [v for unit in units for v in unit.outs]
         for v in outs:
             (host if v in streams else card)[v] = env[v]
-        host.update((v, park(card[v])) for v in transfers.stores[i])
+        host.update((v, offload(card[v])) for v in transfers.stores[i])
         for v in transfers.drops[i]:
             del card[v]
         if transfers.anchors[i]:
@@ -68,7 +68,7 @@ def _runs(transfers: Transfers, hinted: bool) -> list[list[int]]:
 
     def is_link_bound(i: int) -> bool:
         loop, streams = flow.units[i], transfers.streams[i]
-        return isinstance(loop, Loop) and is_light(flow, loop, streams, transfers.uses.speeds)
+        return isinstance(loop, RowScan) and is_light(flow, loop, streams, transfers.uses.speeds)
 
     def follows(i: int) -> bool:
         """Whether nothing travels whole before a loop, and it needs nothing of those before it."""
@@ -94,8 +94,8 @@ def _start_transfers(
     needed = (*transfers.fetches[i], *sorted(transfers.streams[i]))
     starting = [(host, v) for v in needed if v in host]
     # XLA overwrites an argument in place only if all that read it come first.
-    overwritten = list(unit.reuses.values()) if isinstance(unit, Pass) else []
-    overwritten += unit.bases if isinstance(unit, Loop) else ()
+    overwritten = list(unit.reuses.values()) if isinstance(unit, UpdatePass) else []
+    overwritten += unit.bases if isinstance(unit, RowScan) else ()
     starting += [
         (card, v) for v in overwritten if v in card and v not in uses.born and flow.is_large(v)
     ]

@@ -18,7 +18,7 @@ from jaxckpt._planner.ir.ops import SUM
 from jaxckpt._step.flow.control import CONTROL
 from jaxckpt._step.flow.grafts import own_loops
 from jaxckpt._step.flow.indices import mark_fresh
-from jaxckpt._step.flow.ir import Flow, Loop, Pass, Unit, is_heavy
+from jaxckpt._step.flow.ir import Flow, RowScan, Unit, UpdatePass, is_heavy
 from jaxckpt._step.flow.order import drop_unread, order
 from jaxckpt._step.flow.updates import find_passes, holds_gradient
 
@@ -35,7 +35,7 @@ class Arrangement(NamedTuple):
         savings: What else saves memory with nothing on the host, as phrases for the user.
     """
 
-    early: list[Pass]
+    early: list[UpdatePass]
     savings: list[str]
 
 
@@ -56,13 +56,13 @@ def arrange(
     sunk = order(flow, *find_passes(flow, seeds, reuses, _tables(flow) if tables else ()))
     last = max((i for i, unit in enumerate(flow.units) if is_heavy(unit)), default=0)
     results = flow.planned.union(flow.outputs)
-    ahead = (unit for unit in flow.units[:last] if isinstance(unit, Pass))
+    ahead = (unit for unit in flow.units[:last] if isinstance(unit, UpdatePass))
     early = [*sunk, *(work for work in ahead if not results.isdisjoint((*work.ins, *work.made)))]
 
     units: list[Unit] = []
     for unit in flow.units:
-        saving = _saving(flow, unit) if isinstance(unit, Pass) else None
-        if not isinstance(unit, Pass) or not (saving or streamed):
+        saving = _saving(flow, unit) if isinstance(unit, UpdatePass) else None
+        if not isinstance(unit, UpdatePass) or not (saving or streamed):
             units.append(unit)
             continue
         piece = saving.piece if saving and not streamed else flow.piece
@@ -84,7 +84,7 @@ def _tables(flow: Flow) -> Collection[int]:
 def _arrange_body(flow: Flow, loop: Unit) -> list[str]:
     """Arranges the body of a loop around whole gradients, if that saves anything."""
     is_around = flow.planned.isdisjoint(loop.outs) and holds_gradient(flow, loop)
-    if not isinstance(loop, Loop) or not is_around:
+    if not isinstance(loop, RowScan) or not is_around:
         return []
     made = {v for unit in loop.body for v in unit.outs}
     carries = [c for c in loop.carries if c.leave in made and flow.is_large(c.enter)]
@@ -97,7 +97,7 @@ def _arrange_body(flow: Flow, loop: Unit) -> list[str]:
     mark_fresh(body)
     found = arrange(body, {c.leave: c.enter for c in carries})
     # Only what has moved into a loop counts: XLA orders the rest of a body by itself.
-    passes = [unit for unit in body.units if isinstance(unit, Pass)]
+    passes = [unit for unit in body.units if isinstance(unit, UpdatePass)]
     sunk = [work for work in found.early if work not in passes]
     savings = list(found.savings)
     if any(work.reuses for work in sunk):
@@ -114,7 +114,7 @@ class _Saving(NamedTuple):
     piece: int
 
 
-def _saving(flow: Flow, work: Pass) -> _Saving | None:
+def _saving(flow: Flow, work: UpdatePass) -> _Saving | None:
     """What slicing gains if a pass stores large values on its way. XLA fuses most passes whole."""
     found = None
     for node, cut in work.steps:
@@ -136,7 +136,7 @@ def _is_kernel(node: Node) -> bool:
     return ops.rule(node.op).fusion is ops.Fusion.KERNEL
 
 
-def _is_only_added(work: Pass, scatter: Node) -> bool:
+def _is_only_added(work: UpdatePass, scatter: Node) -> bool:
     """Whether a scatter is only added to an array that exists anyway. XLA scatters into that."""
     (result,), given = scatter.outs, set(work.ins)
     readers = (node for node, _ in work.steps if result in node.ins)

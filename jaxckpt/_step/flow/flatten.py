@@ -1,6 +1,6 @@
 """From the jaxpr of a step to a flow. Unlike the planner's graph, it keeps every checkpoint.
 
-Calls are inlined, and each scan becomes a `Loop` that says which rows it reads and writes:
+Calls are inlined, and each scan becomes a `RowScan` that says which rows it reads and writes:
 
     ys = scan(f, xs, reverse=True)      for t in range(n):  ys[n - 1 - t] = f(xs[n - 1 - t])
 
@@ -24,17 +24,17 @@ from jaxckpt._base.compat import scan_arity
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.sources import is_users_barrier
+from jaxckpt._planner import tuning
 from jaxckpt._planner.frontend.expansions import expansion
 from jaxckpt._planner.frontend.inline import callee
 from jaxckpt._planner.frontend.proved import op_of
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Carry, Node
-from jaxckpt._step import tuning
 from jaxckpt._step.flow.cuts import typed
 from jaxckpt._step.flow.indices import Indices, find_rows, mark_fresh, note_index
-from jaxckpt._step.flow.ir import Call, Flow, Loop, Read, Rows, Unit, Write
+from jaxckpt._step.flow.ir import Applied, Flow, Read, RowRange, RowScan, Unit, Write
 from jaxckpt._step.flow.whiles import can_stream, opened_while
-from jaxckpt._step.parts import PLANNED
+from jaxckpt._step.outline import PLANNED
 
 _IDENTITIES = ("copy", "name", "stop_gradient")
 _HARMLESS = frozenset({
@@ -161,12 +161,14 @@ class _Flattener:
             outs += self.call(units, select, (ins[0], *cases), origin)
         return outs
 
-    def _loop(self, scan: Node) -> Loop:
+    def _loop(self, scan: Node) -> RowScan:
         flow, body, length = self._flow, scan.params["jaxpr"], scan.params["length"]
         consts, carried = scan_arity(scan.eqn)
         counter = flow.add(ShapedArray((), jnp.int32))
-        loop = Loop(length, counter, unroll=scan.params["unroll"], source=scan, origin=scan.origin)
-        rows = Rows(0, length - 1, -1, 1) if scan.params["reverse"] else Rows(0, 0, 1, 1)
+        loop = RowScan(
+            length, counter, unroll=scan.params["unroll"], source=scan, origin=scan.origin
+        )
+        rows = RowRange(0, length - 1, -1, 1) if scan.params["reverse"] else RowRange(0, 0, 1, 1)
 
         def row_of(stack: int) -> int:
             return flow.add(flow.avals[stack], (1, *flow.values[stack].shape[1:]))
@@ -174,14 +176,16 @@ class _Flattener:
         inner = [flow.add(aval) for aval in body.in_avals[consts:]]
         for stack, one in zip(scan.ins[consts + carried :], inner[carried:], strict=True):
             loop.reads.append(Read(stack, row_of(stack), rows))
-            loop.body.append(Call(lambda x: x.squeeze(0), (loop.reads[-1].row,), (one,), "squeeze"))
+            loop.body.append(
+                Applied(lambda x: x.squeeze(0), (loop.reads[-1].row,), (one,), "squeeze")
+            )
         outs = self.call(loop.body, body, (*scan.ins[:consts], *inner), scan.origin)
         ends = (side[:carried] for side in (scan.ins[consts:], inner, outs, scan.outs))
         loop.carries = [Carry(*each) for each in zip(*ends, strict=True)]
         for stack, one in zip(scan.outs[carried:], outs[carried:], strict=True):
             loop.writes.append(Write(None, stack, row_of(stack), rows))
             expand = functools.partial(_as_row, dtype=flow.avals[stack].dtype)
-            loop.body.append(Call(expand, (one,), (loop.writes[-1].row,), "reshape"))
+            loop.body.append(Applied(expand, (one,), (loop.writes[-1].row,), "reshape"))
         find_rows(flow, loop, self._known)
         return loop
 

@@ -23,22 +23,22 @@ from jaxckpt._planner.ir.graph import Carry, Node
 from jaxckpt._planner.ir.ops import SUM, Split
 from jaxckpt._step.flow import lookups
 from jaxckpt._step.flow.cuts import filled, joined, resized, typed
-from jaxckpt._step.flow.ir import Call, Flow, Loop, Pass, Read, Rows, Unit, Write
+from jaxckpt._step.flow.ir import Applied, Flow, Read, RowRange, RowScan, Unit, UpdatePass, Write
 
 # For a value and its sliced axis, or None for all of it, what one iteration has of it.
 _Slices = dict[tuple[int, int | None], int]
 
 
-class Span(NamedTuple):
+class LoopSpan(NamedTuple):
     """A loop whose iteration `t` takes `size` units, from `start + t * step`."""
 
-    loop: Loop
+    loop: RowScan
     start: int
     step: int
     size: int
 
 
-def own_loops(flow: Flow, work: Pass, piece: int, *, fused: bool) -> list[Unit]:
+def own_loops(flow: Flow, work: UpdatePass, piece: int, *, fused: bool) -> list[Unit]:
     """A pass as loops over slices of about `piece` bytes, or itself if it is small.
 
     If XLA has it `fused`, only what it reads and keeps counts.
@@ -55,7 +55,7 @@ def own_loops(flow: Flow, work: Pass, piece: int, *, fused: bool) -> list[Unit]:
     count, rest = divmod(work.units, size)
     counter = flow.add(ShapedArray((), jnp.int32))
     spans = [
-        Span(Loop(length, counter, origin=work.origin), start, each, each)
+        LoopSpan(RowScan(length, counter, origin=work.origin), start, each, each)
         for length, start, each in ((count, 0, size), (1, count * size, rest))
         if each
     ]
@@ -64,7 +64,7 @@ def own_loops(flow: Flow, work: Pass, piece: int, *, fused: bool) -> list[Unit]:
 
 
 def graft(
-    flow: Flow, work: Pass, spans: Sequence[Span], at_hand: Sequence[Mapping[int, int]]
+    flow: Flow, work: UpdatePass, spans: Sequence[LoopSpan], at_hand: Sequence[Mapping[int, int]]
 ) -> tuple[list[Unit], list[Unit]]:
     """Adds a pass to loops that cover its units between them.
 
@@ -91,7 +91,7 @@ def graft(
 class _Grafter:
     """One pass, while it is added to one loop after another."""
 
-    def __init__(self, flow: Flow, work: Pass) -> None:
+    def __init__(self, flow: Flow, work: UpdatePass) -> None:
         self._flow, self._work = flow, work
         self._axes, self._sources = work.made, work.sources
         self._makers = {v: node for node, _ in work.steps for v in node.outs}
@@ -106,17 +106,17 @@ class _Grafter:
         in_step = all(axis == self._axes[v] for u, axis in self._sources if u == old)
         return old if in_step else None
 
-    def _rows(self, span: Span, v: int, axis: int) -> Rows:
+    def _rows(self, span: LoopSpan, v: int, axis: int) -> RowRange:
         unit = self._flow.values[v].shape[axis] // self._work.units
-        return Rows(axis, span.start * unit, span.step * unit, span.size * unit)
+        return RowRange(axis, span.start * unit, span.step * unit, span.size * unit)
 
-    def _new_slice(self, span: Span, v: int, axis: int | None) -> int:
+    def _new_slice(self, span: LoopSpan, v: int, axis: int | None) -> int:
         shape = list(self._flow.values[v].shape)
         if axis is not None and axis != SUM:
             shape[axis] = self._rows(span, v, axis).size
         return self._flow.add(self._flow.avals[v], shape)
 
-    def _lookup(self, span: Span, node: Node) -> tuple[Node, Rows, int]:
+    def _lookup(self, span: LoopSpan, node: Node) -> tuple[Node, RowRange, int]:
         """The first arguments of the functions in `lookups`."""
         table = node.ins[0]
         return node, self._rows(span, table, 0), self._flow.values[table].shape[0]
@@ -133,10 +133,10 @@ class _Grafter:
                 aval = aval.update(dtype=jnp.dtype("float32"))
             self._totals[v] = flow.add(aval)
             zeros = functools.partial(filled, aval, aval.shape)
-            units.append(Call(zeros, (), (self._totals[v],), "call"))
+            units.append(Applied(zeros, (), (self._totals[v],), "call"))
         return units
 
-    def read_sources(self, span: Span, at_hand: Mapping[int, int]) -> _Slices:
+    def read_sources(self, span: LoopSpan, at_hand: Mapping[int, int]) -> _Slices:
         """Has a loop read its slice of each source, unless it has that already."""
         loop, slices = span.loop, _Slices()
         for v, axis in self._sources:
@@ -157,7 +157,7 @@ class _Grafter:
                 loop.reads[i] = read._replace(stack=self._buffers[self._successors[read.stack]])
         return slices
 
-    def run_nodes(self, span: Span, slices: _Slices) -> None:
+    def run_nodes(self, span: LoopSpan, slices: _Slices) -> None:
         """Adds the nodes to a loop's body, and their results to `slices`."""
         loop = span.loop
         for node, cut in self._work.steps:
@@ -167,11 +167,11 @@ class _Grafter:
             slices.update(zip(results, outs, strict=True))
             if self._is_by_rows(node, cut):
                 function = functools.partial(lookups.on_slice, *self._lookup(span, node))
-                loop.body.append(Call(function, (loop.counter, *ins), (outs[0],), "call"))
+                loop.body.append(Applied(function, (loop.counter, *ins), (outs[0],), "call"))
             else:
                 loop.body.append(resized(self._flow, node, cut, ins, outs))
 
-    def join_totals(self, span: Span, slices: _Slices, *, first: bool) -> None:
+    def join_totals(self, span: LoopSpan, slices: _Slices, *, first: bool) -> None:
         """Has a loop carry each total, and join its slice's part to it."""
         flow, loop = self._flow, span.loop
         for v, before in self._totals.items():
@@ -182,11 +182,11 @@ class _Grafter:
                 ins += (slices[node.ins[1], None],)
             else:
                 join = functools.partial(joined, node, first)
-            loop.body.append(Call(join, ins, (leave,)))
+            loop.body.append(Applied(join, ins, (leave,)))
             loop.carries.append(Carry(before, enter, leave, after))
             self._totals[v] = after
 
-    def write_results(self, span: Span, slices: _Slices, *, last: bool) -> None:
+    def write_results(self, span: LoopSpan, slices: _Slices, *, last: bool) -> None:
         """Has a loop write its slice of each other result."""
         for v, before in self._buffers.items():
             axis = self._axes[v]
@@ -200,6 +200,6 @@ class _Grafter:
     def finish_totals(self) -> list[Unit]:
         """Each total in its own dtype."""
         return [
-            Call(functools.partial(typed, dtype=self._flow.avals[v].dtype), (total,), (v,))
+            Applied(functools.partial(typed, dtype=self._flow.avals[v].dtype), (total,), (v,))
             for v, total in self._totals.items()
         ]

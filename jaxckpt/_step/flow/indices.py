@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxckpt._planner.ir.graph import Carry, Node
-from jaxckpt._step.flow.ir import Flow, Loop, Read, Rows, Unit, Write, operands
+from jaxckpt._step.flow.ir import Flow, Read, RowRange, RowScan, Unit, Write, operands
 
 # For some values, their contents: one number, or one for each iteration.
 Indices = dict[int, np.ndarray]
@@ -38,7 +38,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _INDEX_DTYPES = ("int32", "int64", "bool")
 
 
-def find_rows(flow: Flow, loop: Loop, known: Indices) -> None:
+def find_rows(flow: Flow, loop: RowScan, known: Indices) -> None:
     """Turns a loop's dynamic slices into its reads and writes.
 
     Args:
@@ -54,7 +54,7 @@ def find_rows(flow: Flow, loop: Loop, known: Indices) -> None:
     inner = loop.own_values
     results, found = collections.Counter(loop.results), set[int]()
 
-    def rows(unit: Unit, op: str) -> Rows | None:
+    def rows(unit: Unit, op: str) -> RowRange | None:
         if not isinstance(unit, Node) or unit.op != op:
             return None
         part, starts = (unit.outs[0], 1) if op == "dynamic_slice" else (unit.ins[1], 2)
@@ -107,7 +107,7 @@ def note_index(flow: Flow, node: Node, known: Indices) -> None:
         known[node.outs[0]] = np.asarray(result).astype(flow.values[node.outs[0]].dtype)
 
 
-def _indices(flow: Flow, loop: Loop, known: Indices) -> Indices:
+def _indices(flow: Flow, loop: RowScan, known: Indices) -> Indices:
     """The integers that follow from the iteration alone."""
     nodes = {unit.outs[0]: unit for unit in loop.body if isinstance(unit, Node) and unit.outs}
     used = {v for node in nodes.values() for v in node.ins}
@@ -128,7 +128,7 @@ def _indices(flow: Flow, loop: Loop, known: Indices) -> Indices:
 
 def _rows(
     whole: Sequence[int], part: Sequence[int], starts: Sequence[Any], length: int
-) -> Rows | None:
+) -> RowRange | None:
     """The slices, if they lie along one axis, evenly spaced, apart and within bounds."""
     # Along any other axis the slice is whole, and XLA clamps its start to 0.
     cut = [d for d, (a, b) in enumerate(zip(whole, part, strict=True)) if a != b]
@@ -139,15 +139,15 @@ def _rows(
         return None
     step = int(at[1] - at[0]) if length > 1 else size
     even = (np.diff(at) == step).all() and abs(step) >= size
-    return Rows(axis, int(at[0]), step, size) if even else None
+    return RowRange(axis, int(at[0]), step, size) if even else None
 
 
-def chains(flow: Flow) -> dict[int, list[tuple[Loop, Write]]]:
+def chains(flow: Flow) -> dict[int, list[tuple[RowScan, Write]]]:
     """For each stack, the loops that have filled it, one after another."""
     readers = collections.Counter(v for unit in flow.units for v in operands(unit))
     readers.update(flow.outputs)
-    found: dict[int, list[tuple[Loop, Write]]] = {}
-    for loop in (unit for unit in flow.units if isinstance(unit, Loop)):
+    found: dict[int, list[tuple[RowScan, Write]]] = {}
+    for loop in (unit for unit in flow.units if isinstance(unit, RowScan)):
         for write in loop.writes:
             before = []
             if write.base is not None and readers[write.base] == loop.bases.count(write.base) == 1:
@@ -171,7 +171,7 @@ def mark_fresh(flow: Flow) -> None:
             loop.writes[loop.writes.index(write)] = write._replace(fresh=bool((written == 1).all()))
 
 
-def _reads(loop: Loop, v: int | None) -> bool:
+def _reads(loop: RowScan, v: int | None) -> bool:
     inside = {u for unit in loop.body for u in operands(unit)}
     ends = (*loop.results, *(c.initial for c in loop.carries), *(r.stack for r in loop.reads))
     return v in ends or v in inside

@@ -16,7 +16,7 @@ from jaxckpt._planner.ir.graph import Carry, Node, Value
 from jaxckpt._planner.ir.ops import Split
 
 
-class Call(NamedTuple):
+class Applied(NamedTuple):
     """A JAX function of its operands, with one result. Its memory is estimated as that of `op`."""
 
     function: Callable[..., Any]
@@ -25,7 +25,7 @@ class Call(NamedTuple):
     op: str = "add"
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     """Iteration `t` of a loop touches `size` positions of `axis`, from `start + t * step`."""
 
     axis: int
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
 class Read(NamedTuple):
     stack: int
     row: int
-    rows: Rows
+    rows: RowRange
 
 
 class Write(NamedTuple):
@@ -51,12 +51,12 @@ class Write(NamedTuple):
     base: int | None
     out: int
     row: int
-    rows: Rows
+    rows: RowRange
     fresh: bool = False
 
 
 @dataclasses.dataclass(eq=False)
-class Loop:
+class RowScan:
     """A scan, with each slice that it takes or fills in order made explicit.
 
     Attributes:
@@ -109,7 +109,7 @@ class Loop:
 
 
 @dataclasses.dataclass(eq=False)
-class Pass:
+class UpdatePass:
     """Nodes that are proved to work on one slice of their values at a time.
 
     Attributes:
@@ -145,7 +145,7 @@ class Pass:
         return self.steps[-1][0].origin
 
 
-Unit = Node | Call | Loop | Pass
+Unit = Node | Applied | RowScan | UpdatePass
 
 
 def is_barrier(unit: Unit) -> TypeGuard[Node]:
@@ -159,16 +159,16 @@ def operands(unit: Unit) -> Sequence[int]:
 
 def nodes_in(unit: Unit) -> Iterator[Node]:
     """The nodes of a unit, at any depth."""
-    if isinstance(unit, Loop):
+    if isinstance(unit, RowScan):
         yield from (node for inner in unit.body for node in nodes_in(inner))
-    elif isinstance(unit, Pass):
+    elif isinstance(unit, UpdatePass):
         yield from (node for node, _ in unit.steps)
     elif isinstance(unit, Node):
         yield unit
 
 
 def is_heavy(unit: Unit) -> bool:
-    return isinstance(unit, Loop) or (isinstance(unit, Node) and unit.flops > 0)
+    return isinstance(unit, RowScan) or (isinstance(unit, Node) and unit.flops > 0)
 
 
 @dataclasses.dataclass(eq=False)

@@ -14,7 +14,7 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.ir.graph import Node
-from jaxckpt._step.flow.ir import Flow, Rows
+from jaxckpt._step.flow.ir import Flow, RowRange
 
 _Mode = lax.GatherScatterMode
 
@@ -41,7 +41,9 @@ def _column(node: Node) -> int:
     return list(node.params["dimension_numbers"][2]).index(0)
 
 
-def on_slice(node: Node, rows: Rows, extent: int, t: Any, table: Any, at: Any, *added: Any) -> Any:
+def on_slice(
+    node: Node, rows: RowRange, extent: int, t: Any, table: Any, at: Any, *added: Any
+) -> Any:
     """A lookup on the `rows` that iteration `t` has, of a table with `extent` rows in all."""
     params = {**node.params, "indices_are_sorted": False, "unique_indices": False}
     if node.op == "scatter-add":
@@ -57,7 +59,7 @@ def on_slice(node: Node, rows: Rows, extent: int, t: Any, table: Any, at: Any, *
     return node.eqn.primitive.bind(table, at - shift, *added, **params)
 
 
-def merged(node: Node, rows: Rows, extent: int, t: Any, found: Any, part: Any, at: Any) -> Any:
+def merged(node: Node, rows: RowRange, extent: int, t: Any, found: Any, part: Any, at: Any) -> Any:
     """What a gather has `found` so far, with what the slice of iteration `t` answers for."""
     start = (rows.start + t * rows.step).astype(at.dtype)
     row = jnp.clip(at[..., _column(node)], 0, extent - 1)

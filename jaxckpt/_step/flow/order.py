@@ -12,15 +12,24 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from jaxckpt._planner.ir.ops import SUM
-from jaxckpt._step.flow.grafts import Span, graft
+from jaxckpt._step.flow.grafts import LoopSpan, graft
 from jaxckpt._step.flow.indices import chains
-from jaxckpt._step.flow.ir import Flow, Loop, Pass, Rows, Unit, is_barrier, nodes_in, operands
+from jaxckpt._step.flow.ir import (
+    Flow,
+    RowRange,
+    RowScan,
+    Unit,
+    UpdatePass,
+    is_barrier,
+    nodes_in,
+    operands,
+)
 
 # For each of some loops, the stacks that it fills, with one iteration's row of each.
 _AtHand = list[dict[int, int]]
 
 
-def order(flow: Flow, fixed: Sequence[Unit], free: Sequence[Unit]) -> list[Pass]:
+def order(flow: Flow, fixed: Sequence[Unit], free: Sequence[Unit]) -> list[UpdatePass]:
     """Sets a flow's units to `fixed`, with `free` among them. Returns the passes put in loops."""
     scheduler = _Scheduler(flow, fixed, free)
     for unit in fixed:
@@ -34,7 +43,7 @@ def order(flow: Flow, fixed: Sequence[Unit], free: Sequence[Unit]) -> list[Pass]
 class _Scheduler:
     def __init__(self, flow: Flow, fixed: Sequence[Unit], free: Sequence[Unit]) -> None:
         self.units: list[Unit] = []
-        self.sunk: list[Pass] = []
+        self.sunk: list[UpdatePass] = []
         self._flow, self._chains = flow, chains(flow)
         self._ins = {id(unit): set(operands(unit)) for unit in (*fixed, *free)}
         self._done: set[int] = set()
@@ -53,10 +62,10 @@ class _Scheduler:
 
     def run_fixed(self, unit: Unit) -> None:
         self.require(sorted(self._ins[id(unit)]))
-        if isinstance(unit, Loop):
+        if isinstance(unit, RowScan):
             for stack in (stack for stack, links in self._chains.items() if links[0][0] is unit):
                 for work in self._waiting[stack]:
-                    if isinstance(work, Pass) and id(work) not in self._done:
+                    if isinstance(work, UpdatePass) and id(work) not in self._done:
                         self._sink(work, [loop for loop, _ in self._chains[stack]])
         self._release(self._append(unit))
 
@@ -92,10 +101,12 @@ class _Scheduler:
             if ready and all(self._readers[v] <= {id(unit)} for v in _overwritten(unit)):
                 stack += self._append(unit)[::-1]
 
-    def _rows_at_hand(self, work: Pass, loops: list[Loop]) -> tuple[_AtHand, list[Rows]] | None:
+    def _rows_at_hand(
+        self, work: UpdatePass, loops: list[RowScan]
+    ) -> tuple[_AtHand, list[RowRange]] | None:
         """If some loops fill all that a pass still lacks, and in step: their rows, and where."""
         at_hand: _AtHand = [{} for _ in loops]
-        spans: list[Rows] = []
+        spans: list[RowRange] = []
         for v, axis in work.sources:
             if v not in self._unmade:
                 continue
@@ -112,7 +123,7 @@ class _Scheduler:
                 found[v] = write.row
         return (at_hand, spans) if spans else None
 
-    def _can_overwrite(self, work: Pass, loops: list[Loop], spans: list[Rows]) -> bool:
+    def _can_overwrite(self, work: UpdatePass, loops: list[RowScan], spans: list[RowRange]) -> bool:
         """Whether each row that a pass overwrites is read only in the iteration that does so."""
         ours, made = {id(work), *map(id, loops)}, work.made
         for new, old in work.reuses.items():
@@ -128,13 +139,13 @@ class _Scheduler:
                 return False
         return True
 
-    def _sink(self, work: Pass, loops: list[Loop]) -> None:
+    def _sink(self, work: UpdatePass, loops: list[RowScan]) -> None:
         """Moves a pass into the loops that fill its sources, if it needs nothing else of them."""
         found = self._rows_at_hand(work, loops)
         if found is None or not self._can_overwrite(work, loops, found[1]):
             return
         at_hand, spans = found
-        cover = [Span(loop, *rows[1:]) for loop, rows in zip(loops, spans, strict=True)]
+        cover = [LoopSpan(loop, *rows[1:]) for loop, rows in zip(loops, spans, strict=True)]
         before, after = graft(self._flow, work, cover, at_hand)
         self.units += before
         self._after[id(loops[-1])] += after
@@ -148,10 +159,10 @@ class _Scheduler:
 
 
 def _overwritten(unit: Unit) -> Iterable[int]:
-    return unit.reuses.values() if isinstance(unit, Pass) else ()
+    return unit.reuses.values() if isinstance(unit, UpdatePass) else ()
 
 
-def _only_rows(loop: Loop, v: int, rows: Rows) -> bool:
+def _only_rows(loop: RowScan, v: int, rows: RowRange) -> bool:
     """Whether each iteration of a loop reads no more of a value than `rows`."""
     whole = {u for unit in loop.body for u in operands(unit)}
     whole.update(loop.results, (c.initial for c in loop.carries), loop.bases)
@@ -162,7 +173,7 @@ def drop_unread(flow: Flow) -> None:
     """Removes the units and the stacks that nothing needs."""
     live, kept = set(flow.outputs), []
     for unit in reversed(flow.units):
-        if isinstance(unit, Loop) and unit.source is None:
+        if isinstance(unit, RowScan) and unit.source is None:
             unit.writes = [write for write in unit.writes if write.out in live]
         needed = is_barrier(unit) or not live.isdisjoint(unit.outs)
         if needed or any(node.effectful for node in nodes_in(unit)):

@@ -20,11 +20,11 @@ import itertools
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Node
-from jaxckpt._step import tuning
-from jaxckpt._step.flow.ir import Call, Flow, Loop, Read, Unit, Write
+from jaxckpt._step.flow.ir import Applied, Flow, Read, RowScan, Unit, Write
 from jaxckpt._step.flow.timetable import FETCH, STORE, Job, Timetable
 
 Row = Read | Write
@@ -60,7 +60,7 @@ class Pipeline:
     light: bool = False
 
 
-def pipeline(flow: Flow, loop: Loop, hosted: Collection[int], speeds: Speeds | None) -> Pipeline:
+def pipeline(flow: Flow, loop: RowScan, hosted: Collection[int], speeds: Speeds | None) -> Pipeline:
     """The transfers of a loop. Without `speeds`, each row travels when it is needed."""
     written = {(write.base, write.rows): write.out for write in loop.writes}
     carried = {r: written[r.stack, r.rows] for r in loop.reads if (r.stack, r.rows) in written}
@@ -76,7 +76,7 @@ def pipeline(flow: Flow, loop: Loop, hosted: Collection[int], speeds: Speeds | N
     return Pipeline(carried, iteration.best())
 
 
-def is_light(flow: Flow, loop: Loop, hosted: Collection[int], speeds: Speeds) -> bool:
+def is_light(flow: Flow, loop: RowScan, hosted: Collection[int], speeds: Speeds) -> bool:
     """Whether a loop has transfers to overlap with each other, and hardly any arithmetic."""
     fetched = sum(flow.local(read.row) for read in loop.reads if read.stack in hosted)
     stored = sum(flow.local(write.row) for write in loop.writes if write.out in hosted)
@@ -108,10 +108,10 @@ def _both_ways_busy(
 
 def is_view(unit: Unit) -> bool:
     """Whether a unit only gives its one operand another shape."""
-    return isinstance(unit, Call | Node) and unit.op in ops.VIEWS and len(unit.ins) == 1
+    return isinstance(unit, Applied | Node) and unit.op in ops.VIEWS and len(unit.ins) == 1
 
 
-class _Plan(NamedTuple):
+class _Ways(NamedTuple):
     """The way of each row, and the positions at which stores start."""
 
     ways: dict[Row, str]
@@ -122,7 +122,12 @@ class _Iteration:
     """The times of one iteration's units, and of its `rows` that travel."""
 
     def __init__(
-        self, flow: Flow, loop: Loop, speeds: Speeds, rows: list[Row], carried: Mapping[Read, int]
+        self,
+        flow: Flow,
+        loop: RowScan,
+        speeds: Speeds,
+        rows: list[Row],
+        carried: Mapping[Read, int],
     ) -> None:
         self._flow, self._loop, self._speeds = flow, loop, speeds
         self._rows, self._carried, self._end = rows, carried, len(loop.body)
@@ -165,21 +170,21 @@ class _Iteration:
     def _spare(self, job: Job) -> float:
         return self.clock[job.due] - self.clock[job.ready]
 
-    def _improved(self, rows: list[Row]) -> _Plan:
-        best = _Plan(dict.fromkeys(self._rows, DOUBLED), frozenset())
+    def _improved(self, rows: list[Row]) -> _Ways:
+        best = _Ways(dict.fromkeys(self._rows, DOUBLED), frozenset())
         least = self._cost(best)
         for row in rows:
             ways, points = best
-            plans = [_Plan(ways | {row: way}, points) for way in (SHIFTED, OWN) if way != ways[row]]
+            plans = [_Ways(ways | {row: way}, points) for way in (SHIFTED, OWN) if way != ways[row]]
             if isinstance(row, Write) and 0 < (made := self._job(row, OWN).ready) < self._end:
                 # With a point where it is made if there is none, and without if there is one.
-                plans.append(_Plan(ways | {row: OWN}, points ^ {made}))
+                plans.append(_Ways(ways | {row: OWN}, points ^ {made}))
             for plan in plans:
                 if (cost := self._cost(plan)) < least:
                     best, least = plan, cost
         return best
 
-    def _cost(self, plan: _Plan) -> float:
+    def _cost(self, plan: _Ways) -> float:
         """The loop's seconds. A second buffer also costs the fetch of what it displaces."""
         ways, points = plan
         doubled = [row for row in self._rows if ways[row] == DOUBLED]
@@ -216,6 +221,6 @@ class _Iteration:
 
 
 def _flops(unit: Unit) -> int:
-    if isinstance(unit, Loop):
+    if isinstance(unit, RowScan):
         return unit.length * sum(map(_flops, unit.body))
     return unit.flops if isinstance(unit, Node) else 0

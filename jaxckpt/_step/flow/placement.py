@@ -2,8 +2,8 @@
 
 Values that share a buffer are placed together: a stack and its later versions, and an argument with
 the result that replaces it. Each such group has one footprint on the card if it stays there, and
-another if it is parked. From everything parked, groups come back while they fit, first those that
-save most time for each byte. So nothing is parked that could have stayed.
+another if it is offloaded. From everything offloaded, groups come back while they fit, first those
+that save most time for each byte. So nothing is offloaded that could have stayed.
 """
 
 import collections
@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.speeds import Speeds
-from jaxckpt._step import tuning
-from jaxckpt._step.flow.ir import Flow, Loop
+from jaxckpt._step.flow.ir import Flow, RowScan
 from jaxckpt._step.flow.profile import Profile
-from jaxckpt._step.flow.transfers import Move, Stay, Transfers
+from jaxckpt._step.flow.transfers import Stay, Traffic, Transfers
 
 
 class Ends(NamedTuple):
@@ -28,14 +28,14 @@ class Ends(NamedTuple):
         reuses: For some outputs, the donated input whose buffer it takes.
         pinned: The inputs, and the outputs, that must be on the host.
         fixed: The inputs that must be on the card.
-        parks: Whether anything may be on the host that is not pinned there.
+        offloads: Whether anything may be on the host that is not pinned there.
     """
 
     feeds: Mapping[int, int]
     reuses: Mapping[int, int]
     pinned: tuple[Collection[int], Collection[int]]
     fixed: Collection[int]
-    parks: bool
+    offloads: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,15 +44,15 @@ class Group:
 
     Attributes:
         resident: What they hold of the card if they stay on it, and else of the host.
-        parked: What they hold of the card if they are parked.
+        offloaded: What they hold of the card if they are offloaded.
         moves: Their traffic then.
         state: Whether they outlast the step.
     """
 
     values: list[int]
     resident: list[Stay]
-    parked: list[Stay] = dataclasses.field(default_factory=list)
-    moves: list[Move] = dataclasses.field(default_factory=list)
+    offloaded: list[Stay] = dataclasses.field(default_factory=list)
+    moves: list[Traffic] = dataclasses.field(default_factory=list)
     state: bool = False
     movable: bool = False
     pinned: bool = False
@@ -83,10 +83,10 @@ class Placer:
         values = [v for group in movable for v in group.values]
         transfers = Transfers(flow, profile.uses, values, ahead=ahead)
         for group in movable:
-            group.parked = [stay for v in group.values for stay in transfers.stays[v]]
+            group.offloaded = [stay for v in group.values for stay in transfers.stays[v]]
             group.moves = [move for v in group.values for move in transfers.moves[v]]
-        # Transfers overlap the work of their own loop, or of a short stretch between loops.
-        clock, loops = profile.uses.clock, [isinstance(unit, Loop) for unit in flow.units]
+        # Transfers overlap the work of their own loop, or of a short period between loops.
+        clock, loops = profile.uses.clock, [isinstance(unit, RowScan) for unit in flow.units]
         self._periods, start = np.zeros(len(loops), int), 0
         for i in range(1, len(loops)):
             new = loops[i] or loops[i - 1] or clock[i] - clock[start] > tuning.NEAR * clock[-1]
@@ -94,18 +94,18 @@ class Placer:
         self._work = np.bincount(self._periods, profile.seconds, 1)
         self._movable = movable
 
-    def _lanes(self, parked: Iterable[Group]) -> np.ndarray:
+    def _lanes(self, offloaded: Iterable[Group]) -> np.ndarray:
         """For each period, the seconds of its arithmetic, of its fetches and of its stores."""
         lanes = np.zeros((3, len(self._work)))
-        for position, fetched, stored in (move for group in parked for move in group.moves):
+        for position, fetched, stored in (move for group in offloaded for move in group.moves):
             lanes[1, self._periods[position]] += fetched / self._speeds.host_link
             lanes[2, self._periods[position]] += stored / self._speeds.host_link
         lanes[0] = self._work
         return lanes
 
-    def timeline(self, parked: Collection[Group]) -> np.ndarray:
+    def timeline(self, offloaded: Collection[Group]) -> np.ndarray:
         """The bytes on the card during each unit, and at the end."""
-        stays = (s for g in self.groups for s in (g.parked if g in parked else g.resident))
+        stays = (s for g in self.groups for s in (g.offloaded if g in offloaded else g.resident))
         return self._profile.scratch + self._added(stays)
 
     def _added(self, stays: Iterable[Stay]) -> np.ndarray:
@@ -115,36 +115,36 @@ class Placer:
             change[last + 1] -= size
         return change.cumsum()[:-1]
 
-    def parked(self, hosted: Collection[int]) -> set[Group]:
+    def offloaded(self, hosted: Collection[int]) -> set[Group]:
         """The groups that some values stand for."""
         hosted = set(hosted)
         return {g for g in self._movable if g.pinned or not hosted.isdisjoint(g.values)}
 
-    def estimate(self, parked: Collection[Group]) -> Placement:
-        ordered = [group for group in self._movable if group in parked]
+    def estimate(self, offloaded: Collection[Group]) -> Placement:
+        ordered = [group for group in self._movable if group in offloaded]
         lanes = self._lanes(ordered)
         return Placement(
             tuple(sorted(v for group in ordered for v in group.values)),
-            int(self.timeline(parked).max()),
+            int(self.timeline(offloaded).max()),
             int(self._added(stay for group in ordered for stay in group.resident).max()),
             float((lanes.max(0) if self._ahead else lanes.sum(0)).sum()),
         )
 
     def everything(self) -> Placement:
-        """All that can be parked."""
+        """All that can be offloaded."""
         return self.estimate(set(self._movable))
 
     def least(self) -> Placement:
-        """The least memory, with no more parked than that takes."""
+        """The least memory, with no more offloaded than that takes."""
         return self.within(self.everything().memory)
 
     def within(self, room: float, *, lean: bool = False) -> Placement:
-        """The fastest placement in `room` bytes, or with `lean`, the one that parks least.
+        """The fastest placement in `room` bytes, or with `lean`, the one that offloads least.
 
         If there is none, it is one that needs more.
         """
-        parked = set(self._movable)
-        timeline, lanes = self.timeline(parked), self._lanes(self._movable)
+        offloaded = set(self._movable)
+        timeline, lanes = self.timeline(offloaded), self._lanes(self._movable)
         exposed = (lanes > lanes[0]) * np.where(
             lanes == lanes.max(0), 1, 0.5
         ) + tuning.HIDDEN_WEIGHT
@@ -156,11 +156,11 @@ class Placer:
             return sum(weights) / max(group.size, 1)
 
         for group in sorted(self._movable, key=merit, reverse=True):
-            changed = timeline + self._added(group.resident) - self._added(group.parked)
+            changed = timeline + self._added(group.resident) - self._added(group.offloaded)
             if not group.pinned and changed.max() <= max(room, timeline.max()):
                 timeline = changed
-                parked.remove(group)
-        return self.estimate(parked)
+                offloaded.remove(group)
+        return self.estimate(offloaded)
 
 
 def _groups(flow: Flow, profile: Profile, ends: Ends) -> list[Group]:
@@ -168,7 +168,7 @@ def _groups(flow: Flow, profile: Profile, ends: Ends) -> list[Group]:
     links: list[Sequence[int]] = [
         (flow.outputs[o], flow.inputs[i]) for o, i in (*ends.feeds.items(), *ends.reuses.items())
     ]
-    writes = [w for unit in flow.units if isinstance(unit, Loop) for w in unit.writes]
+    writes = [w for unit in flow.units if isinstance(unit, RowScan) for w in unit.writes]
     stacks = {write.out for write in writes}
     links += ((w.out, w.base) for w in writes if w.base in stacks or w.base in flow.inputs)
     lives = collections.defaultdict(list)
@@ -199,6 +199,6 @@ def _groups(flow: Flow, profile: Profile, ends: Ends) -> list[Group]:
         waits = state or not profile.waiting.isdisjoint(values)
         movable = waits and stuck.isdisjoint(values) and all(map(flow.is_large, values))
         forced = not pinned.isdisjoint(values)
-        movable &= forced or ends.parks
+        movable &= forced or ends.offloads
         groups.append(Group(values, resident, state=state, movable=movable, pinned=forced))
     return groups

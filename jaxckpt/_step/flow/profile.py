@@ -10,7 +10,7 @@ from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.costs.model import Roofline
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Body, Graph, Node
-from jaxckpt._step.flow.ir import Call, Flow, Loop, Pass, Unit
+from jaxckpt._step.flow.ir import Applied, Flow, RowScan, Unit, UpdatePass
 from jaxckpt._step.flow.uses import Uses
 
 
@@ -29,7 +29,7 @@ class Profile:
         seconds: The time of each unit.
         scratch: The bytes that each needs inside.
         inside: For each loop's position, the values that are stored at its own peak.
-        waiting: The computed values that could spend a stretch on the host.
+        waiting: The computed values that could spend a while on the host.
         lives: Those of the values that are stored.
     """
 
@@ -45,14 +45,14 @@ class Profile:
         self.waiting = self._waiting()
         lives, _ = self._follow(flow.units, (), flow.outputs, self.waiting)
         # Zeros that a loop fills become its stack, wherever that is.
-        loops = (unit for unit in flow.units if isinstance(unit, Loop))
+        loops = (unit for unit in flow.units if isinstance(unit, RowScan))
         blanks = self.uses.spread.intersection(w.base for loop in loops for w in loop.writes)
         self.lives = [life for life in lives if life.value not in blanks]
 
     def _waiting(self) -> set[int]:
         flow, uses, found = self._flow, self.uses, set()
         for unit in flow.units:
-            stacks = {write.out for write in unit.writes} if isinstance(unit, Loop) else ()
+            stacks = {write.out for write in unit.writes} if isinstance(unit, RowScan) else ()
             for v in (v for v in unit.outs if flow.is_large(v) and v not in uses.spread):
                 whole = [use._replace(row=None) for use in uses.of[v]]
                 streams = v in stacks and whole != uses.of[v]
@@ -63,10 +63,10 @@ class Profile:
     def _work(self, unit: Unit) -> tuple[float, int, list[int]]:
         """A unit's time and scratch memory, and the values in that."""
         flow, costs = self._flow, self._costs
-        if isinstance(unit, Pass):
+        if isinstance(unit, UpdatePass):
             traffic = sum(map(flow.local, (*unit.ins, *unit.outs)))
             return costs.speeds.fusion(traffic), 0, []
-        if isinstance(unit, Call) or not unit.outs:
+        if isinstance(unit, Applied) or not unit.outs:
             return 0.0, 0, []
         if isinstance(unit, Node):
             rule = ops.rule(unit.op)
@@ -86,7 +86,7 @@ class Profile:
         for i, each in enumerate(unit.body):
             time, scratch, inner[i] = self._work(each)
             timeline[i] += scratch
-            seconds += time if isinstance(each, Loop) else 0.0
+            seconds += time if isinstance(each, RowScan) else 0.0
         peak = int(timeline.argmax())
         stored = [v for v, born, dies in lives if born <= peak <= dies]
         return unit.length * seconds, int(timeline[peak]), stored + inner.get(peak, [])
@@ -102,14 +102,14 @@ class Profile:
         nodes, positions, taken = self._graph.nodes, [], set()
         first = len(nodes)
         for i, unit in enumerate(units):
-            if isinstance(unit, Loop):
+            if isinstance(unit, RowScan):
                 found = [Node("loop", unit.ins, ())]
                 taken.update(
                     (v, i)
                     for v in (*(c.initial for c in unit.carries), *(w.base for w in unit.writes))
                 )
                 found.append(Node("loop", (), unit.outs))
-            elif isinstance(unit, Pass):
+            elif isinstance(unit, UpdatePass):
                 found = [node for node, _ in unit.steps]
             else:
                 found = [unit if isinstance(unit, Node) else Node(unit.op, unit.ins, unit.outs)]
@@ -126,6 +126,6 @@ class Profile:
         loops = sum(
             self._costs.speeds.fusion(sum(map(self._flow.local, (*unit.ins, *unit.outs))))
             for unit in units
-            if isinstance(unit, Loop)
+            if isinstance(unit, RowScan)
         )
         return lives, max(used.cost - loops, 0.0)

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection
 from typing import NamedTuple
 
-from jaxckpt._step.flow.ir import Flow, Loop, Pass, is_heavy
+from jaxckpt._step.flow.ir import Flow, RowScan, UpdatePass, is_heavy
 from jaxckpt._step.flow.uses import Use, Uses
 
 
@@ -16,7 +16,7 @@ class Stay(NamedTuple):
     size: int
 
 
-class Move(NamedTuple):
+class Traffic(NamedTuple):
     """Bytes that cross the link during one unit."""
 
     position: int
@@ -51,7 +51,7 @@ class Transfers:
         self.drops: dict[int, list[int]] = collections.defaultdict(list)
         self.deadlines: dict[int, list[int]] = collections.defaultdict(list)
         self.stays: dict[int, list[Stay]] = collections.defaultdict(list)
-        self.moves: dict[int, list[Move]] = collections.defaultdict(list)
+        self.moves: dict[int, list[Traffic]] = collections.defaultdict(list)
         self.anchors = [self._is_anchor(i) for i in range(len(flow.units))]
         self._needs = {v: list(uses.of[v]) for v in self.hosted}
         self._find_streams()
@@ -59,7 +59,7 @@ class Transfers:
             self._schedule(v, self._needs[v])
         last = max((i for i, unit in enumerate(flow.units) if is_heavy(unit)), default=-1)
         for i, unit in enumerate(flow.units[: last + 1]):
-            if isinstance(unit, Pass) and any(map(flow.is_large, unit.ins)):
+            if isinstance(unit, UpdatePass) and any(map(flow.is_large, unit.ins)):
                 self.deadlines[self._later(i, 0.0)] += (
                     v for v in unit.outs if v not in self.hosted
                 )
@@ -69,7 +69,7 @@ class Transfers:
         for v, needs in self._needs.items():
             for use in needs:
                 self.streams[use.position].update([v] if use.row is not None else [])
-        loops = ((i, unit) for i, unit in enumerate(flow.units) if isinstance(unit, Loop))
+        loops = ((i, unit) for i, unit in enumerate(flow.units) if isinstance(unit, RowScan))
         for i, loop in loops:
             for write in loop.writes:
                 new = write.base is None or write.fresh
@@ -82,7 +82,7 @@ class Transfers:
                     self.streams[i].add(write.out)
                     row = flow.local(write.row)
                     self.stays[write.out].append(Stay(i, i, row if self.ahead else 0))
-                    self.moves[write.out].append(Move(i, 0, row * loop.length))
+                    self.moves[write.out].append(Traffic(i, 0, row * loop.length))
                 elif write.base in self.streams[i]:
                     # Its rows are replaced on the card, so it must be there.
                     self.streams[i].remove(write.base)
@@ -98,7 +98,7 @@ class Transfers:
                 # Beside arithmetic, most rows arrive in the buffer that the loop has for them.
                 if self.ahead and uses.waits_for_link[position]:
                     self.stays[v].append(Stay(position, position, row))
-                self.moves[v].append(Move(position, traffic, 0))
+                self.moves[v].append(Traffic(position, traffic, 0))
         whole = born is not None and v not in self.streams[born]
         lead = uses.transfer(v) if self.ahead else 0.0
         previous = -1 if born is None else born
@@ -107,25 +107,27 @@ class Transfers:
                 self.stores[first].append(v)
                 self.deadlines[due := self._later(first, lead)].append(v)
                 self.stays[v].append(Stay(first, max(last, due - 1), size))
-                self.moves[v].append(Move(first, 0, size))
+                self.moves[v].append(Traffic(first, 0, size))
             else:
                 self.fetches[start := max(self._earlier(first, lead), previous + 1)].append(v)
                 self.stays[v].append(Stay(start, last, size))
-                self.moves[v].append(Move(start, size, 0))
+                self.moves[v].append(Traffic(start, size, 0))
             self.drops[last].append(v)
             previous = last
 
     def _is_anchor(self, position: int) -> bool:
         """Whether a unit is a kernel of its own, which a transfer can be tied to."""
         unit = self.flow.units[position]
-        large = isinstance(unit, Pass) and any(map(self.flow.is_large, (*unit.ins, *unit.outs)))
+        large = isinstance(unit, UpdatePass) and any(
+            map(self.flow.is_large, (*unit.ins, *unit.outs))
+        )
         return large or is_heavy(unit)
 
     def _earlier(self, position: int, seconds: float) -> int:
         """The unit from which a transfer has that long, unless a loop would hold its buffer."""
         clock, found = self.uses.clock, position
         for i in reversed(range(position)):
-            if clock[position] - clock[found] >= seconds or isinstance(self.flow.units[i], Loop):
+            if clock[position] - clock[found] >= seconds or isinstance(self.flow.units[i], RowScan):
                 break
             found = i if self.anchors[i] else found
         return found
@@ -135,6 +137,6 @@ class Transfers:
         clock, units = self.uses.clock, self.flow.units
         for i in range(position + 1, len(units)):
             due = clock[i] - clock[position + 1] >= seconds
-            if isinstance(units[i], Loop) or (due and self.anchors[i]):
+            if isinstance(units[i], RowScan) or (due and self.anchors[i]):
                 return i
         return len(units)

@@ -4,8 +4,8 @@ An *update group* starts from an axis of a large argument, and takes in every no
 rules can follow from there. Its values are then computed slice by slice, and only these exist
 whole: the step's results, sums over the axis, and what a node outside the group reads.
 
-A sum that comes back into a group divides it into stages. Each stage is one `Pass`, which computes
-again what it needs of the stages before it. Along axis 0 of `w`:
+A sum that comes back into a group divides it into stages. Each stage is one `UpdatePass`, which
+computes again what it needs of the stages before it. Along axis 0 of `w`:
 
     scaled = g / batch                      in both stages, and never whole
     norm = sqrt((scaled * scaled).sum())    stage 0 gives the sum, and `sqrt` runs between them
@@ -25,7 +25,16 @@ from jaxckpt._planner.ir.graph import Node
 from jaxckpt._planner.ir.ops import Split
 from jaxckpt._step.flow.control import CONTROL
 from jaxckpt._step.flow.cuts import cuts_of
-from jaxckpt._step.flow.ir import Flow, Loop, Pass, Unit, is_barrier, is_heavy, nodes_in, operands
+from jaxckpt._step.flow.ir import (
+    Flow,
+    RowScan,
+    Unit,
+    UpdatePass,
+    is_barrier,
+    is_heavy,
+    nodes_in,
+    operands,
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,7 +45,7 @@ class _UpdateGroup:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Member:
+class _GroupMember:
     node: Node
     cut: Split
     group: _UpdateGroup
@@ -46,7 +55,7 @@ class _Member:
     def operands(self) -> list[tuple[int, int | None]]:
         return list(zip(self.node.ins, self.cut.ins, strict=True))
 
-    def hands_on(self, v: int, axis: int | None, reader: "_Member | None") -> bool:
+    def hands_on(self, v: int, axis: int | None, reader: "_GroupMember | None") -> bool:
         """Whether a reader needs just the slice of a result that is computed at that moment."""
         own = self.cut.outs[self.node.outs.index(v)]
         return reader is not None and reader.group is self.group and own == axis
@@ -75,7 +84,7 @@ def find_passes(
             # Large work on the arguments alone would be free to run, and hold memory, at once.
             small = not any(map(flow.is_large, (*operands(unit), *unit.outs)))
             # A loop that fills stacks keeps its place, so that passes can be moved into it.
-            fills = isinstance(unit, Loop) and bool(unit.writes)
+            fills = isinstance(unit, RowScan) and bool(unit.writes)
             if i in movable and (small or i in later) and not fills:
                 free.append(unit)
             else:
@@ -106,7 +115,7 @@ def _after_gradients(flow: Flow) -> set[int]:
 
 def _as_node(unit: Unit) -> Node | None:
     """The primitive that a unit is, if it may run at another time."""
-    node = unit.source if isinstance(unit, Loop) else unit
+    node = unit.source if isinstance(unit, RowScan) else unit
     return node if isinstance(node, Node) and not node.effectful and not is_barrier(node) else None
 
 
@@ -146,7 +155,7 @@ def _is_sum(flow: Flow, unit: Unit) -> bool:
 
 def _members(
     flow: Flow, movable: Collection[int], seeds: Iterable[int], later: Collection[int]
-) -> dict[int, _Member]:
+) -> dict[int, _GroupMember]:
     """The nodes of all update groups, by position."""
     nodes = {i: node for i in sorted(movable) if (node := _as_node(flow.units[i]))}
     # Looking inside control flow takes a trace, so only an optimizer's own is tried.
@@ -156,7 +165,7 @@ def _members(
     for i, node in nodes.items():
         for v in node.ins:
             readers[v].append(i)
-    members: dict[int, _Member] = {}
+    members: dict[int, _GroupMember] = {}
 
     def neighbours(v: int) -> list[int]:
         behind = [makers[v]] if v in makers and flow.is_large(v) else []
@@ -173,7 +182,7 @@ def _members(
             group = _UpdateGroup(value.shape[axes[0]])
             cuts = functools.partial(cuts_of, flow, units=group.units)
             found = follow(nodes, (seed, axes[0]), neighbours, cuts, goes_on)
-            members |= {i: _Member(nodes[i], cut, group, i) for i, cut in found.splits.items()}
+            members |= {i: _GroupMember(nodes[i], cut, group, i) for i, cut in found.splits.items()}
     return members
 
 
@@ -184,7 +193,9 @@ class _Stages:
         of: The stage of each value so far.
     """
 
-    def __init__(self, flow: Flow, members: dict[int, _Member], reuses: Mapping[int, int]) -> None:
+    def __init__(
+        self, flow: Flow, members: dict[int, _GroupMember], reuses: Mapping[int, int]
+    ) -> None:
         self._flow, self.members, self._reuses = flow, members, dict(reuses)
         self.of = collections.defaultdict[int, int](int)
         self._makers = {v: member for member in members.values() for v in member.node.outs}
@@ -221,7 +232,7 @@ class _Stages:
             return self._terms[v]
         return {v} if v in self._flow.planned and self._flow.is_large(v) else set()
 
-    def _ended_totals(self, member: _Member) -> list[int]:
+    def _ended_totals(self, member: _GroupMember) -> list[int]:
         """The operands that combine several gradients, if a member brings in a later one."""
         sliced = [v for v, axis in member.operands if axis is not None]
         latest = max((self._born[u] for v in sliced for u in self._terms_of(v)), default=0)
@@ -262,7 +273,7 @@ class _Stages:
             kept[makers[v].group][v] = self.of[v]
         return [work for group, stages in kept.items() for work in self._of_group(group, stages)]
 
-    def _of_group(self, group: _UpdateGroup, stages: dict[int, int]) -> list[Pass]:
+    def _of_group(self, group: _UpdateGroup, stages: dict[int, int]) -> list[UpdatePass]:
         """The passes of a group, given the stage of each value that it keeps."""
         while True:
             passes = {s: self._pass(group, stages, s) for s in sorted(set(stages.values()))}
@@ -281,7 +292,7 @@ class _Stages:
                 self._add_in_place(work, v, [u for u in self._terms[v] if last.get(u) == stage])
         return list(passes.values())
 
-    def _add_in_place(self, work: Pass, total: int, spent: Collection[int]) -> None:
+    def _add_in_place(self, work: UpdatePass, total: int, spent: Collection[int]) -> None:
         """Gives a running total the buffer of the first term that no later stage reads."""
         flow = self._flow
         alike = [u for u in spent if flow.avals[u] == flow.avals[total] and u not in flow.outputs]
@@ -291,7 +302,7 @@ class _Stages:
         if first is not None and first != newest and first not in work.reuses.values():
             work.reuses[total] = first
 
-    def _pass(self, group: _UpdateGroup, stages: Mapping[int, int], stage: int) -> Pass:
+    def _pass(self, group: _UpdateGroup, stages: Mapping[int, int], stage: int) -> UpdatePass:
         """The nodes behind the values of one stage, as far as those that earlier stages keep."""
         outs = [v for v, when in stages.items() if when == stage]
         steps, queue = dict[int, tuple[Node, Split]](), list(outs)
@@ -305,4 +316,4 @@ class _Stages:
                 if handed and stages.get(u, stage) >= stage:
                     queue.append(u)
         reuses = {v: self._reuses[v] for v in outs if v in self._reuses}
-        return Pass([steps[i] for i in sorted(steps)], group.units, tuple(outs), reuses)
+        return UpdatePass([steps[i] for i in sorted(steps)], group.units, tuple(outs), reuses)

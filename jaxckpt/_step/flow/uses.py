@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Node
-from jaxckpt._step import tuning
-from jaxckpt._step.flow.ir import Flow, Loop, Pass, operands
+from jaxckpt._step.flow.ir import Flow, RowScan, UpdatePass, operands
 
 
 class Use(NamedTuple):
@@ -26,7 +26,7 @@ class Use(NamedTuple):
     traffic: int
 
 
-def streamed(flow: Flow, loop: Loop, v: int) -> tuple[int, int] | None:
+def streamed(flow: Flow, loop: RowScan, v: int) -> tuple[int, int] | None:
     """The bytes of `v` that a loop takes at once and in all, or None if it needs the whole."""
     if v in loop.results or any(c.initial == v for c in loop.carries):
         return None
@@ -39,7 +39,7 @@ def streamed(flow: Flow, loop: Loop, v: int) -> tuple[int, int] | None:
             continue
         if isinstance(unit, Node) and unit.op == "dynamic_slice":
             parts.append((flow.local(unit.outs[0]),) * 2)
-        elif isinstance(unit, Loop) and (inner := streamed(flow, unit, v)):
+        elif isinstance(unit, RowScan) and (inner := streamed(flow, unit, v)):
             if any(write.base == v for write in unit.writes):
                 return None
             parts.append(inner)
@@ -82,9 +82,11 @@ class Uses:
             for v in dict.fromkeys(operands(unit)):
                 self.last[v] = i
                 if flow.is_large(v):
-                    parts = streamed(flow, unit, v) if isinstance(unit, Loop) else None
+                    parts = streamed(flow, unit, v) if isinstance(unit, RowScan) else None
                     self.of[v].append(Use(i, *(parts or (None, flow.local(v)))))
-                    traffic += self.of[v][-1].traffic if parts or isinstance(unit, Pass) else 0
+                    traffic += (
+                        self.of[v][-1].traffic if parts or isinstance(unit, UpdatePass) else 0
+                    )
             self.waits_for_link[i] = traffic / speeds.host_link > times[i]
             times[i] = max(times[i], traffic / speeds.host_link)
         self.clock = [0.0, *itertools.accumulate(times)]
@@ -94,7 +96,7 @@ class Uses:
         return self._flow.local(v) / self.speeds.host_link
 
     def stays(self, v: int, uses: Sequence[Use], *, born_whole: bool) -> list[tuple[int, int]]:
-        """The first and last position of each stretch for which a parked value is on the card."""
+        """The first and last position of each period when a offloaded value is on the card."""
         least = tuning.NEAR * self.clock[-1]
         near = max(least, 2 * min(self.transfer(v), least))
         found = [(self.born[v], self.born[v])] if born_whole else []

@@ -1,4 +1,4 @@
-"""A while loop as a `Loop` of a flow, so that the scans inside it can stream their stacks.
+"""A while loop as a `RowScan` of a flow, so that the scans inside it can stream their stacks.
 
     while not done(x):              a solver, or a decoder that stops at its last token
         x = scan(layer, x, ws)      each trip fetches `ws` from the host, a layer at a time
@@ -16,11 +16,11 @@ from jax.core import ShapedArray, eval_jaxpr
 from jaxckpt._base.jaxprs import contains
 from jaxckpt._planner import tuning
 from jaxckpt._planner.ir.graph import Carry, Node
-from jaxckpt._step.flow.ir import Flow, Loop, Unit
+from jaxckpt._step.flow.ir import Flow, RowScan, Unit
 
 
 @dataclasses.dataclass(eq=False)
-class While(Loop):
+class While(RowScan):
     """A loop that goes on while `test` holds of the values `tested` and of its carries."""
 
     test: Any = None

@@ -44,7 +44,7 @@ class _Setup(NamedTuple):
         checks: Booleans that are all true if cuDNN gives the written result.
     """
 
-    settings: cudnn_call.Settings
+    settings: cudnn_call.CudnnSettings
     query_order: Any = None
     key_order: Any = None
     sees: Any = None
@@ -68,7 +68,7 @@ def forward(kernel: Kernel, x: Operands, *, spread: bool) -> list[jax.Array]:
             out = jnp.where(x.live[..., None, None], out, 0)
         return [out, jnp.where(setup.sees, peak, 0), jnp.where(setup.sees, total, 0)]
 
-    return _either(setup, x, fused, lambda: tiles.forward(kernel, x, tiles.Skipping.BATCH))
+    return _either(setup, x, fused, lambda: tiles.forward(kernel, x, tiles.TileSkipping.BATCH))
 
 
 def backward(kernel: Kernel, x: Operands, *, spread: bool) -> list[jax.Array]:
@@ -100,9 +100,9 @@ def backward(kernel: Kernel, x: Operands, *, spread: bool) -> list[jax.Array]:
 
     def in_tiles() -> list[jax.Array]:
         # cuDNN's statistics say nothing of a query that sees no key.
-        out, peak, total = tiles.forward(kernel, x, tiles.Skipping.BATCH)
+        out, peak, total = tiles.forward(kernel, x, tiles.TileSkipping.BATCH)
         own = x._replace(out=out, peak=peak, total=total)
-        return tiles.backward(kernel, own, tiles.Skipping.BATCH)
+        return tiles.backward(kernel, own, tiles.TileSkipping.BATCH)
 
     return _either(setup, x, fused, in_tiles)
 
@@ -126,7 +126,7 @@ def _setup(kernel: Kernel, x: Operands, *, spread: bool) -> _Setup:
     """Spread arrays get no lengths, as JAX's rule would not divide those with the batch."""
     shapes = kernel.operands([each.shape for each in x.flat()])
     causal = kernel.is_causal(shapes.q, shapes.k) and kernel.empty != Empty.UNMASKED
-    settings = cudnn_call.Settings(kernel.scale, causal, None, None, None)
+    settings = cudnn_call.CudnnSettings(kernel.scale, causal, None, None, None)
     if kernel.reads_dense_bias(shapes) or (kernel.masks and spread):
         setup = _with_bias(kernel, x, settings)
     elif kernel.masks:
@@ -142,7 +142,7 @@ def _setup(kernel: Kernel, x: Operands, *, spread: bool) -> _Setup:
     return setup._replace(settings=settings, checks=(*setup.checks, *_checks(kernel, x, setup)))
 
 
-def _with_lengths(x: Operands, settings: cudnn_call.Settings) -> _Setup:
+def _with_lengths(x: Operands, settings: cudnn_call.CudnnSettings) -> _Setup:
     """For masks that each depend on the keys alone, or on the queries alone."""
     of_keys = [mask[:, 0, 0] for mask in x.masks if mask.shape[2] == 1]
     of_queries = [mask[:, 0, :, 0] for mask in x.masks if mask.shape[2] > 1]
@@ -163,7 +163,7 @@ def _with_lengths(x: Operands, settings: cudnn_call.Settings) -> _Setup:
     )
 
 
-def _with_bias(kernel: Kernel, x: Operands, settings: cudnn_call.Settings) -> _Setup:
+def _with_bias(kernel: Kernel, x: Operands, settings: cudnn_call.CudnnSettings) -> _Setup:
     """For any masks and biases, which become one array in the kernel's dtype."""
     queries, keys, hidden = x.q.shape[1], x.k.shape[1], _HIDDEN[x.q.dtype.name]
     i, j = jnp.arange(queries).reshape(1, 1, -1, 1), jnp.arange(keys).reshape(1, 1, 1, -1)

@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jaxckpt._base.compat import inner_jaxprs
 
 
-class Settings(NamedTuple):
+class CudnnSettings(NamedTuple):
     """What cuDNN is told besides the queries, the keys and the values.
 
     Attributes:
@@ -34,12 +34,12 @@ class Settings(NamedTuple):
     lengths: tuple[Any, Any] | None
 
 
-def forward(settings: Settings, q: Any, k: Any, v: Any) -> list[jax.Array]:
+def forward(settings: CudnnSettings, q: Any, k: Any, v: Any) -> list[jax.Array]:
     """The output, and the log-sum-exp of the scores as `(batch, heads, queries)`."""
     return _bind("fwd", settings, (q, k, v), (), trained=False)
 
 
-def backward(settings: Settings, *arrays: Any, trained: bool) -> list[jax.Array]:
+def backward(settings: CudnnSettings, *arrays: Any, trained: bool) -> list[jax.Array]:
     """From q, k, v, the log-sum-exp, the output and its cotangent, to the first three's gradients.
 
     The bias's follows them if it is `trained`.
@@ -47,7 +47,7 @@ def backward(settings: Settings, *arrays: Any, trained: bool) -> list[jax.Array]
     return _bind("bwd", settings, arrays[:3], arrays[3:], trained=trained)
 
 
-def _bind(name: str, settings: Settings, first: Any, last: Any, *, trained: bool) -> list[Any]:
+def _bind(name: str, settings: CudnnSettings, first: Any, last: Any, *, trained: bool) -> list[Any]:
     scale, causal, window, bias, lengths = settings
     biased, dtype = bias is not None, first[0].dtype
     eqn = _equations(dtype, scale, causal, window, biased, lengths is not None)[name]

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxckpt.layers._arrays import accumulator
 from jaxckpt.layers._attention import cudnn, tiles
 from jaxckpt.layers._attention.kernel import BACKWARD, FORWARD, Kernel, Operands
-from jaxckpt.layers._attention.tiles import Skipping
+from jaxckpt.layers._attention.tiles import TileSkipping
 
 # What profiles and compiled programs call either pass.
 _SCOPE = "fused_attention"
@@ -87,14 +87,14 @@ def _primitive(
     primitive = Primitive(name)
     primitive.multiple_results = True
 
-    def tiled(skipping: Skipping, *arrays: Any, kernel: Kernel, **_: Any) -> list[jax.Array]:
+    def tiled(skipping: TileSkipping, *arrays: Any, kernel: Kernel, **_: Any) -> list[jax.Array]:
         with jax.named_scope(_SCOPE):
             return in_tiles(kernel, kernel.operands(arrays), skipping)
 
     def lower_on_cuda(ctx: Any, *arrays: Any, kernel: Kernel, **_: Any) -> Any:
         def run(*arrays: Any) -> list[jax.Array]:
             if kernel.implementation == "tiles":
-                return tiled(Skipping.BATCH, *arrays, kernel=kernel)
+                return tiled(TileSkipping.BATCH, *arrays, kernel=kernel)
             with jax.named_scope(_SCOPE):
                 return on_card(kernel, kernel.operands(arrays), spread=_is_spread(ctx))
 
@@ -102,16 +102,16 @@ def _primitive(
 
     def lower_on_cpu(ctx: Any, *arrays: Any, kernel: Kernel, **_: Any) -> Any:
         # An accelerator needs large tiles, and a loop over a spread batch would gather it.
-        skipping = Skipping.BATCH if _is_spread(ctx) else Skipping.EXAMPLES
+        skipping = TileSkipping.BATCH if _is_spread(ctx) else TileSkipping.EXAMPLES
         return mlir.lower_fun(functools.partial(tiled, skipping))(ctx, *arrays, kernel=kernel)
 
     def jvp(primals: Any, tangents: Any, *, kernel: Kernel, **_: Any) -> Any:
-        function = functools.partial(tiled, Skipping.STATIC, kernel=kernel)
+        function = functools.partial(tiled, TileSkipping.STATIC, kernel=kernel)
         return jax.jvp(function, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
     def batched(arrays: Any, axes: Any, *, kernel: Kernel, **_: Any) -> Any:
         if kernel.implementation == "tiles":
-            function = functools.partial(tiled, Skipping.STATIC, kernel=kernel)
+            function = functools.partial(tiled, TileSkipping.STATIC, kernel=kernel)
             results = jax.vmap(function, tuple(axes))(*arrays)
         else:
             # JAX's own rule for cuDNN fails on a mask that the heads share.
@@ -124,8 +124,8 @@ def _primitive(
         return results, [0] * len(results)
 
     primitive.def_abstract_eval(types)
-    primitive.def_impl(functools.partial(tiled, Skipping.BATCH))
-    mlir.register_lowering(primitive, mlir.lower_fun(functools.partial(tiled, Skipping.BATCH)))
+    primitive.def_impl(functools.partial(tiled, TileSkipping.BATCH))
+    mlir.register_lowering(primitive, mlir.lower_fun(functools.partial(tiled, TileSkipping.BATCH)))
     mlir.register_lowering(primitive, lower_on_cpu, platform="cpu")
     mlir.register_lowering(primitive, lower_on_cuda, platform="cuda")
     ad.primitive_jvps[primitive] = jvp

@@ -31,14 +31,14 @@ from jax import numpy as jnp
 
 from jaxckpt.layers._arrays import accumulator
 from jaxckpt.layers._attention.kernel import Addition, Empty, Kernel, Operands
-from jaxckpt.layers._chunks import Chunk, sum_to
+from jaxckpt.layers._chunks import AxisRange, sum_to
 
 # A score this far below its query's highest has no weight that float32 can tell, in any length.
 NEGLIGIBLE = 40.0
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-class Skipping(enum.Enum):
+class TileSkipping(enum.Enum):
     """Which tiles are left out."""
 
     STATIC = "Those that the shapes rule out. The loops can then be differentiated and mapped."
@@ -46,32 +46,32 @@ class Skipping(enum.Enum):
     EXAMPLES = "Each example has tiles of its own."
 
 
-class _Tile(NamedTuple):
-    examples: Chunk
-    rows: Chunk
-    columns: Chunk
+class _ScoreTile(NamedTuple):
+    examples: AxisRange
+    rows: AxisRange
+    columns: AxisRange
 
-    def _box(self, x: jax.Array, chunks: tuple[Chunk, ...]) -> tuple[list[Any], list[int]]:
+    def _box(self, x: jax.Array, chunks: tuple[AxisRange, ...]) -> tuple[list[Any], list[int]]:
         starts, sizes = [jnp.int32(0)] * x.ndim, list(x.shape)
         for axis, chunk in zip((0, 3, 4), (self.examples, *chunks), strict=False):
             if x.shape[axis] > chunk.size:
                 starts[axis], sizes[axis] = chunk.start, chunk.size
         return starts, sizes
 
-    def of(self, x: jax.Array, *chunks: Chunk) -> jax.Array:
+    def of(self, x: jax.Array, *chunks: AxisRange) -> jax.Array:
         """Its examples of `x`, and `chunks` of the last two axes. An axis of size 1 stays whole."""
         return lax.dynamic_slice(x, *self._box(x, chunks), allow_negative_indices=False)
 
-    def put(self, x: jax.Array, part: jax.Array, *chunks: Chunk) -> jax.Array:
+    def put(self, x: jax.Array, part: jax.Array, *chunks: AxisRange) -> jax.Array:
         starts = self._box(x, chunks)[0]
         return lax.dynamic_update_slice(x, part, starts, allow_negative_indices=False)
 
-    def add(self, x: jax.Array, part: jax.Array, *chunks: Chunk) -> jax.Array:
+    def add(self, x: jax.Array, part: jax.Array, *chunks: AxisRange) -> jax.Array:
         return self.put(x, self.of(x, *chunks) + part, *chunks)
 
 
 # From what is carried, a tile, its scores and where they are visible, to what is carried next.
-_Step = Callable[[Any, _Tile, jax.Array, Any], Any]
+_Step = Callable[[Any, _ScoreTile, jax.Array, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,14 +80,14 @@ class _Grid:
 
     kernel: Kernel
     x: Operands
-    skipping: Skipping
+    skipping: TileSkipping
     sides: tuple[int, int]
     meets: np.ndarray
 
     @classmethod
-    def of(cls, kernel: Kernel, x: Operands, skipping: Skipping) -> "_Grid":
+    def of(cls, kernel: Kernel, x: Operands, skipping: TileSkipping) -> "_Grid":
         if not (kernel.masks or kernel.live or kernel.fill):
-            skipping = Skipping.STATIC
+            skipping = TileSkipping.STATIC
         return cls(kernel, x, skipping, *kernel.tiling(x.q.shape, x.k.shape))
 
     def grouped(self, x: jax.Array) -> jax.Array:
@@ -131,7 +131,7 @@ class _Grid:
 
     def _for_loop(self, tiles: jax.Array) -> jax.Array:
         tiles = jnp.broadcast_to(tiles, (len(self.x.q), *self.meets.shape))
-        return tiles if self.skipping == Skipping.EXAMPLES else tiles.any(0, keepdims=True)
+        return tiles if self.skipping == TileSkipping.EXAMPLES else tiles.any(0, keepdims=True)
 
     def live(self) -> jax.Array:
         live = jnp.ones((1, 1), bool) if self.x.live is None else self.x.live
@@ -149,11 +149,11 @@ class _Grid:
             starts = row * self.sides[0], column * self.sides[1]
             # A last tile that would overhang is moved back, and what it then repeats is left out.
             rows, columns = (
-                Chunk(jnp.minimum(start, length - side), side)
+                AxisRange(jnp.minimum(start, length - side), side)
                 for start, length, side in zip(starts, lengths, self.sides, strict=True)
             )
-            examples = Chunk(example, 1 if self.skipping == Skipping.EXAMPLES else len(q))
-            tile = _Tile(examples, rows, columns)
+            examples = AxisRange(example, 1 if self.skipping == TileSkipping.EXAMPLES else len(q))
+            tile = _ScoreTile(examples, rows, columns)
             i = rows.start + jnp.arange(rows.size).reshape(1, 1, 1, -1, 1)
             j = columns.start + jnp.arange(columns.size).reshape(1, 1, 1, 1, -1)
             conditions = [tile.of(mask, rows, columns) for mask in masks] + in_band(kernel, i, j)
@@ -232,12 +232,12 @@ def _reciprocal(kernel: Kernel, total: jax.Array, live: jax.Array) -> jax.Array:
     return 1 / jnp.where(spared & (total == 0), 1, total)
 
 
-def forward(kernel: Kernel, x: Operands, skipping: Skipping) -> list[jax.Array]:
+def forward(kernel: Kernel, x: Operands, skipping: TileSkipping) -> list[jax.Array]:
     """The output, and each query's largest score and sum of exponentials relative to it."""
     grid, wide = _Grid.of(kernel, x, skipping), accumulator(x.q)
     q, v = grid.by_head(x.q), grid.by_head(x.v)
 
-    def step(carry: Any, tile: _Tile, scores: jax.Array, _: Any) -> Any:
+    def step(carry: Any, tile: _ScoreTile, scores: jax.Array, _: Any) -> Any:
         out, peak, total = (tile.of(each, tile.rows) for each in carry)
         new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(4, keepdims=True)))
         decay, exp = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
@@ -248,7 +248,7 @@ def forward(kernel: Kernel, x: Operands, skipping: Skipping) -> list[jax.Array]:
     total = jnp.zeros_like(q, wide, shape=(*q.shape[:4], 1))
     out = jnp.zeros_like(q, wide, shape=(*q.shape[:4], v.shape[4]))
     carry, over, live = (out, total + jnp.finfo(wide).min, total), grid.visitor(step), grid.live()
-    if grid.skipping == Skipping.STATIC:
+    if grid.skipping == TileSkipping.STATIC:
         carry = over(carry, None)
     elif kernel.fill is None:
         carry = over(carry, grid.visible(live))
@@ -265,12 +265,12 @@ def forward(kernel: Kernel, x: Operands, skipping: Skipping) -> list[jax.Array]:
     return [_by_position(out), _by_position(peak)[..., 0], _by_position(total)[..., 0]]
 
 
-def backward(kernel: Kernel, x: Operands, skipping: Skipping) -> list[jax.Array]:
+def backward(kernel: Kernel, x: Operands, skipping: TileSkipping) -> list[jax.Array]:
     """The gradients of the queries, the keys, the values and the trained biases."""
     grid, wide = _Grid.of(kernel, x, skipping), accumulator(x.q)
     q, k, v, out, peak, total, cotangent = map(grid.by_head, (*x[:3], *x[-4:]))
     rows, tiles = grid.live(), None
-    if grid.skipping != Skipping.STATIC:
+    if grid.skipping != TileSkipping.STATIC:
         # The pass is linear, so a query with a cotangent of zero adds nothing.
         rows &= (cotangent != 0).any(4, keepdims=True)
         tiles = grid.visible(rows)
@@ -282,7 +282,7 @@ def backward(kernel: Kernel, x: Operands, skipping: Skipping) -> list[jax.Array]
     replaces = kernel.fill is not None and kernel.fill.addition is None
     stopped = kernel.fill.after if kernel.fill else 0
 
-    def step(carry: Any, tile: _Tile, scores: jax.Array, visible: Any) -> Any:
+    def step(carry: Any, tile: _ScoreTile, scores: jax.Array, visible: Any) -> Any:
         (dq, dk, dv, *dbiases), (_, rows, columns) = carry, tile
         g = tile.of(cotangent, rows)
         weights = jnp.exp(scores - tile.of(peak, rows)) * tile.of(share, rows)

@@ -140,7 +140,7 @@ def test_tiles_skip_the_padding_of_each_example(monkeypatch):
     monkeypatch.setattr(tiles, "_scores", counting)
     kernel, x, _ = problem("causal padding", np.float32)
     x = x._replace(live=REAL)
-    jax.jit(lambda x: tiles.forward(kernel._replace(live=True), x, tiles.Skipping.EXAMPLES))(x)
+    jax.jit(lambda x: tiles.forward(kernel._replace(live=True), x, tiles.TileSkipping.EXAMPLES))(x)
     jax.effects_barrier()
     # The real tokens of the examples meet 4, 2, 2 and 0 rows of tiles.
     assert visits == [1] * (10 + 3 + 3)

@@ -15,7 +15,7 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.emit.step import PlannedStep, plain_step
-from jaxckpt._planner.frontend.attention.rewrite import Fusion
+from jaxckpt._planner.frontend.attention.rewrite import FusedAttention
 from jaxckpt._planner.frontend.program import trace
 from jaxckpt._planner.frontend.written import in_order
 from tests.planner.checks import assert_close, quickly
@@ -116,7 +116,7 @@ def is_fused_and_right(seed):
         loss, args, {}, (0, 1), False, arrays=(np.ndarray,), with_value=draw.random() < 0.7
     )
     call.capture.discard()
-    program, fusion = call.program, Fusion(call.program, "tiles")
+    program, fusion = call.program, FusedAttention(call.program, "tiles")
     if fusion.kernels:
         graph = fusion.program().graph
 

@@ -9,7 +9,7 @@ import jaxckpt
 from jaxckpt import models
 from jaxckpt._planner.costs.attention import work_of
 from jaxckpt._planner.emit.step import PlannedStep, plain_step
-from jaxckpt._planner.frontend.attention.rewrite import Fusion
+from jaxckpt._planner.frontend.attention.rewrite import FusedAttention
 from jaxckpt._planner.frontend.program import trace
 from jaxckpt._planner.frontend.written import in_order
 from tests.planner.attention import styles
@@ -22,7 +22,7 @@ CAUSAL = PROVED["where"][0]
 def fusion_of(loss, args, implementation="tiles"):
     call = trace(loss, args, {}, 0, False, arrays=(jax.Array, jax.ShapeDtypeStruct))
     call.capture.discard()
-    return Fusion(call.program, implementation), call
+    return FusedAttention(call.program, implementation), call
 
 
 def fused_step(fusion):

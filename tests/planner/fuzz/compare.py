@@ -20,7 +20,7 @@ from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.program import trace
 from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.solve.front import all_candidates
-from jaxckpt._planner.solve.replicas import Batch
+from jaxckpt._planner.solve.replicas import BatchSharding
 from jaxckpt._planner.solve.settings import Settings
 from tests.planner.checks import compiled_step, loops_in, memory, quickly
 
@@ -42,7 +42,7 @@ def forced(program, seed, *, checked=True, mesh=None):
         specs = (jax.P("data") if x is program.args[1] else jax.P() for x in call.inputs)
         shardings = [jax.NamedSharding(mesh, spec) for spec in specs]
         call = call._replace(inputs=jax.device_put(call.inputs, shardings))
-    batch = Batch(graph, shardings, traced.parameters)
+    batch = BatchSharding(graph, shardings, traced.parameters)
     costs = rng.choice([FLOPS, FLOPS, Roofline(REFERENCE["cpu"])])
     # One schedule runs, so a number of slices is drawn for each use, and the others go unsolved.
     names = "MICROBATCHES", "SLICE_LEVELS", "FUSED_LEVELS"
@@ -52,7 +52,7 @@ def forced(program, seed, *, checked=True, mesh=None):
     # Each scheme is as likely as any other, and its smallest candidate has the most rewrites.
     schemes = {}
     for candidate in sorted(candidates, key=lambda each: each.memory):
-        schemes.setdefault(candidate.family, []).append(candidate)
+        schemes.setdefault(candidate.kind, []).append(candidate)
     schedules = [
         batch.reduced_once(each.build())
         for group in schemes.values()

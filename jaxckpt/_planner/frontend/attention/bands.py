@@ -13,7 +13,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from jaxckpt._planner.frontend.attention.masks import Condition, Prover, bare
-from jaxckpt._planner.frontend.attention.scores import Stage, factor_of
+from jaxckpt._planner.frontend.attention.scores import ScoreStage, factor_of
 from jaxckpt._planner.frontend.attention.views import UnprovenError, View
 from jaxckpt.layers._attention.cudnn import MEANINGLESS, spacing
 from jaxckpt.layers._attention.kernel import Addition, Empty, Fill
@@ -37,7 +37,7 @@ class Band(NamedTuple):
     empty: Empty | None
 
 
-class _Mask(NamedTuple):
+class _MaskStage(NamedTuple):
     """A stage that hides the keys for which some condition fails."""
 
     stage: int
@@ -50,9 +50,9 @@ class _Mask(NamedTuple):
         return all(condition.table is not None for condition in self.conditions)
 
 
-def band_of(stages: Sequence[Stage], prover: Prover) -> Band:
+def band_of(stages: Sequence[ScoreStage], prover: Prover) -> Band:
     """What the stages do together."""
-    masks, biases = list[_Mask](), list[int]()
+    masks, biases = list[_MaskStage](), list[int]()
     for i, stage in enumerate(stages):
         mask = _mask(i, stage, prover)
         if mask is None:
@@ -74,13 +74,13 @@ def band_of(stages: Sequence[Stage], prover: Prover) -> Band:
     )
 
 
-def addition_of(stage: Stage) -> Addition:
+def addition_of(stage: ScoreStage) -> Addition:
     dtypes = (step for step in stage.later if not isinstance(step, float))
     narrowest = max(dtypes, key=lambda dtype: float(jnp.finfo(dtype).eps))
     return Addition(factor_of(stage.later), narrowest if narrowest.itemsize < 4 else None)
 
 
-def _mask(number: int, stage: Stage, prover: Prover) -> _Mask | None:
+def _mask(number: int, stage: ScoreStage, prover: Prover) -> _MaskStage | None:
     """A stage as a mask, or None if it is a bias."""
     if stage.fill is not None:
         found = list(prover.conditions(stage.view, stage.kept)), stage.fill
@@ -92,7 +92,7 @@ def _mask(number: int, stage: Stage, prover: Prover) -> _Mask | None:
         if stage.fill is None:
             return None
         raise UnprovenError(f"its masked scores are {value:g}, which may leave them some weight")
-    return _Mask(number, conditions, value, addition_of(stage) if stage.fill is None else None)
+    return _MaskStage(number, conditions, value, addition_of(stage) if stage.fill is None else None)
 
 
 def _added(view: View, prover: Prover) -> tuple[list[Condition], Any] | None:
@@ -121,7 +121,9 @@ def _seen(fill: Any, later: Sequence[Any]) -> float:
     return value
 
 
-def _joined(masks: Sequence[_Mask], biases: Sequence[int], distances: np.ndarray) -> Band | None:
+def _joined(
+    masks: Sequence[_MaskStage], biases: Sequence[int], distances: np.ndarray
+) -> Band | None:
     """The band of some masks, or None if they don't hide alike."""
     conditions = [c._replace(view=bare(c.view)) for mask in masks for c in mask.conditions]
     tables = [c.table for c in conditions if c.table is not None]

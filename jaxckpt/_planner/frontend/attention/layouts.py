@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxckpt._planner.frontend.attention.bands import Band, band_of
 from jaxckpt._planner.frontend.attention.masks import Prover
-from jaxckpt._planner.frontend.attention.scores import Stage, source_of
+from jaxckpt._planner.frontend.attention.scores import ScoreStage, source_of
 from jaxckpt._planner.frontend.attention.views import (
     Digit,
     Digits,
@@ -18,7 +18,7 @@ from jaxckpt._planner.frontend.attention.views import (
 )
 
 
-class Layout(NamedTuple):
+class KernelLayout(NamedTuple):
     """A kernel's operands, each with the digits of the four dimensions that the kernel takes."""
 
     qkv: tuple[View, ...]
@@ -39,8 +39,8 @@ class Layout(NamedTuple):
 
 
 def layout_of(
-    scores: View, keys: Digits, stages: Sequence[Stage], qkv: Sequence[View]
-) -> Layout | None:
+    scores: View, keys: Digits, stages: Sequence[ScoreStage], qkv: Sequence[View]
+) -> KernelLayout | None:
     """None if each query has keys or values of its own, as with the gates of experts."""
     q, k, v = qkv
     others = tuple(digit for digit in flat(scores.dims) if digit not in keys)
@@ -59,7 +59,7 @@ def layout_of(
         dims = batch, shared + group, queries, keys
         return view, tuple(dim if view.axes & {d.axis for d in dim} else () for dim in dims)
 
-    layout = Layout(
+    layout = KernelLayout(
         tuple(qkv),
         (batch, queries, shared + group, features),
         (batch, keys, shared, features),
@@ -79,7 +79,7 @@ def _is_sharded(view: View, digits: Digits) -> bool:
     return any(names and digit.axis in axes for names, dim in pairs for digit in dim)
 
 
-def _queries_axis(axes: Digits, keys: Digits, stages: Sequence[Stage]) -> tuple[Digits, Band]:
+def _queries_axis(axes: Digits, keys: Digits, stages: Sequence[ScoreStage]) -> tuple[Digits, Band]:
     """Of the axes that keys and values lack, the one along which most of the mask is proved."""
     found, errors = list[tuple[Digits, Band]](), list[UnprovenError]()
     for digit in axes:

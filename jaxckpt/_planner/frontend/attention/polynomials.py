@@ -131,7 +131,7 @@ def is_derivative(found: Polynomial, product: Symbol) -> bool:
     return set(unmasked) == derivative(product).keys()
 
 
-class Algebra:
+class SoftmaxAlgebra:
     """Gives the polynomial of any view, for the softmax of `exp` over `keys`.
 
     Attributes:

@@ -11,7 +11,7 @@ from jax import numpy as jnp
 
 from jaxckpt._planner.frontend.attention.readers import Readers
 from jaxckpt._planner.frontend.attention.signatures import Signature
-from jaxckpt._planner.frontend.attention.sites import Result, Site, by_cotangent, find
+from jaxckpt._planner.frontend.attention.sites import AttentionSite, Result, by_cotangent, find
 from jaxckpt._planner.frontend.attention.views import (
     UnprovenError,
     Values,
@@ -36,7 +36,7 @@ _SHORTEST_ON_CPU = 256
 _SMALL_TILE, _LARGE_TILE, _LONGEST_IN_SMALL_TILES = 64, 128, 512
 
 
-class Fusion:
+class FusedAttention:
     """The attention of a program that one implementation can take over."""
 
     def __init__(self, program: Program, implementation: Implementation) -> None:
@@ -87,8 +87,8 @@ class Fusion:
 
 # A plan asks for the same fusion to search it, and again to describe it.
 @functools.lru_cache(maxsize=4)
-def _fused(program: Program, implementation: Implementation) -> tuple[Program, "_Rewrite"]:
-    rewrite, graph = _Rewrite(program, implementation), program.graph
+def _fused(program: Program, implementation: Implementation) -> tuple[Program, "_Fuser"]:
+    rewrite, graph = _Fuser(program, implementation), program.graph
     if any(rewrite.may_change(graph, node) for node in graph.nodes):
         program = dataclasses.replace(program, rewrite=rewrite)
     return program, rewrite
@@ -104,7 +104,7 @@ class _Replacement(NamedTuple):
     outs: Sequence[int]
 
 
-class _Rewrite:
+class _Fuser:
     """Fuses the attention of each body that it is given, and notes what it has `refused`."""
 
     def __init__(self, program: Program, implementation: Implementation) -> None:
@@ -141,7 +141,7 @@ class _Rewrite:
         scope.nodes[:] = [m for n in scope.nodes for m in (*before.get(n, ()), n)]
         return boundary
 
-    def _of_site(self, site: Site) -> _Replacement:
+    def _of_site(self, site: AttentionSite) -> _Replacement:
         kernel, layout = site.kernel, site.layout
         if self._implementation == "cudnn":
             kernel = kernel._replace(implementation="cudnn")
@@ -218,7 +218,7 @@ def _replace(
     return before
 
 
-def _results(site: Site, kernel: Kernel, arrays: dict[int, Any]) -> dict[int, Any]:
+def _results(site: AttentionSite, kernel: Kernel, arrays: dict[int, Any]) -> dict[int, Any]:
     """Each result of a site, from the arrays of the values that it reads."""
     layout = site.layout
 

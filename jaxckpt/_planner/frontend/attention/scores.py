@@ -24,7 +24,7 @@ KEY_FEATURES, VALUE_FEATURES = -1, -2
 _MOST_STEPS = 8
 
 
-class Stage(NamedTuple):
+class ScoreStage(NamedTuple):
     """One step that masks the scores, or adds to them.
 
     Attributes:
@@ -47,7 +47,7 @@ class Scores(NamedTuple):
     q: View
     k: View
     scale: float
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[ScoreStage, ...] = ()
 
 
 def factor_of(later: tuple[Any, ...]) -> float:
@@ -85,20 +85,22 @@ def _scores(
     raise errors[0]
 
 
-def _stages(view: View, later: tuple[Any, ...], scalars: Prover) -> Iterator[tuple[View, Stage]]:
+def _stages(
+    view: View, later: tuple[Any, ...], scalars: Prover
+) -> Iterator[tuple[View, ScoreStage]]:
     """Each way to read a node as a stage, with the operand that then holds the scores."""
     if view.op == "add":
         a, b = view.operands()
-        yield a, Stage(b, True, None, later)
-        yield b, Stage(a, True, None, later)
+        yield a, ScoreStage(b, True, None, later)
+        yield b, ScoreStage(a, True, None, later)
     elif view.op == "sub":
         a, b = view.operands()
-        yield a, Stage(b, True, None, (-1.0, *later))
+        yield a, ScoreStage(b, True, None, (-1.0, *later))
     elif is_where(view):
         which, *cases = view.operands()
         for kept in (0, 1):
             if (fill := scalars.scalar(cases[1 - kept])) is not None:
-                yield cases[kept], Stage(which, bool(kept), fill, later)
+                yield cases[kept], ScoreStage(which, bool(kept), fill, later)
 
 
 def is_where(view: View) -> bool:

@@ -19,8 +19,13 @@ from jax import lax
 
 from jaxckpt._planner.frontend.attention import polynomials
 from jaxckpt._planner.frontend.attention.bands import addition_of
-from jaxckpt._planner.frontend.attention.layouts import Layout, layout_of
-from jaxckpt._planner.frontend.attention.polynomials import WEIGHTS, Algebra, Polynomial, Symbol
+from jaxckpt._planner.frontend.attention.layouts import KernelLayout, layout_of
+from jaxckpt._planner.frontend.attention.polynomials import (
+    WEIGHTS,
+    Polynomial,
+    SoftmaxAlgebra,
+    Symbol,
+)
 from jaxckpt._planner.frontend.attention.readers import Readers
 from jaxckpt._planner.frontend.attention.scores import (
     KEY_FEATURES,
@@ -61,13 +66,13 @@ class Result(NamedTuple):
     cotangent: View | None = None
 
 
-class Site(NamedTuple):
+class AttentionSite(NamedTuple):
     """Attention that is proved. `node` is the matmul that it is reported at."""
 
     node: Node
     kernel: Kernel
     dtype: Any
-    layout: Layout
+    layout: KernelLayout
     results: tuple[Result, ...]
 
 
@@ -100,12 +105,12 @@ class _Matmul(NamedTuple):
         )
 
 
-def find(readers: Readers, shortest: int) -> tuple[list[Site], list[tuple[Node, str]]]:
+def find(readers: Readers, shortest: int) -> tuple[list[AttentionSite], list[tuple[Node, str]]]:
     """The attention of a body that is proved, and the rest with the reason for each.
 
     Attention with fewer than `shortest` keys, or no other axis that long, is passed over.
     """
-    sites, refused = list[Site](), list[tuple[Node, str]]()
+    sites, refused = list[AttentionSite](), list[tuple[Node, str]]()
     for softmax in _softmaxes(readers):
         others = [extent_of(dim) for dim in softmax.exp.dims if dim != softmax.keys]
         if min(extent_of(softmax.keys), max(others)) < shortest:
@@ -141,7 +146,7 @@ def _softmaxes(readers: Readers) -> Iterator["_Softmax"]:
                 if node.op == "dot_general"
             ]
             matmuls.sort(key=lambda matmul: readers.places[matmul.node.outs[0]])
-            algebra = Algebra(exp, keys, readers.scalars)
+            algebra = SoftmaxAlgebra(exp, keys, readers.scalars)
             if matmuls:
                 yield _Softmax(readers, exp, keys, region, matmuls, algebra)
 
@@ -155,9 +160,9 @@ class _Softmax:
     keys: Digits
     region: list[View]
     matmuls: list[_Matmul]
-    algebra: Algebra
+    algebra: SoftmaxAlgebra
 
-    def site(self) -> Site | None:
+    def site(self) -> AttentionSite | None:
         """Its attention, or None if it is none."""
         weighted = [m for m in self.matmuls if self.algebra.of(m.operand) == WEIGHTS]
         if not weighted:
@@ -213,7 +218,7 @@ class _Softmax:
         return None
 
     def _of_matmuls(
-        self, scores: Scores, v: View, layout: Layout, factors: tuple[float, float]
+        self, scores: Scores, v: View, layout: KernelLayout, factors: tuple[float, float]
     ) -> Iterator[Result]:
         """The results among the matmuls. The kernel takes q and k before their `factors`."""
         for matmul in self.matmuls:
@@ -238,7 +243,7 @@ class _Softmax:
             yield like._replace(view=total, factor=like.factor * factor)
 
     def _of_biases(
-        self, scores: Scores, v: View, layout: Layout, others: Sequence[Result]
+        self, scores: Scores, v: View, layout: KernelLayout, others: Sequence[Result]
     ) -> list[Result]:
         """The biases' gradients that are needed, each from the smallest bias that gives it."""
         found: dict[int, Result] = {}
@@ -257,7 +262,7 @@ class _Softmax:
                 needed.append(found[value])
         return needed
 
-    def _is_needed(self, scores: Scores, layout: Layout, results: Sequence[Result]) -> bool:
+    def _is_needed(self, scores: Scores, layout: KernelLayout, results: Sequence[Result]) -> bool:
         """Whether anything like the scores would still be computed."""
         seeds = self.exp.value, scores.product.value
         read = {view.value for view in (*layout.views, *(r.cotangent for r in results)) if view}
@@ -266,11 +271,11 @@ class _Softmax:
     def _fused(
         self,
         scores: Scores,
-        layout: Layout,
+        layout: KernelLayout,
         results: Sequence[Result],
         factor: float,
         weighted: Sequence[_Matmul],
-    ) -> Site:
+    ) -> AttentionSite:
         dtypes = {view.aval.dtype for view in layout.views[:3]}
         if any(dtype.name not in FLOATS for dtype in dtypes):
             raise UnprovenError("its dtype is not bfloat16, float16 or float32")
@@ -292,7 +297,7 @@ class _Softmax:
             precise=precise,
         )
         dtype = dtypes.pop() if is_own else np.dtype(np.float32)
-        return Site(first.node, kernel, dtype, layout, tuple(results))
+        return AttentionSite(first.node, kernel, dtype, layout, tuple(results))
 
 
 def by_cotangent(results: Sequence[Result]) -> list[tuple[View, list[Result]]]:

@@ -26,7 +26,17 @@ from jaxckpt._planner.ir.ops import (
     shapes,
     unsliced,
 )
-from jaxckpt._planner.ir.ops.record import NONE, SUM, Fill, Fusion, Rule, Site, Slide, Split, Tap
+from jaxckpt._planner.ir.ops.record import (
+    NONE,
+    SUM,
+    EdgeFill,
+    Fusion,
+    Rule,
+    Site,
+    Slide,
+    Split,
+    Tap,
+)
 
 RULES: dict[str, Rule] = {
     **calls.RULES,
@@ -115,7 +125,7 @@ def slides(node: Node, values: Sequence[Value]) -> list[Slide]:
             if set(outs) != {SUM} or not (record.multiplicative or record.additive != NONE):
                 continue
             for i in set(range(len(ins))).difference(range(len(ins))[record.indices]):
-                taps[i] = taps[i]._replace(fill=Fill.ZERO)
+                taps[i] = taps[i]._replace(fill=EdgeFill.ZERO)
         found.append(Slide(ins, outs, count, tuple(taps)))
     if record.slides:
         summable = all(result.is_summable for result in site.results)

@@ -8,7 +8,7 @@ from jaxckpt._planner.ir.ops.parameters import applies, is_empty, is_none, named
 from jaxckpt._planner.ir.ops.record import (
     FIRST,
     SUM,
-    Fill,
+    EdgeFill,
     Fusion,
     Rule,
     Site,
@@ -96,7 +96,7 @@ _WRITE = Rule(_scatter, _INDEXING, slides=_scatter_slides, indices=slice(1, 2)).
 _TABLE_AND_ROWS = slice(0, 3, 2)
 
 
-def _extreme(fill: Fill) -> Rule:
+def _extreme(fill: EdgeFill) -> Rule:
     def slides(site: Site) -> Iterator[Slide]:
         yield from _scatter_slides(site)
         # Each tile starts from the operand, which does a maximum no harm.
@@ -131,8 +131,8 @@ RULES = {
     "scatter-add": _WRITE.but(splits=_scatter_add, additive=_TABLE_AND_ROWS).taking(
         update_jaxpr=applies("add")
     ),
-    "scatter-max": _extreme(Fill.LOWEST).taking(update_jaxpr=applies("max")),
-    "scatter-min": _extreme(Fill.HIGHEST).taking(update_jaxpr=applies("min")),
+    "scatter-max": _extreme(EdgeFill.LOWEST).taking(update_jaxpr=applies("max")),
+    "scatter-min": _extreme(EdgeFill.HIGHEST).taking(update_jaxpr=applies("min")),
     "scatter-mul": _WRITE.taking(update_jaxpr=applies("mul")),
     "scatter-sub": _WRITE.taking(update_jaxpr=applies("sub")),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxckpt._planner.ir.ops import attention, pallas, products
 from jaxckpt._planner.ir.ops.parameters import is_none
-from jaxckpt._planner.ir.ops.record import SUM, Fill, Rule, Site, Slide, Split, Tap, along
+from jaxckpt._planner.ir.ops.record import SUM, EdgeFill, Rule, Site, Slide, Split, Tap, along
 
 # Among the operands of cuDNN's attention. Its backward pass has three more than its forward pass:
 # the softmax's statistics, the result, and the result's cotangent. One that is not given is empty.
@@ -76,7 +76,7 @@ def _ragged_slides(site: Site) -> Iterator[Slide]:
     if ragged in batch:
         return
     if ragged in contracted:
-        taps = Tap(fill=Fill.ZERO), Tap(fill=Fill.ZERO), Tap(), Tap()
+        taps = Tap(fill=EdgeFill.ZERO), Tap(fill=EdgeFill.ZERO), Tap(), Tap()
         ins = ragged, theirs[contracted.index(ragged)], None
         yield Slide(ins, (SUM,), extent, taps, placed=True)
     else:

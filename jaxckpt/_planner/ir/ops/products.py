@@ -10,7 +10,7 @@ import numpy as np
 from jaxckpt._planner.ir.ops.parameters import named
 from jaxckpt._planner.ir.ops.record import (
     SUM,
-    Fill,
+    EdgeFill,
     Rule,
     Site,
     Slide,
@@ -72,14 +72,16 @@ def _conv_slides(site: Site) -> Iterator[Slide]:
     for i, (image, kernel, result) in enumerate(spatial):
         stride, gap = int(params["window_strides"][i]), int(params["rhs_dilation"][i])
         width, extent = site.ins[1][kernel], site.outs[0][result]
-        tap = Tap(-int(params["padding"][i][0]), 1, 1, int(params["lhs_dilation"][i]), Fill.ZERO)
+        tap = Tap(
+            -int(params["padding"][i][0]), 1, 1, int(params["lhs_dilation"][i]), EdgeFill.ZERO
+        )
         if width <= extent:
             taps = tap._replace(stride=stride, span=(width - 1) * gap + 1), Tap(), Tap()
             yield Slide((image, None), (result,), extent, taps, repadding(i))
         else:
             # A kernel's gradient slides the cotangent over the image, and so sums along it.
             tap = tap._replace(stride=gap, span=(extent - 1) * stride + 1)
-            taps = tap, Tap(fill=Fill.ZERO), Tap()
+            taps = tap, Tap(fill=EdgeFill.ZERO), Tap()
             yield Slide((image, kernel), (SUM,), width, taps, repadding(i))
 
 

@@ -10,7 +10,7 @@ from jaxckpt._planner.ir.graph import Node, Value
 from jaxckpt._planner.ir.ops.parameters import Parameters, Test, takes
 
 SUM = -1
-Axes = tuple[int | None, ...]
+SplitAxes = tuple[int | None, ...]
 Shapes = Sequence[tuple[int, ...]]
 ALL, FIRST, NONE = slice(None), slice(1), slice(0)
 
@@ -22,11 +22,11 @@ class Split(NamedTuple):
     whole, and it returns that slice of each result, or that slice's part of a result's sum.
     """
 
-    ins: Axes
-    outs: Axes
+    ins: SplitAxes
+    outs: SplitAxes
 
 
-class Fill(enum.Enum):
+class EdgeFill(enum.Enum):
     """What a node must find past the ends of an operand."""
 
     NOTHING = None
@@ -46,7 +46,7 @@ class Tap(NamedTuple):
     stride: int = 1
     span: int = 1
     dilation: int = 1
-    fill: Fill = Fill.NOTHING
+    fill: EdgeFill = EdgeFill.NOTHING
 
 
 class Slide(NamedTuple):
@@ -59,8 +59,8 @@ class Slide(NamedTuple):
         placed: Whether it must also be told where the window is. See `emit/tiles.py`.
     """
 
-    ins: Axes
-    outs: Axes
+    ins: SplitAxes
+    outs: SplitAxes
     extent: int
     taps: tuple[Tap, ...]
     params: Callable[[Mapping[str, Any], int, tuple[int, int]], Mapping[str, Any]] | None = None
@@ -173,7 +173,7 @@ class Rule:
     multiplicative: bool = False
     exact: Callable[[Site], bool] | None = None
     short_range: Callable[[Site], bool] = lambda site: False
-    extreme: Fill | None = None
+    extreme: EdgeFill | None = None
     selects: bool = False
     compares: bool = False
     steers: bool = False

@@ -7,7 +7,7 @@ from jaxckpt._planner.ir.ops.record import (
     ALL,
     FIRST,
     SUM,
-    Fill,
+    EdgeFill,
     Fusion,
     Rule,
     Site,
@@ -27,7 +27,7 @@ def _sum(site: Site) -> Iterator[Split]:
     yield from (Split((i,), (SUM,)) for i in site.params["axes"])
 
 
-def _extreme(fill: Fill) -> Callable[[Site], Iterator[Slide]]:
+def _extreme(fill: EdgeFill) -> Callable[[Site], Iterator[Slide]]:
     return lambda site: (
         Slide((d,), (SUM,), site.ins[0][d], (Tap(fill=fill), Tap()), unchanged)
         for d in site.params["axes"]
@@ -52,7 +52,7 @@ def _windowed(site: Site) -> list[int]:
     ]
 
 
-def _window_taps(site: Site, fill: Fill) -> Iterator[tuple[int, Tap]]:
+def _window_taps(site: Site, fill: EdgeFill) -> Iterator[tuple[int, Tap]]:
     params, ones = site.params, [1] * len(site.ins[0])
     # Integers and most floats of 8 bits have no infinity to fill with.
     fillable = site.operands[0].is_float and site.operands[0].itemsize > 1
@@ -63,7 +63,7 @@ def _window_taps(site: Site, fill: Fill) -> Iterator[tuple[int, Tap]]:
             yield d, Tap(offset, stride, int(span), fill=fill)
 
 
-def _pooling(fill: Fill) -> Callable[[Site], Iterator[Slide]]:
+def _pooling(fill: EdgeFill) -> Callable[[Site], Iterator[Slide]]:
     return lambda site: (
         Slide((d,), (d,), site.outs[0][d], (tap, Tap()), repadding(d))
         for d, tap in _window_taps(site, fill)
@@ -71,10 +71,10 @@ def _pooling(fill: Fill) -> Callable[[Site], Iterator[Slide]]:
 
 
 def _unpooling(site: Site) -> Iterator[Slide]:
-    fill = Fill.LOWEST if site.params["select_prim"].name == "ge" else Fill.HIGHEST
+    fill = EdgeFill.LOWEST if site.params["select_prim"].name == "ge" else EdgeFill.HIGHEST
     for d, tap in _window_taps(site, fill):
         if tap.span >= tap.stride:
-            taps = Tap(fill=Fill.ZERO), tap, tap
+            taps = Tap(fill=EdgeFill.ZERO), tap, tap
             yield Slide((d, d), (d,), site.ins[0][d], taps, repadding(d))
 
 
@@ -93,17 +93,17 @@ _ORDERING = Rule(mergeable=True, selects=True, compares=True)
 
 RULES = {
     **each("reduce_and reduce_or reduce_prod reduce_xor", _REDUCTION),
-    "reduce_max": _EXTREME.but(slides=_extreme(Fill.LOWEST), extreme=Fill.LOWEST),
-    "reduce_min": _EXTREME.but(slides=_extreme(Fill.HIGHEST), extreme=Fill.HIGHEST),
+    "reduce_max": _EXTREME.but(slides=_extreme(EdgeFill.LOWEST), extreme=EdgeFill.LOWEST),
+    "reduce_min": _EXTREME.but(slides=_extreme(EdgeFill.HIGHEST), extreme=EdgeFill.HIGHEST),
     **each("argmax argmin", _REDUCTION.but(compares=True).taking("index_dtype")),
     "reduce_sum": _REDUCTION.but(splits=_sum, additive=ALL).taking("out_sharding"),
     **each("cumlogsumexp cumprod", _CUMULATIVE),
     **each("cummax cummin", _CUMULATIVE.but(selects=True)),
     "cumsum": _CUMULATIVE.but(additive=ALL),
     "reduce_window": _DILATED.but(mergeable=False, selects=True).taking("jaxpr", consts=is_empty),
-    "reduce_window_max": _DILATED.but(slides=_pooling(Fill.LOWEST), selects=True),
-    "reduce_window_min": _DILATED.but(slides=_pooling(Fill.HIGHEST), selects=True),
-    "reduce_window_sum": _DILATED.but(slides=_pooling(Fill.ZERO), additive=ALL),
+    "reduce_window_max": _DILATED.but(slides=_pooling(EdgeFill.LOWEST), selects=True),
+    "reduce_window_min": _DILATED.but(slides=_pooling(EdgeFill.HIGHEST), selects=True),
+    "reduce_window_sum": _DILATED.but(slides=_pooling(EdgeFill.ZERO), additive=ALL),
     "select_and_gather_add": _DILATED.taking(select_prim=named("ge le")),
     "select_and_scatter_add": _WINDOWED.but(
         slides=_unpooling, additive=FIRST, scratch=lambda site: 2 * site.results[0].size

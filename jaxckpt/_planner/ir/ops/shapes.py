@@ -10,7 +10,7 @@ from jaxckpt._planner.ir.ops.parameters import is_none
 from jaxckpt._planner.ir.ops.record import (
     ALL,
     FIRST,
-    Fill,
+    EdgeFill,
     Fusion,
     Rule,
     Shapes,
@@ -58,7 +58,7 @@ def _pad_slides(site: Site) -> Iterator[Slide]:
 
     for d in _padded(site):
         low, _, interior = map(int, site.params["padding_config"][d])
-        taps = Tap(-low, dilation=interior + 1, fill=Fill.GIVEN), Tap(), Tap()
+        taps = Tap(-low, dilation=interior + 1, fill=EdgeFill.GIVEN), Tap(), Tap()
         yield Slide((d, None), (d,), site.outs[0][d], taps, functools.partial(params, d))
 
 

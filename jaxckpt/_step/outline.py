@@ -1,4 +1,4 @@
-"""A step in parts: its gradient regions, which the planner schedules, and the equations between.
+"""A step's outline: the gradient regions that the planner schedules, and the equations between.
 
 A region is a gradient of `jaxckpt.value_and_grad`, or what `regions.py` finds: a stock gradient, or
 a forward pass. They are also sought inside control flow that holds a whole gradient.
@@ -95,7 +95,7 @@ class GradientRegion:
     sources: Sequence[int | None] = ()
 
 
-class Parts:
+class Outline:
     """A step, divided.
 
     Args:
@@ -104,12 +104,12 @@ class Parts:
         rewrite: Gives the program that is scheduled for a region's own.
 
     Attributes:
-        found: Its regions, at any depth, in order.
+        regions: Its regions, at any depth, in order.
     """
 
     def __init__(self, closed: Any, marks: Marks, rewrite: Callable[[Program], Program]) -> None:
         self._rewrite = functools.cache(rewrite)
-        self.found: list[GradientRegion] = []
+        self.regions: list[GradientRegion] = []
         self._closed, self._marks = closed, marks
         self._outlines: dict[int, tuple[Any, list[JaxprEqn | GradientRegion]]] = {}
         # A body is outlined inside its own `shard_map`, if it has one, and so under a trace.
@@ -132,7 +132,7 @@ class Parts:
         for item in items:
             if isinstance(item, GradientRegion):
                 function = functions.get(item) or functools.partial(_as_written, item)
-                outs = _named(function, f"{PLANNED}part")(*_read(env, item.ins))
+                outs = _named(function, f"{PLANNED}region")(*_read(env, item.ins))
                 env.update(zip(item.outs, jax.tree.leaves(outs), strict=True))
             elif self._has_bodies(item):
                 self._run_bodies(item, functions, env)
@@ -195,7 +195,7 @@ class Parts:
         return jax.make_jaxpr(functools.partial(run, called))(*avals)
 
     def _outline(self, called: Any) -> tuple[Any, list[JaxprEqn | GradientRegion]]:
-        """A body with its calls opened, and its parts in order."""
+        """A body with its calls opened, and its regions and other equations in order."""
 
         def opens(eqn: JaxprEqn) -> bool:
             changed = eqn.params["name"].startswith(PLANNED)
@@ -212,7 +212,7 @@ class Parts:
             region.manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
             region.sources = [given.get(id(atom)) for atom in region.ins]
             _ = region.program.graph  # Building it traces, and so needs this context too.
-            self.found.append(region)
+            self.regions.append(region)
         return closed, items
 
     def _handing(self, jaxpr: Any, shapes: regions.Shapes) -> dict[int, Options]:
@@ -234,7 +234,7 @@ class Parts:
     def _items(
         self, closed: Any, shapes: regions.Shapes, options: Sequence[Options]
     ) -> Iterator[JaxprEqn | GradientRegion]:
-        """The parts of a body, in which gradients with these `options` have been opened."""
+        """The outline of a body, in which gradients with these `options` have been opened."""
         eqns, marked = closed.jaxpr.eqns, self._marks.program
         apart = [bool(marked(eqn)) or self._has_bodies(eqn) for eqn in eqns]
         last = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
@@ -264,7 +264,7 @@ class Parts:
         return GradientRegion(self._rewrite(program), eqns, halves.ins, outs, halves.weights)
 
 
-def _program(halves: regions.Halves, consts: Env) -> Program:
+def _program(halves: regions.RegionHalves, consts: Env) -> Program:
     """The program of a region, in a body that closes over `consts`."""
     forward, backward, ins, _, outputs, gradients = halves
     known = {i: consts[var] for i, var in enumerate(ins) if var in consts}

@@ -1,4 +1,4 @@
-"""The part of a step's search that parks values on the host.
+"""The part of a step's search that offloads values on the host.
 
 A schedule is laid out, and its placer fills the `room` that the card has. Say that the limit is 20
 GiB, and the placement that is estimated at 20 compiles to 21. The next is then asked for a room of
@@ -12,17 +12,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxckpt._base.sizes import format_size
-from jaxckpt._planner import tuning as planner_tuning
+from jaxckpt._planner import tuning
 from jaxckpt._planner.driver.faults import log
 from jaxckpt._planner.driver.judging import Search, Trial, smallest
 from jaxckpt._planner.ir.choice import Choice
-from jaxckpt._step import tuning
 from jaxckpt._step.driver.fronts import Fronts, Point
 from jaxckpt._step.driver.variants import STREAMED, TABLES, Variants
 from jaxckpt._step.flow.placement import Placement
 
 
-class Parking:
+class Offloading:
     """Proposes choices with values on the host, for a `search` to compile."""
 
     def __init__(self, search: Search, variants: Variants, fronts: Fronts) -> None:
@@ -78,7 +77,7 @@ class Parking:
             and self._least_of(point, mode, ahead=False) <= limit
         ]
         hopeful.sort(key=lambda point: self._least_of(point, mode, ahead=False))
-        for point in hopeful[: planner_tuning.MOST_FALLBACKS]:
+        for point in hopeful[: tuning.MOST_FALLBACKS]:
             found = self.placed(limit, host, only=point)
             if found and (best is None or found.seconds < best.seconds):
                 return found
@@ -111,7 +110,7 @@ class Parking:
                         options[other] = found
                         fits.append(other)
             if not fits:
-                near = (c for c in allowed if tuning.OPTIMISM * options[c].memory <= limit)
+                near = (c for c in allowed if tuning.STEP_OPTIMISM * options[c].memory <= limit)
                 fits = [] if best else sorted(near, key=lambda c: options[c].memory)[:1]
             choice = min(fits, key=lambda choice: merit(options[choice]), default=None)
             worth = choice and merit(options[choice]) * (1 + tuning.WORTH_COMPILING) < promised
@@ -132,7 +131,7 @@ class Parking:
         return best
 
     def least_of_all(self) -> Trial:
-        """The least with all parked that can be."""
+        """The least with all offloaded that can be."""
         fronts, choices = self._fronts, []
         apart = self._search.target.quirks.separate_host_memory
         for point in (
@@ -140,7 +139,7 @@ class Parking:
             fronts.any_batch[-1],
         ):
             placer = self._variants.layout(point.schedules, STREAMED).placer(False)
-            # On a CPU, a temporary that is parked is only held twice.
+            # On a CPU, a temporary that is offloaded is only held twice.
             groups = (g for g in placer.groups if g.movable and (g.state or apart))
             choices.append(Choice(point.schedules, STREAMED, placer.estimate(set(groups)).hosted))
         return smallest(self._search.measure(choices[0]), self._search.attempt(lambda: choices[1]))
