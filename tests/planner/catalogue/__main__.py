@@ -18,6 +18,9 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="how many of those to skip")
     options = parser.parse_args()
     os.environ.setdefault("XLA_FLAGS", QUICK_COMPILES)
+    # A batched factorization waits for other threads of XLA's pool. With as many of them at once as
+    # the pool has threads, they wait for ever.
+    os.environ.setdefault("PJRT_NPROC", "32")
     # The catalogue makes arrays as it is imported, and so must wait for XLA's flags.
     from tests.planner.catalogue import compare
 
