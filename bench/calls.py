@@ -4,7 +4,6 @@ Run `python -m bench.calls`. The arrays are tiny, so that the time is all dispat
 time, and each ratio is the median over rounds in which the two take turns.
 """
 
-import argparse
 import os
 import time
 
@@ -17,7 +16,8 @@ import numpy as np
 from flax import nnx
 
 import jaxckpt
-from bench.timing import ratio
+from bench.tables import Table, parser_of, run_tables
+from bench.timing import Ratio, ratio
 
 MEMORY = {"memory": "1GiB"}
 
@@ -129,27 +129,32 @@ def seconds(call, repeats):
 
 
 def compare(case, count, rounds):
+    """Our time over the stock jit's, its noise, and the stock jit's seconds."""
     calls = case(True, count), case(False, count)
     for call in calls:
         seconds(call, 4)
     repeats = max(3, round(0.01 / seconds(calls[1], 3)))
     ours, stock = zip(*([seconds(c, repeats) for c in calls] for _ in range(rounds)), strict=True)
-    return f"{ratio(ours, stock)} of {1e6 * np.median(stock):,.0f} µs"
+    return [float(f"{x:.3g}") for x in (*ratio(ours, stock), np.median(stock))]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--leaves", type=int, nargs="+", default=[30, 200, 1000])
-    parser.add_argument("--rounds", type=int, default=41)
-    parser.add_argument("--only", default="", help="the rows whose names hold this")
-    options = parser.parse_args()
-    print("| Call |", " | ".join(f"{count:,} leaves" for count in options.leaves), "|")
-    print("|---|" + "--:|" * len(options.leaves))
-    for name, case in CASES.items():
-        if options.only in name:
-            cells = (compare(case, count, options.rounds) for count in options.leaves)
-            print(f"| {name} |", " | ".join(cells), "|", flush=True)
+def _rows(name, figures):
+    yield name, *(f"{Ratio(*r)} of {1e6 * stock:,.0f} µs" for *r, stock in figures["calls"])
 
+
+LEAVES = 30, 200, 1000
+CALLS = Table(
+    "calls",
+    "A call, over the stock jit's",
+    CASES,
+    ("Call", *(f"{count:,} leaves" for count in LEAVES)),
+    lambda name, options: {"calls": [compare(CASES[name], n, options.rounds) for n in LEAVES]},
+    _rows,
+    command="python -m bench.calls --write",
+    left=1,
+)
 
 if __name__ == "__main__":
-    main()
+    parser = parser_of([CALLS], __doc__)
+    parser.add_argument("--rounds", type=int, default=41)
+    run_tables([CALLS], parser, parser.parse_args())

@@ -168,7 +168,7 @@ _COLUMNS = (
 )
 SPEED = Table(
     "speed",
-    "CPU: time in the memory of a checkpoint per block",
+    "Time in the memory of a checkpoint per block",
     MODELS,
     _COLUMNS,
     _speed,
@@ -177,11 +177,12 @@ SPEED = Table(
 )
 LEAST = Table(
     "least",
-    "CPU: the least memory, in MiB",
+    "The least memory, in MiB",
     MODELS,
     ("Model", "Plain", "Checkpoints with accumulation", "Any mix", '`"min"`', "Of any mix"),
     _least,
     _least_rows,
     _least_summary,
     left=1,
+    settled=lambda figures: {"the least memory": figures["plan"]},
 )

@@ -68,7 +68,7 @@ def _summary(results):
 
 PLANNING = Table(
     "planning",
-    "CPU: planning time",
+    "Planning one gradient",
     CASES,
     ("Model", "Budget", "Layers", "Plain compile, s", "First plan", "Cached plan"),
     _measure,

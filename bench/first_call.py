@@ -3,10 +3,8 @@
 Run it with `python -m bench.first_call [CASE...] [--write]`.
 """
 
-import argparse
 import functools
 import os
-import sys
 import tempfile
 import time
 from unittest import mock
@@ -18,7 +16,7 @@ from jax import numpy as jnp
 
 import jaxckpt
 from bench import zoo
-from bench.tables import Table, spread
+from bench.tables import Table, parser_of, run_tables, spread
 from jaxckpt._base.memory import total_memory
 from jaxckpt._planner.driver.planning import forget
 
@@ -124,7 +122,7 @@ def _summary(results):
 
 FIRST_CALL = Table(
     "first_call",
-    f"CPU: time to the first result, in {SHARE:.0%} of the memory",
+    f"From the first call to the first result, in {SHARE:.0%} of the memory",
     CASES,
     ("Step", "`jax.jit`, s", *(words.capitalize() for words in KINDS.values())),
     _measure,
@@ -135,16 +133,6 @@ FIRST_CALL = Table(
 )
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(CASES)}")
-    parser.add_argument("--write", action="store_true", help="record each case in docs/results.md")
-    options = parser.parse_args(argv)
-    if unknown := [case for case in options.cases if case not in CASES]:
-        parser.error(f"{', '.join(unknown)} is not one of: {', '.join(CASES)}")
-    if failures := FIRST_CALL.run(options.cases or list(CASES), options):
-        sys.exit(f"These failed: {', '.join(failures)}.")
-
-
 if __name__ == "__main__":
-    main()
+    parser = parser_of([FIRST_CALL], __doc__)
+    run_tables([FIRST_CALL], parser, parser.parse_args())

@@ -3,13 +3,10 @@
 JAX_PLATFORMS=cpu python -m bench.h100 [CASE ...] [--layers N] [--search] [--write]
 """
 
-import argparse
 import collections
 import dataclasses
 import functools
 import math
-import os
-import sys
 import time
 
 import jax
@@ -19,7 +16,7 @@ import jaxckpt
 from bench import baselines, padded
 from bench.baselines import PER_BLOCK, Recipe
 from bench.llama import ATTENTION, Sizes, llama
-from bench.tables import Table, method_of, spread
+from bench.tables import Table, method_of, parser_of, run_tables, spread
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.devices.target import target_of
 
@@ -179,13 +176,18 @@ def summary(results):
 
 H100 = Table(
     "h100",
-    "H100: compiled and modelled, not run",
+    "Gradients in the recipe's memory",
     CASES,
     ("Case", "Method", "Time, of recipe", "ms", "GiB", "Sent, of plain", "Planning, s"),
     measure,
     rows,
     summary,
     command="make bench-h100",
+    settled=lambda figures: {
+        f"the time of the {method}": step["seconds"]
+        for method, step in figures["steps"].items()
+        if "planning" in step
+    },
 )
 
 
@@ -201,26 +203,12 @@ TABLES = padded.for_a_card(_padded), H100
 
 
 def main():
-    known = [name for table in TABLES for name in table.cases]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=", ".join(known))
+    parser = parser_of(TABLES, __doc__)
     parser.add_argument("--layers", type=int, help="cut each model to so many layers")
     parser.add_argument("--attention", nargs="*", choices=ATTENTION, default=list(ATTENTION))
     parser.add_argument("--search", action="store_true", help="find the best mix by hand, too")
     parser.add_argument("--verbose", action="store_true", help="print each plan")
-    parser.add_argument("--write", action="store_true", help="record each case in docs/results.md")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(known):
-        parser.error(f"{', '.join(unknown)} is not one of: {', '.join(known)}")
-    if options.write and options.layers:
-        parser.error("--write records whole models, so leave out --layers")
-    os.environ["JAXCKPT_CACHE_DIR"] = ""
-    failures = []
-    for table in TABLES:
-        if names := [name for name in options.cases or known if name in table.cases]:
-            failures += table.run(names, options)
-    if failures:
-        sys.exit(f"These failed: {', '.join(failures)}.")
+    run_tables(TABLES, parser, parser.parse_args())
 
 
 if __name__ == "__main__":

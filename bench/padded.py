@@ -104,7 +104,7 @@ _COLUMNS = (
 )
 PADDED = Table(
     "padded",
-    "CPU: padded batches",
+    "Padded batches on a CPU, measured",
     padded_cases.CASES,
     _COLUMNS,
     lambda name, options: measured(padded_cases.CASES[name](options.layers), options.rounds),
@@ -178,6 +178,12 @@ def _with_lengths(body, share):
 
 def for_a_card(measure):
     """The table of `CARD_CASES`, given how to measure one."""
-    title = "H100: padded batches, compiled and modelled, not run"
-    changes = {"name": "padded_h100", "title": title, "command": "make bench-h100"}
-    return dataclasses.replace(PADDED, cases=CARD_CASES, measure=measure, **changes)
+    return dataclasses.replace(
+        PADDED,
+        name="padded_h100",
+        title="Padded batches on an H100, compiled and modelled",
+        cases=CARD_CASES,
+        measure=measure,
+        command="make bench-h100",
+        settled=lambda figures: {f"the time of {n!r}": t for n, (t,) in figures["times"].items()},
+    )

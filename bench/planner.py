@@ -5,8 +5,6 @@ python -m bench.planner [CASE ...] [--tables TABLE ...] [--quick] [--untimed] [-
 Compiled steps are kept in build/bench/, so a run with --untimed leaves only the timing to do.
 """
 
-import argparse
-import os
 import sys
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from bench.depth import PLANNING
 from bench.padded import PADDED
 from bench.planner_cases import CASES
 from bench.steps import CACHE
-from bench.tables import DOCS, Table, whole
+from bench.tables import DOCS, Table, parser_of, run_tables, whole
 from bench.timing import ratio, run_torch
 
 
@@ -33,7 +31,7 @@ def _torch_rows(name, figures):
 
 TORCH = Table(
     "torch",
-    "CPU: PyTorch's checkpoints",
+    "PyTorch's checkpoints",
     CASES,
     ("Model", "Method", "Time, of its plain", "MiB", "Extra FLOPs"),
     _torch,
@@ -73,9 +71,8 @@ def plot(path):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, cases = parser.add_argument, [*PADDED.cases, *SPEED.cases, *PLANNING.cases]
-    add("cases", nargs="*", help=f"by default all of: {', '.join(cases)}")
+    parser = parser_of(TABLES.values(), __doc__)
+    add = parser.add_argument
     add("--tables", nargs="+", choices=TABLES, default=[*TABLES][:-1], help="by default not torch")
     add("--quick", action="store_true", help="compare only with a checkpoint per block")
     add("--untimed", action="store_true", help="compile and search, and show modelled times")
@@ -83,26 +80,16 @@ def main(argv=None):
     add("--rounds", type=int, default=5, help="time each step so many times (default: 5)")
     add("--cache", type=Path, default=CACHE, help="the folder of compiled steps")
     add("--verbose", action="store_true", help="print what each plan does")
-    add("--write", action="store_true", help="record each case, and rewrite docs/results.md")
     options = parser.parse_args(argv)
-    tables = [TABLES[name] for name in options.tables]
-    known = list(dict.fromkeys(case for table in tables for case in table.cases))
-    if unknown := [case for case in options.cases if case not in known]:
-        parser.error(f"{', '.join(unknown)} is not one of: {', '.join(known)}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if options.write and (options.layers or options.untimed):
-        parser.error("--write records whole, timed models, so leave out --layers and --untimed")
-    os.environ["JAXCKPT_CACHE_DIR"] = ""
-
-    failures = []
-    for table in tables:
-        if names := [name for name in options.cases or table.cases if name in table.cases]:
-            failures += [f"{name} ({table.name})" for name in table.run(names, options)]
-            if options.write and table is SPEED and whole(SPEED.stored()):
-                plot(DOCS / "frontier.png")
-    if failures:
-        sys.exit(f"These failed: {', '.join(failures)}.")
+    if options.write and options.untimed:
+        parser.error("--write records timed models, so leave out --untimed")
+    try:
+        run_tables([TABLES[name] for name in options.tables], parser, options)
+    finally:
+        if options.write and SPEED.name in options.tables:
+            plot(DOCS / "frontier.png")
 
 
 if __name__ == "__main__":

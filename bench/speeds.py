@@ -164,7 +164,7 @@ def rows(name, figures):
 
 SPEEDS = Table(
     "speeds",
-    "The time model against measured kernels",
+    "Errors against measured kernels",
     CASES,
     ("Kernels", "Held out", "Median error", "90th percentile", "Median of the large ones"),
     measure,
@@ -178,7 +178,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the folder of the measured kernels")
     parser.add_argument("--fit", action="store_true", help="print newly fitted figures, too")
-    parser.add_argument("--write", action="store_true", help="record the table in docs/results.md")
+    parser.add_argument("--write", action="store_true", help="record it in docs/benchmarks.md")
     options = parser.parse_args()
     files = dict.fromkeys(f"{case.file}.parquet" for case in CASES.values())
     if absent := [file for file in files if not (options.folder / file).is_file()]:

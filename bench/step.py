@@ -2,15 +2,14 @@
 
 JAX_PLATFORMS=cpu python -m bench.step [CASE ...] [--layers N] [--verbose] [--write]
 
-The recipe has a card of unlimited memory. Both compute in bfloat16, train with AdamW and clipping
-by the global norm, and are timed by the same bare roofline. A case with `master` weights keeps them
-and the optimizer's state in float32.
+Only the jit is changed: the step calls `jax.value_and_grad` on a model whose attention is written
+out. The recipe has a card of unlimited memory. Both compute in bfloat16, train with AdamW and
+clipping by the global norm, and are timed by the same bare roofline. A case with `master` weights
+keeps them and the optimizer's state in float32.
 """
 
-import argparse
 import dataclasses
 import logging
-import os
 import time
 
 import jax
@@ -18,14 +17,16 @@ import optax
 from jax import numpy as jnp
 
 import jaxckpt
+from bench import h100
 from bench.baselines import PER_BLOCK, Recipe
 from bench.h100 import CHUNK, ROOFLINE
 from bench.llama import Sizes, llama
-from bench.tables import Section
+from bench.tables import Table, parser_of, run_tables
 from jaxckpt._planner.devices.target import target_of
 
-# The shapes of Llama 3.1.
+# The shapes of Llama 3.2 and 3.1.
 SIZES = {
+    "1B": h100.SIZES["1B"],
     "8B": Sizes(4096, 32, 32, 8, 128, 14336, 128256, tied=False),
     "70B": Sizes(8192, 80, 64, 8, 128, 28672, 128256, tied=False),
 }
@@ -33,30 +34,32 @@ SIZES = {
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A model, its batch, the card's memory, and the time to beat as a share of the recipe's."""
+    """A model, its batch, the card's memory, and the time to beat as a share of the recipe's.
+
+    With no `memory`, the step gets what the recipe needs, and nothing goes to the host.
+    """
 
     size: str
     batch: int
     length: int
-    memory: str
+    memory: str | None
     target: float | None = None
     rank: int = 0
-    scanned: bool = True
     clipped: bool = True
     master: bool = False
+    checkpointed: bool = False
 
 
 CASES = {
+    "1B": Case("1B", 8, 4096, None, 0.95),
+    "1B-checkpointed": Case("1B", 8, 4096, None, 0.95, checkpointed=True),
     "8B": Case("8B", 8, 4096, "22GiB", 1.25),
     "8B-unclipped": Case("8B", 8, 4096, "22GiB", 1.05, clipped=False),
     "8B-f32": Case("8B", 8, 4096, "22GiB", master=True),
     "70B": Case("70B", 8, 4096, "74GiB"),
     "8B-lora-131k": Case("8B", 1, 131072, "22GiB", 0.85, rank=16),
     "8B-lora-512k": Case("8B", 1, 512000, "74GiB", rank=16),
-    "8B-unrolled": Case("8B", 8, 4096, "22GiB", scanned=False),
 }
-# The unrolled model takes several times as long to plan.
-RECORDED = [name for name, case in CASES.items() if case.scanned]
 
 
 def training_step(gradient, optimizer):
@@ -80,15 +83,14 @@ def with_master_weights(model):
     return dataclasses.replace(model, loss=loss, shapes=(wide, *others))
 
 
-def training(case, layers=None):
+def training(case, attention, layers=None):
     """A case's model, its arguments, and its optimizer."""
     sizes = SIZES[case.size]
     model = llama(
         dataclasses.replace(sizes, layers=layers or sizes.layers),
         batch=case.batch,
         length=case.length,
-        attention="cuDNN",
-        scanned=case.scanned,
+        attention=attention,
         rank=case.rank,
     )
     model = with_master_weights(model) if case.master else model
@@ -98,24 +100,19 @@ def training(case, layers=None):
     return model, (params, jax.eval_shape(optimizer.init, params), *others), optimizer
 
 
-def compiled(step, shapes):
-    """The figures of a step for an H100, with its weights and optimizer state donated."""
-    leaves, tree = jax.tree.flatten(shapes)
-    target = target_of(leaves, "h100", arguments=len(leaves))
-    donated = range(len(jax.tree.leaves(shapes[:2])))
-    return target.compile(lambda *xs: step(*tree.unflatten(xs)), donate=donated)
-
-
-def measure(name, options, section):
+def measure(name, options):
     case = CASES[name]
-    model, shapes, optimizer = training(case, options.layers)
+    fused, shapes, optimizer = training(case, "cuDNN", options.layers)
     recipe = Recipe(PER_BLOCK, chunks=case.batch * case.length // CHUNK)
-    expert = compiled(training_step(recipe.step(model), optimizer), shapes)
-    reference = expert.workload.timing(ROOFLINE).seconds
+    donated = range(len(jax.tree.leaves(shapes[:2])))
+    expert = h100.compiled(training_step(recipe.step(fused), optimizer), shapes, donated)
 
+    model, _, _ = training(case, "written", options.layers)
+    loss = model.wrapped(jax.checkpoint) if case.checkpointed else model.loss
     step = jaxckpt.jit(
-        training_step(jaxckpt.value_and_grad(model.loss), optimizer),
-        memory=options.memory or case.memory,
+        training_step(jax.value_and_grad(loss), optimizer),
+        memory=case.memory or expert.total,
+        offload="auto" if case.memory else False,
         device="h100",
         donate_argnums=(0, 1),
     )
@@ -129,45 +126,57 @@ def measure(name, options, section):
     blocking = [k.blocks for k in ours.workload.kernels() if k.to_host or k.to_device]
     if options.verbose:
         print(plan, timing, sep="\n")
-    section.row(
+    return {
+        "bytes": {"recipe": expert.total, "card": ours.total, "host": ours.host},
+        "seconds": {"recipe": expert.seconds, "plan": timing.seconds},
+        "copies": blocking.count(False),
+        "transfers": len(blocking),
+        "planning": round(planning),
+    }
+
+
+def rows(name, figures):
+    case, seconds = CASES[name], figures["seconds"]
+    yield (
         name,
         f"{case.batch} x {case.length:,}",
-        *(f"{size / 2**30:.1f}" for size in (expert.total, ours.total, ours.host)),
-        f"{reference:.3g}",
-        f"{timing.overlapped / reference:.2f}x",
-        f"{timing.seconds / reference:.3f}x",
+        *(f"{size / 2**30:.1f}" for size in figures["bytes"].values()),
+        f"{seconds['recipe']:.3g}",
+        f"{seconds['plan'] / seconds['recipe']:.2f}x",
         f"{case.target}x" if case.target else "",
-        f"{blocking.count(False)} of {len(blocking)}",
-        f"{planning:.0f}",
+        f"{figures['copies']} of {figures['transfers']}" if figures["transfers"] else "",
+        figures["planning"],
     )
 
 
+_COLUMNS = (
+    *("Case", "Tokens", "Recipe, GiB", "Card, GiB", "Host, GiB", "Recipe, s"),
+    *("Time, of recipe", "Target", "True copies", "Planning, s"),
+)
+STEPS = Table(
+    "steps",
+    "Whole steps on an H100, compiled and modelled",
+    CASES,
+    _COLUMNS,
+    measure,
+    rows,
+    command="make bench-step",
+    settled=lambda figures: {
+        "the time": figures["seconds"]["plan"],
+        "the memory of card and host": figures["bytes"]["card"] + figures["bytes"]["host"],
+    },
+)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
+    parser = parser_of([STEPS], __doc__)
     parser.add_argument("--layers", type=int, help="cut each model to so many layers")
-    parser.add_argument("--memory", help="give each card so much instead")
     parser.add_argument("--verbose", action="store_true", help="print each trial and each plan")
-    parser.add_argument("--write", action="store_true", help="write the table to docs/results.md")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"{', '.join(unknown)} is not one of: {', '.join(CASES)}")
-    if options.write and (options.layers or options.memory):
-        parser.error("--write records the cases as they are, so leave out --layers and --memory")
     if options.verbose:
         logging.basicConfig()
         logging.getLogger("jaxckpt.planner").setLevel(logging.INFO)
-    os.environ["JAXCKPT_CACHE_DIR"] = ""
-
-    section = Section("Whole steps on an H100, compiled and modelled")
-    section.add(f"Written by `make bench-step` on jax {jax.__version__}. Nothing was run.")
-    memory = "Recipe, GiB", "Card, GiB", "Host, GiB"
-    times = "Recipe, s", "Overlapped", "As scheduled", "Target"
-    section.header("Case", "Tokens", *memory, *times, "True copies", "Planning, CPU s", left=2)
-    for name in options.cases or RECORDED:
-        measure(name, options, section)
-    if options.write:
-        section.write()
+    run_tables([STEPS], parser, options)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,19 @@
-"""Printing a benchmark's table as it grows, and writing it into docs/results.md.
+"""Printing a benchmark's table as it grows, and writing it into docs/benchmarks.md.
 
 Each case's figures are kept in bench/measured/ as soon as they are known, and the page is written
 from all that is there. So a run may cover a few cases, or be stopped.
+
+Those figures are also a net under the planner. A run that records nothing fails if a figure that
+the compiler settles, in bytes or modelled seconds, has become more than 2% worse.
 """
 
+import argparse
 import dataclasses
 import json
 import os
 import re
 import statistics
+import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -19,6 +24,7 @@ from jaxckpt._base.files import replacing
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 MEASURED = Path(__file__).resolve().with_name("measured")
+MOST_LOST = 0.02
 
 
 class Section:
@@ -29,7 +35,7 @@ class Section:
 
     def add(self, *lines):
         self.lines += lines
-        if not self._quiet:
+        if lines and not self._quiet:
             print(*lines, sep="\n", flush=True)
 
     def header(self, *columns, left=1):
@@ -41,16 +47,14 @@ class Section:
     def row(self, *cells):
         self.add(f"| {' | '.join(map(str, cells))} |")
 
-    def write(self, path=None):
-        """Replaces the page's section of this title, or adds it at the end."""
-        path = path or DOCS / "results.md"
-        new = "\n".join([f"## {self.title}", "", *self.lines]).rstrip()
-        parts = [p.rstrip() for p in re.split(r"(?m)^(?=## )", path.read_text(encoding="utf-8"))]
-        ours = [part.partition("\n")[0] == f"## {self.title}" for part in parts]
-        parts = [new if own else part for own, part in zip(ours, parts, strict=True)]
+    def write(self):
+        """Replaces what the page has under this title, up to its next heading."""
+        path, heading = DOCS / "benchmarks.md", f"### {self.title}"
+        parts = [p.rstrip() for p in re.split(r"(?m)^(?=##+ )", path.read_text(encoding="utf-8"))]
+        place = [part.partition("\n")[0] for part in parts].index(heading)
+        parts[place] = "\n".join([heading, "", *self.lines]).rstrip()
         with replacing(path) as scratch:
-            text = "\n\n".join(parts if any(ours) else [*parts, new])
-            scratch.write_text(text + "\n", encoding="utf-8")
+            scratch.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Table:
         rows: From a case's name and its figures to its rows.
         summary: From the figures by case to the lines under the table.
         command: What writes it.
+        settled: From a case's figures to those that no timing bears on, by name. Less is better.
     """
 
     name: str
@@ -77,6 +82,7 @@ class Table:
     summary: Callable[[dict], Iterable[str]] = lambda results: ()
     command: str = "make bench"
     left: int = 2
+    settled: Callable[[dict], dict[str, float]] = lambda figures: {}
 
     def run(self, names, options):
         """Measures some cases, and with `options.write` records each. Returns those that failed."""
@@ -91,10 +97,23 @@ class Table:
                 figures = {"failure": f"`{type(error).__name__}`"}
             results[name] = {"setting": f"jax {jax.__version__}, {os.cpu_count()} cores"} | figures
             self._add_rows(section, {name: results[name]})
+            losses = [] if getattr(options, "layers", None) else self._losses(name, results[name])
             if options.write:
+                section.add(*(f"- {name}: {loss}." for loss in losses))
                 self.record(name, results[name])
+            elif losses:
+                results[name].setdefault("failure", "; ".join(losses))
         self._add_summary(section, results)
         return [name for name, figures in results.items() if "failure" in figures]
+
+    def _losses(self, name, figures):
+        """What has become worse than it was recorded to be, with the same JAX."""
+        both = whole({"old": self.stored().get(name, {}), "new": figures})
+        if len(both) < 2 or len({each["setting"].partition(",")[0] for each in both.values()}) > 1:
+            return []
+        old, new = map(self.settled, both.values())
+        ratios = {key: new[key] / old[key] for key in new if key in old}
+        return [f"{key} is {r:.2f}x the record" for key, r in ratios.items() if r > 1 + MOST_LOST]
 
     def stored(self):
         """The figures that have been recorded, by case."""
@@ -131,6 +150,33 @@ class Table:
     def _add_summary(self, section, results):
         failures = [f"- {n} failed: {f['failure']}." for n, f in results.items() if "failure" in f]
         section.add("", *failures, *(self.summary(whole(results)) if whole(results) else ()))
+
+
+def parser_of(tables, description):
+    """The command line that all benchmarks share: some cases, and whether to record them."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(_cases(tables))}")
+    parser.add_argument("--write", action="store_true", help="record each in docs/benchmarks.md")
+    return parser
+
+
+def _cases(tables):
+    return list(dict.fromkeys(name for table in tables for name in table.cases))
+
+
+def run_tables(tables, parser, options):
+    """Measures the cases that were asked for, and exits with a message if any fails."""
+    known, failures = _cases(tables), []
+    if unknown := [name for name in options.cases if name not in known]:
+        parser.error(f"{', '.join(unknown)} is not one of: {', '.join(known)}")
+    if options.write and getattr(options, "layers", None):
+        parser.error("--write records whole models, so leave out --layers")
+    os.environ["JAXCKPT_CACHE_DIR"] = ""
+    for table in tables:
+        if names := [name for name in options.cases or known if name in table.cases]:
+            failures += [f"{name} ({table.name})" for name in table.run(names, options)]
+    if failures:
+        sys.exit(f"These failed: {', '.join(failures)}.")
 
 
 def whole(results):

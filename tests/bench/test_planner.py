@@ -7,15 +7,16 @@ import jax
 import numpy as np
 import pytest
 
-from bench import baselines, tables, zoo
+from bench import baselines, h100, planner, tables, zoo
 from bench.baselines import PER_BLOCK, Recipe
-from bench.contest import LEAST, SPEED
-from bench.depth import PLANNING
-from bench.h100 import H100
-from bench.planner import TORCH
+from bench.calls import CALLS
+from bench.contest import LEAST
+from bench.first_call import FIRST_CALL
 from bench.planner_cases import BATCH_AXIS
 from bench.speeds import SPEEDS
+from bench.step import STEPS
 
+PUBLISHED = (tables.DOCS / "benchmarks.md").read_text(encoding="utf-8")
 _TEXT = {"batch": 4, "length": 8, "width": 8, "vocab": 16}
 MIXES = {
     "decoder": ({**_TEXT, "layers": 4, "heads": 2, "scanned": True}, Recipe(PER_BLOCK, 2, 2, True)),
@@ -51,8 +52,8 @@ def test_the_search_finds_the_fewest_micro_batches_of_each_policy(budget):
 @pytest.fixture
 def page(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "DOCS", tmp_path)
-    (tmp_path / "results.md").write_text("# Results\n")
-    return tmp_path / "results.md"
+    (tmp_path / "benchmarks.md").write_text(PUBLISHED, encoding="utf-8")
+    return tmp_path / "benchmarks.md"
 
 
 def test_runs_add_up_and_a_failure_is_shown(page, tmp_path, monkeypatch):
@@ -64,19 +65,28 @@ def test_runs_add_up_and_a_failure_is_shown(page, tmp_path, monkeypatch):
     options = types.SimpleNamespace(write=True)
     assert table.run(["MoE"], options) == []
     assert table.run(["LSTM", "ViT"], options) == ["LSTM"]
-    text = page.read_text()
-    assert text.count("## ") == 1
+    text = page.read_text(encoding="utf-8")
+    assert text.count("## ") == PUBLISHED.count("## ")
     assert "| ViT | 8.00 | 4.00 | 2.00 | 1.00 | 0.50 |\n| MoE | 8.00 |" in text
     assert "- LSTM failed: `KeyError`." in text
     assert "Not measured: GPT-2, Llama" in text
 
 
+@pytest.mark.parametrize(("size", "failed"), [(90, []), (102, []), (103, ["ViT"])])
+def test_a_run_that_loses_over_two_percent_fails(size, failed, page, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MEASURED", tmp_path)
+
+    def run(size, write):
+        figures = {"plain": 800, "usual": 400, "any": 200, "plan": size}
+        table = dataclasses.replace(LEAST, measure=lambda *_: figures)
+        return table.run(["ViT"], types.SimpleNamespace(write=write))
+
+    assert run(100, write=True) == []
+    assert run(size, write=False) == failed
+
+
 def test_the_page_holds_the_recorded_figures(page):
-    published = (tables.MEASURED.parents[1] / "docs" / "results.md").read_text()
-    for table in (SPEED, LEAST, PLANNING, TORCH, H100, SPEEDS):
+    for table in (*planner.TABLES.values(), *h100.TABLES, STEPS, FIRST_CALL, CALLS, SPEEDS):
+        assert table.stored(), table.name
         table.write()
-    ours, theirs = (
-        {part.strip() for part in text.split("\n## ")[1:]} for text in (page.read_text(), published)
-    )
-    assert ours
-    assert ours <= theirs
+    assert page.read_text(encoding="utf-8") == PUBLISHED
