@@ -183,8 +183,8 @@ def plan(
         objective: `"time"` for the fastest plan on that device, or `"flops"` for the one with the
             fewest extra FLOPs.
         fuse_attention: Whether attention that is written out may become a fused kernel. `"auto"`
-            uses cuDNN's on an NVIDIA card, if the objective is time. `True` also uses XLA's on any
-            other device, which is no faster and serves to test the rewrite.
+            uses cuDNN's on an NVIDIA card, and tiles for long sequences on one CPU, if the
+            objective is time. `True` uses tiles wherever there is no cuDNN.
         skip_masked: Whether rows that a mask discards, such as padding, may be skipped. The plan's
             memory and time are for a batch with nothing to skip.
 

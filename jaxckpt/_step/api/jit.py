@@ -309,12 +309,13 @@ def jit(
 ) -> Any:
     """As `jax.jit`, with a limit on all that the step holds on each device.
 
-    A step that fits is left as it is. Otherwise its gradients are recomputed and sliced, its update
-    runs with the backward pass, and what still doesn't fit waits on the host. The step is planned
-    once for each set of shapes, and the compiler's figure proves the limit.
+    A step that fits is left as it is, unless skipping its padding or fusing its attention makes it
+    clearly faster. Otherwise its gradients are recomputed and sliced, its update runs with the
+    backward pass, and what still doesn't fit waits on the host. The step is planned once for each
+    set of shapes, and the compiler's figure proves the limit.
 
     Args:
-        fun: The step. Inside it, `jaxckpt.value_and_grad` and `jaxckpt.grad` need no budget.
+        fun: The step. Its gradients may come from `jax.grad` or any wrapper of it.
         memory: Temporaries, arguments and results, less what is donated: bytes, a size such as
             `"22GiB"`, a share of the plain step's such as `"25%"`, `"min"` for the least possible,
             or `"auto"` for what the device has free.
