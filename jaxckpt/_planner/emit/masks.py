@@ -17,7 +17,7 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.masks import attention
 from jaxckpt._planner.masks.algebra import Factor, Kind, Mask, Move, Term
-from jaxckpt._planner.masks.moves import SCATTERS, moved_operands
+from jaxckpt._planner.masks.moves import CONVOLUTION, SCATTERS, moved_operands
 from jaxckpt._planner.masks.needs import Liveness
 from jaxckpt._planner.masks.skipping import Skipping
 from jaxckpt.layers._attention.passes import with_live
@@ -154,9 +154,9 @@ class _Terms:
             case Kind.TEST:
                 v, comparison, number = term.detail
                 x = _on_every_device(self._value(v))
-                if comparison == "gt":
+                if comparison in ("gt", "lt"):
                     # A NaN is no fill.
-                    return ~(x <= number).reshape(term.shape)
+                    return ~(x <= number if comparison == "gt" else x >= number).reshape(term.shape)
                 return getattr(operator, comparison)(x, jnp.zeros((), x.dtype)).reshape(term.shape)
             case Kind.ANY:
                 shape = (*term.shape, *term.detail)
@@ -178,6 +178,8 @@ class _Terms:
 
     def _moved(self, move: Move, masks: Sequence[Mask]) -> Any:
         node, values = self.graph.nodes[move.node], self.graph.values
+        if node.op == CONVOLUTION:
+            return self._convolved(move, masks)
         own, count = moved_operands(node), len(node.ins)
         given = {
             i: _on_every_device(self._value(node.ins[i])) for i in range(count) if i not in own
@@ -199,6 +201,21 @@ class _Terms:
         zeros = (varied(jnp.zeros(move.shapes[i], jnp.float32), axes) for i in own)
         pulled = jax.vjp(run, *zeros)[1]([varied(x, axes) for x in marks])
         return pulled[own.index(move.wanted)] != 0
+
+    def _convolved(self, move: Move, masks: Sequence[Mask]) -> Any:
+        params = self.graph.nodes[move.node].params
+        names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"
+        options = {name: params[name] for name in names}
+        run = functools.partial(lax.conv_general_dilated, precision="highest", **options)
+        shapes = (shape for i, shape in enumerate(move.shapes) if i != move.wanted)
+        marks = [self._mask(m, s).astype(jnp.float32) for m, s in zip(masks, shapes, strict=True)]
+        axes = frozenset().union(*map(varying, marks))
+        first, second = (varied(x, axes) for x in marks)
+        # The counts are whole numbers, but a card may compute them by a Fourier transform.
+        if move.wanted:
+            return run(first, second) > 0.5
+        image = varied(jnp.zeros(move.shapes[0], jnp.float32), axes)
+        return jax.vjp(lambda image: run(image, first), image)[1](second)[0] > 0.5
 
     def _settle(self, number: int) -> None:
         """Computes the terms of a loop's carries, in a loop of its own."""

@@ -111,6 +111,17 @@ class Algebra:
     def of_batch(self, *masks: Iterable[Factor]) -> bool:
         return any(self.terms[factor.term].of_batch for mask in masks for factor in mask)
 
+    def reached(self, masks: Iterable[Mask]) -> list[Term]:
+        """The terms that some masks are computed from."""
+        found, queue = set[int](), list(masks)
+        for mask in queue:
+            for number in {factor.term for factor in mask} - found:
+                found.add(number)
+                queue += (term := self.terms[number]).operands
+                if term.kind is Kind.CARRIED:
+                    queue += self.fixpoints[term.detail[0]].following
+        return [self.terms[number] for number in found]
+
     def extents(self, *masks: Mask) -> dict[int, int]:
         """The extent of each axis that masks vary along."""
         factors = (factor for mask in masks for factor in mask)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxckpt._planner.ir.graph import Node
 from jaxckpt._planner.masks.algebra import EVERYWHERE, Kind, Mask, Term, both, long_axes
-from jaxckpt._planner.masks.softmax import bias_fill, least_fill
+from jaxckpt._planner.masks.softmax import Filled, bias_fill, least_fill
 from jaxckpt._planner.masks.sources import Sources
 
 # Those of jaxckpt's own kernel, which can be told its live queries.
@@ -62,13 +62,15 @@ def _ours(sources: Sources, node: Node) -> Pass:
     x, seen = kernel.operands(node.ins), EVERYWHERE
     deep = kernel.fill is None or kernel.fill.value <= least_fill(sources.graph.values[x.q])
     if deep and sources.known.issuperset(x.masks):
-        biases = [v for v, how in zip(x.biases, kernel.biases, strict=True) if how.factor >= 0.01]
+        pairs = zip(x.biases, kernel.biases, strict=True)
+        scaled = ((v, how.factor) for v, how in pairs if abs(how.factor) >= 0.01)
+        fills = [bias_fill(sources, v, subtracted=factor < 0) for v, factor in scaled]
         spreads = kernel.empty is not None and kernel.empty.name not in ("ZERO", "NAN")
         shown = [_band(sources, node, kernel.left, kernel.right)]
         shown += (sources.test(v, "ne") for v in x.masks)
         # A mask that is one boolean has no factor, and yet may hide every key.
         if all(shown[1:]):
-            seen = _seen(sources, both(*shown), biases, spreads=spreads)
+            seen = _seen(sources, both(*shown), fills, spreads=spreads)
     operands = (*_QKV, *(Operand(3 + i, _SCORES) for i in range(len(x.biases))))
     if x.cotangent is None:
         return Pass(seen, operands, (QUERIES,) * 3, None)
@@ -88,7 +90,8 @@ def _cudnn(sources: Sources, node: Node) -> Pass | None:
     # Behind lengths or a window, the keys that a bias shows may all be hidden.
     is_plain = params["mask_type"].name in ("NO_MASK", "CAUSAL") and (band or not causal)
     has_bias = len(shapes[3]) == 4 and is_plain and not params["sliding_window_length"]
-    seen = _seen(sources, band, [node.ins[3]] if has_bias else [], spreads=False)
+    fills = [bias_fill(sources, node.ins[3], subtracted=False)] if has_bias else []
+    seen = _seen(sources, band, fills, spreads=False)
     if node.op == _CUDNN[0]:
         return Pass(seen, _QKV, (QUERIES, _SCORES)[: len(node.outs)], None)
     saved = Operand(10, _SCORES, _NO_WEIGHT), Operand(11, QUERIES)
@@ -102,10 +105,10 @@ def _band(sources: Sources, node: Node, left: int | None, right: int | None) -> 
     return sources.algebra.mask(Term(Kind.BAND, shape, (), (left, right)), (2, 3))
 
 
-def _seen(sources: Sources, shown: Mask, biases: list[int], *, spreads: bool) -> Mask:
+def _seen(sources: Sources, shown: Mask, fills: list[Filled | None], *, spreads: bool) -> Mask:
     """The keys with any weight. If it `spreads`, a query that is shown none has them all."""
     algebra, perhaps, surely = sources.algebra, shown, shown
-    for fill in filter(None, (bias_fill(sources, v) for v in biases)):
+    for fill in filter(None, fills):
         perhaps, surely, spreads = both(perhaps, fill.perhaps), both(surely, fill.surely), True
     if not spreads or not surely:
         return perhaps

@@ -14,9 +14,9 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import SCAN, Graph, Node
 from jaxckpt._planner.masks import attention, carries
 from jaxckpt._planner.masks.algebra import EVERYWHERE, NOWHERE, Algebra, Mask, both, long_axes
-from jaxckpt._planner.masks.moves import moved, moved_operands
+from jaxckpt._planner.masks.moves import CONVOLUTION, convolved, moved, moved_operands
 from jaxckpt._planner.masks.sources import Sources
-from jaxckpt._planner.masks.spaces import RESHAPES, is_opaque, reshaped
+from jaxckpt._planner.masks.spaces import RESHAPES, is_heavy, is_opaque, reshaped
 from jaxckpt._planner.masks.zeros import Zeros
 
 
@@ -54,6 +54,10 @@ def liveness(graph: Graph) -> Liveness:
     needs = _Needs(sources, zeros)
     live = {v: both(mask, zeros[v]) for v, mask in needs.masks.items() if v in sources.computed}
     live = {v: mask for v, mask in live.items() if sources.algebra.of_batch(mask)}
+    operands = (v for node in graph.nodes if is_heavy(node) for v in node.ins + node.outs)
+    if not sources.reads_the_batch(live[v] for v in operands if v in live):
+        # A step with no mask stays as it is, even if it reads only its first token.
+        return Liveness(sources.algebra, {}, {}, None, None)
     guards = {n: own for n, own in needs.guards.items() if own}
     return Liveness(sources.algebra, live, guards, needs.mask, needs.keeper)
 
@@ -77,6 +81,8 @@ class _Needs:
         return self.masks.get(v, NOWHERE)
 
     def _need(self, v: int, mask: Mask) -> None:
+        if not self._graph.values[v].elements:
+            return
         # What no matmul leads to is never skipped.
         own = mask if v in self._sources.computed else EVERYWHERE
         self.masks[v] = self._algebra.either(self._of(v), own)
@@ -121,6 +127,13 @@ class _Needs:
             return [reshaped(self._algebra, results[0], old, new)]
         if kernel := attention.pass_of(sources, node):
             return self._of_attention(n, kernel)
+        slides = node.op == CONVOLUTION and node.ins[0] in sources.computed
+        if slides and (
+            image := convolved(sources, n, {1: self._zeros[node.ins[1]], 2: results[0]})
+        ):
+            # A card's convolution may work on whole tiles, and so spread a NaN past its window.
+            self.guards[n] += (Guard(0, image),)
+            return [image, EVERYWHERE]
         # Along an axis that only a result has, any of its elements may read any of an operand's.
         lifted = (space.lifted(mask, place) for place, mask in enumerate(results, len(node.ins)))
         wanted, found = self._algebra.either(*lifted), []

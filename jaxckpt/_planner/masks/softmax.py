@@ -1,6 +1,6 @@
 """The weights that a masked softmax makes exactly zero.
 
-With `x = where(seen, scores, -1e9)`, or `scores` plus such a bias, `exp(x - x.max(-1))` underflows
+With `x = where(seen, scores, -1e9)`, or `scores` with such a bias, `exp(x - x.max(-1))` underflows
 to zero wherever `seen` is false. A row that sees nothing is the exception: it is spread over all.
 
 This takes the scores to be small beside the fill, and so it believes only a fill of -1e6 or less.
@@ -39,7 +39,7 @@ def least_fill(scores: Value) -> float:
     return _FILL_OF_FLOAT16 if scores.dtype == "float16" else _FILL
 
 
-def bias_fill(sources: Sources, v: int) -> Filled | None:
+def bias_fill(sources: Sources, v: int, *, subtracted: bool) -> Filled | None:
     """The fill in a known bias, such as `(1 - mask) * -1e9`, which only its values show."""
     values = sources.graph.values
     if v not in sources.known or v in sources.data or not values[v].is_float:
@@ -48,7 +48,8 @@ def bias_fill(sources: Sources, v: int) -> Filled | None:
         return None
     fill = least_fill(values[v])
     depth = 1.0 if fill == _FILL_OF_FLOAT16 else _DEPTH_OF_BIAS
-    hidden, shown = (sources.test(v, "gt", bar) for bar in (fill * depth, fill * depth / 100))
+    comparison, bar = ("lt", -fill * depth) if subtracted else ("gt", fill * depth)
+    hidden, shown = (sources.test(v, comparison, each) for each in (bar, bar / 100))
     return Filled(hidden, shown, depth)
 
 
@@ -63,7 +64,7 @@ class Softmaxes:
         found = None
         if node.op == "select_n" and len(node.ins) == 3:
             found = self._selected(node)
-        elif node.op == "add":
+        elif node.op == "add" or (node.op == "sub" and node.ins[1] in self._sources.known):
             found = self._added(node)
         elif node.op in ("mul", "div") and (scale := self._sources.number(node.ins[1])):
             if found := self._of_operand(node, 0):
@@ -74,9 +75,9 @@ class Softmaxes:
         if found and self._values[node.outs[0]].is_float:
             self._filled[node.outs[0]] = found
 
-    def _of_operand(self, node: Node, i: int, found: Filled | None = None) -> Filled | None:
+    def _of_operand(self, node: Node, i: int) -> Filled | None:
         """The fill of an operand, on the axes of the result."""
-        found = found or self._filled.get(node.ins[i])
+        found = self._filled.get(node.ins[i])
         if found is None:
             return None
         # An elementwise node keeps each axis where it is.
@@ -99,13 +100,18 @@ class Softmaxes:
         return _joined(own, self._of_operand(node, 1 + kept))
 
     def _added(self, node: Node) -> Filled | None:
-        found = [self._of_operand(node, i, self._bias(node, i)) for i in (0, 1)]
+        found = [self._of_term(node, i) for i in (0, 1)]
         first, *others = [each._replace(added=True) for each in found if each] or [None]
         return first and _joined(first, *others)
 
-    def _bias(self, node: Node, i: int) -> Filled | None:
-        is_of_scores = node.ins[i] not in self._filled and node.outs[0] not in self._sources.known
-        return bias_fill(self._sources, node.ins[i]) if is_of_scores else None
+    def _of_term(self, node: Node, i: int) -> Filled | None:
+        """The fill that one operand brings to a sum or a difference."""
+        v, subtracted = node.ins[i], node.op == "sub" and i == 1
+        if v in self._filled and not subtracted:
+            return self._filled[v]
+        if node.outs[0] in self._sources.known:
+            return None
+        return bias_fill(self._sources, v, subtracted=subtracted)
 
     def counted(self, node: Node) -> tuple[Mask, bool]:
         """Of a `reduce_max`'s operand: the elements that bear on it, and if the fill was added."""

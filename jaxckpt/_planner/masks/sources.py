@@ -4,6 +4,7 @@ Such a value is known. The masks are computed from the known values first of all
 which rows of the very first layer are needed.
 """
 
+import collections
 from collections.abc import Iterable, Sequence
 
 from jaxckpt._planner.ir import ops
@@ -21,6 +22,8 @@ _REPEATABLE = frozenset({
     "abs", "add", "bitcast_convert_type", "convert_element_type", "max", "min", "mul", "neg",
     "pvary", "reduce_max", "reduce_min", "select_n", "sub",
 }) | (ops.FUSIBLE - ops.ELEMENTWISE)  # fmt: skip
+# A slice picks rows, as a classifier does, if it keeps at most this share of a value.
+_FEW_ROWS = 0.25
 _SAME_VALUES = ("convert_element_type", "pvary", "reshard", "sharding_constraint")
 
 
@@ -42,6 +45,7 @@ class Sources:
         computed: The values that follow a matmul, and so might be skipped.
         backward: The nodes of the backward half.
         features: Each (value, axis) that is one of features.
+        picks: The shapes before and after each slice that keeps a few rows of a value.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -63,6 +67,7 @@ class Sources:
         self.data = {v for v in graph.inputs if self._has_features(v)}
         for n in own:
             self._learn(graph.nodes[n])
+        self.picks = self._picks(forward)
         self._last = self._after_the_matmuls(forward)
         # The masks on attention's scores. They decide what padding reaches, and are not padding.
         self.on_pairs: set[int] = set()
@@ -104,6 +109,26 @@ class Sources:
         shape = self.graph.values[node.outs[0]].shape
         whole = (v in self._varying and self.graph.values[v].shape == shape for v in node.ins)
         return node.op in ("add", "sub") and all(whole)
+
+    def _picks(self, forward: Sequence[Node]) -> set[tuple[tuple[int, ...], tuple[int, ...]]]:
+        # Several slices of one value, such as the steps of an unrolled loop, take all of its rows.
+        slices = [node for node in forward if node.op in ("slice", "dynamic_slice", "gather")]
+        count, values = collections.Counter(node.ins[0] for node in slices), self.graph.values
+        only = (node for node in slices if count[node.ins[0]] == 1 and node.ins[0] in self.computed)
+        pairs = ((values[node.ins[0]], values[node.outs[0]]) for node in only)
+        return {(a.shape, b.shape) for a, b in pairs if b.elements <= _FEW_ROWS * a.elements}
+
+    def reads_the_batch(self, masks: Iterable[Mask]) -> bool:
+        """Whether any of some masks can differ from one batch to the next, but for dropout."""
+        for term in self.algebra.reached(masks):
+            read: Sequence[int] = ()
+            if term.kind is Kind.TEST:
+                read = term.detail[:1]
+            elif term.kind is Kind.MOVED:
+                read = [v for v in self.graph.nodes[term.detail.node].ins if v not in self.data]
+            if any(self.is_of_batch(v) or v in self.on_pairs & self._varying for v in read):
+                return True
+        return False
 
     def _after_the_matmuls(self, forward: Sequence[Node]) -> set[int]:
         """The values that reach the loss through no matmul."""

@@ -10,7 +10,7 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import SCAN, Node
 from jaxckpt._planner.masks import attention, carries
 from jaxckpt._planner.masks.algebra import EVERYWHERE, NOWHERE, Mask, both
-from jaxckpt._planner.masks.moves import moved
+from jaxckpt._planner.masks.moves import convolved, moved
 from jaxckpt._planner.masks.softmax import Softmaxes, masks_on_pairs
 from jaxckpt._planner.masks.sources import Sources, visible
 from jaxckpt._planner.masks.spaces import RESHAPES, is_opaque
@@ -38,7 +38,7 @@ class Zeros:
 
     def __getitem__(self, v: int) -> Mask:
         sources, value = self._sources, self._graph.values[v]
-        if value.zero:
+        if value.zero or not value.elements:
             return NOWHERE
         if mask := self._masks.get(v):
             return mask
@@ -134,6 +134,8 @@ class Zeros:
             taken = (both(sources.choice(node, c), self.lifted(node, 1 + c)) for c in cases)
             return space.lowered(self._algebra, self._algebra.either(*taken), place)
         if ops.rule(node.op).multiplicative:
+            if found := convolved(sources, n, {i: self[node.ins[i]] for i in (0, 1)}):
+                return found
             product = both(self.lifted(node, 0), self.lifted(node, 1))
             return space.lowered(self._algebra, product, place)
         if not (operands := self.vanishing(n)):
