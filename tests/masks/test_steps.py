@@ -73,6 +73,15 @@ def test_a_nan_in_a_live_row_spreads_and_one_in_the_padding_does_not():
     assert np.isnan(planned(weights(), jnp.where(scored, np.nan, x), batch)["up"]).all()
 
 
+def test_a_matmul_that_sums_over_the_padded_axis():
+    def mixed(w, batch):
+        scores = (w["embed"][batch["tokens"]] @ w["a"]).sum(-1) * batch["scored"]
+        return jnp.tanh(scores @ jnp.tanh(w["up"].reshape(SHAPE[1], -1)) / 9).var()
+
+    step, args = jax.value_and_grad(mixed), (weights(), batch_of("scattered", 1, *SHAPE))
+    assert_close(jaxckpt.jit(step)(*args), jax.jit(step)(*args))
+
+
 def test_it_can_be_turned_off_and_leaves_a_step_with_no_mask_as_it_is():
     def unmasked(w, batch):
         return jax.grad(lambda w: model([pieces.mlp], lambda x, *_: x.var())(w, batch)[0])(w)

@@ -74,7 +74,9 @@ class Rows:
                     continue
                 seen.add(member)
                 rows = dataclasses.replace(rows, in_blocks=_is_per_example(graph, member))
-                if rows.suits(member) and rows.wanted(member) is not None:
+                # Rows from anywhere can't be summed for each example, as a block's can.
+                is_possible = rows.member(n, place, cut) == member
+                if is_possible and rows.suits(member) and rows.wanted(member) is not None:
                     yield dataclasses.replace(rows, height=rows._height(member)), member
 
     def _height(self, member: Member) -> int:
