@@ -46,6 +46,16 @@ def planned_and_plain(loss, *args, scale):
     return [jax.jit(jax.grad(lambda *a, f=f: scale * f(*a)))(*args) for f in (planned, loss)]
 
 
+def test_a_weakly_typed_aux_stays_so_when_a_loop_fills_it():
+    def loss(weights, x):
+        h = jnp.tanh(x @ weights[0]) @ weights[1]
+        return jnp.mean(h**2), jnp.where(h[:, 0] > 0, 1.0, 0.5)
+
+    planned = jaxckpt.value_and_grad(loss, has_aux=True, budget="25%")
+    assert jax.eval_shape(loss, WEIGHTS, X)[1].weak_type
+    assert jax.eval_shape(planned, WEIGHTS, X)[0][1].weak_type
+
+
 def assert_plan_is_exact(loss, *args, tolerance=1e-4):
     actual = jax.jit(jaxckpt.value_and_grad(loss, budget="min"))(*args)
     assert_close(actual, jax.jit(jax.value_and_grad(loss))(*args), tolerance)

@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax import numpy as jnp
 from jax.core import AbstractValue, ShapedArray
+from jax.extend.core.primitives import convert_element_type_p
 
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._planner.ir.graph import Graph
@@ -79,6 +80,14 @@ def varied(x: Any, axes: frozenset[Any]) -> Any:
 def typed(graph: Graph, v: int, x: Any) -> Any:
     """`x` with the type of a value, as a loop's carry or a branch's result must have."""
     return varied(jnp.asarray(x, dtype_of(graph, v)), varying(graph.avals[v]))
+
+
+def weak_as(x: Any, aval: Any) -> Any:
+    """`x`, weakly typed just if `aval` is. A result that a loop fills has its buffer's type."""
+    weak = getattr(aval, "weak_type", False)
+    if getattr(jax.typeof(x), "weak_type", False) == weak:
+        return x
+    return convert_element_type_p.bind(x, new_dtype=aval.dtype, weak_type=weak, sharding=None)
 
 
 def _barrier(values: Sequence[Any], after: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:

@@ -16,7 +16,7 @@ from jax.core import eval_jaxpr
 from jax.extend.core import Jaxpr
 
 from jaxckpt._base.quirks import Quirks, quirks_of
-from jaxckpt._planner.emit.buffers import Env, varied, varying
+from jaxckpt._planner.emit.buffers import Env, varied, varying, weak_as
 from jaxckpt._planner.emit.machine import Machine
 from jaxckpt._planner.emit.padded import run_padded
 from jaxckpt._planner.ir import linearity
@@ -70,6 +70,9 @@ class PlannedStep:
         given = dict(zip(graph.inputs, inputs, strict=True))
         return {**graph.literals, **given, graph.cotangent: cotangent}
 
+    def _results(self, env: Env, values: Sequence[int]) -> list[Any]:
+        return [weak_as(env[v], self._graph.avals[v]) for v in values]
+
     def _forward(self, *inputs: Any) -> tuple[list[Any], Env]:
         graph, env = self._graph, self._env(inputs, None)
         if self._all_first:
@@ -77,7 +80,7 @@ class PlannedStep:
         else:
             keep = (*self._read, *graph.step.outputs)
             self._machine.run(graph, self._schedule.forward, env, keep)
-        return [env[v] for v in graph.step.outputs], {v: env[v] for v in self._residuals}
+        return self._results(env, graph.step.outputs), {v: env[v] for v in self._residuals}
 
     def _backward(self, residuals: Env, cotangent: Any, *inputs: Any) -> list[Any]:
         graph, env = self._graph, self._env(inputs, cotangent) | residuals
@@ -85,7 +88,7 @@ class PlannedStep:
             env |= self._corrected(env, cotangent)
         steps, gradients = self._schedule.backward, graph.step.gradients
         self._machine.run(graph, steps, env, gradients, done=self._unscaled)
-        return [env[v] for v in gradients]
+        return self._results(env, gradients)
 
     def _corrected(self, env: Env, cotangent: Any) -> Env:
         """What the forward half computed from a cotangent of 1, for the true one."""
@@ -116,7 +119,7 @@ class PlannedStep:
     def _whole(self, *inputs: Any) -> tuple[list[Any], list[Any]]:
         if self._padded:
             env, step = self._full_or_padded(self._env(inputs, None)), self._graph.step
-            return [env[v] for v in step.outputs], [env[v] for v in step.gradients]
+            return self._results(env, step.outputs), self._results(env, step.gradients)
         outputs, residuals = self.forward(*inputs)
         return outputs, self.backward(residuals, None, *inputs)
 

@@ -15,6 +15,7 @@ from jaxckpt._planner.driver import fusing
 from jaxckpt._planner.driver.budget import DEFAULTS, Options
 from jaxckpt._planner.driver.padding import Padding, check_choice
 from jaxckpt._planner.driver.planning import Planning
+from jaxckpt._planner.emit.buffers import weak_as
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.attention.rewrite import FusedAttention
 from jaxckpt._planner.frontend.program import Program
@@ -24,7 +25,6 @@ from jaxckpt._planner.store.cache import remembered
 from jaxckpt._step.driver.boundary import Boundary, moved
 from jaxckpt._step.emit.step import run_flow
 from jaxckpt._step.flow.arrange import arrange
-from jaxckpt._step.flow.cuts import weak_as
 from jaxckpt._step.flow.flatten import flatten
 from jaxckpt._step.flow.ir import Flow, UpdatePass
 from jaxckpt._step.flow.order import drop_unread

@@ -4,11 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax import dtypes, lax
 from jax import numpy as jnp
-from jax.extend.core.primitives import convert_element_type_p
 
 from jaxckpt._planner.ir.following import cut_values
 from jaxckpt._planner.ir.graph import Node
@@ -87,11 +85,3 @@ def filled(aval: Any, shape: Sequence[int]) -> Any:
 def typed(x: Any, dtype: Any) -> Any:
     """`x` as an array whose dtype is not weak."""
     return x if jnp.issubdtype(dtype, dtypes.extended) else jnp.asarray(x, dtype)
-
-
-def weak_as(x: Any, aval: Any) -> Any:
-    """`x`, weakly typed just if `aval` is. A result that a loop fills has its buffer's type."""
-    weak = getattr(aval, "weak_type", False)
-    if getattr(jax.typeof(x), "weak_type", False) == weak:
-        return x
-    return convert_element_type_p.bind(x, new_dtype=aval.dtype, weak_type=weak, sharding=None)
