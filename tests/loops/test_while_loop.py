@@ -109,7 +109,9 @@ def test_every_step_is_undone_once_and_in_order(max_steps, slots):
 
 
 @pytest.mark.parametrize("max_steps", [10**6, 2**31, 10**30])
-def test_a_generous_bound_costs_no_steps_and_no_memory(max_steps):
+def test_a_generous_bound_costs_no_steps_and_no_memory(max_steps, monkeypatch):
+    # The callback only counts the steps. A loop that knew of it would keep every carry.
+    monkeypatch.setattr("jaxckpt._loops.bounded.runs_effects", lambda loop: False)
     calls = []
 
     @jax.custom_jvp
@@ -117,7 +119,7 @@ def test_a_generous_bound_costs_no_steps_and_no_memory(max_steps):
         return x
 
     @counted.defjvp
-    def _(primals, tangents):  # In a rule, the callback does not count as the loop's own.
+    def _(primals, tangents):
         jax.debug.callback(lambda: calls.append(1))
         return primals[0], tangents[0]
 
