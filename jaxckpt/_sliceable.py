@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxckpt._base.jaxprs import has_effects
+from jaxckpt._base.private.classes import only_names_axis
 
 _WHOLE, _BATCH = "_", "..."
 
@@ -227,7 +228,7 @@ def _bind(
             "A sliceable kernel closes over a traced array, or got one by keyword. Pass it by "
             "position, and name its axes."
         )
-    if any(type(effect).__name__ != "NamedAxisEffect" for effect in traced.effects):
+    if not all(map(only_names_axis, traced.effects)):
         raise TypeError(
             "A sliceable kernel has a side effect, which a plan would repeat for each slice. Move "
             "the effect out of it."

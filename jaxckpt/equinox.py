@@ -13,6 +13,7 @@ from jax.core import Tracer
 
 from jaxckpt import _step
 from jaxckpt._base.errors import import_extra
+from jaxckpt._base.private import messages
 from jaxckpt._planner.store.cache import remembered
 
 if TYPE_CHECKING:
@@ -140,8 +141,7 @@ class FilteredStep(eqx.Module):
                 if not isinstance(x, Tracer):
                     jax.block_until_ready(x)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            _, found, message = str(error).partition("_EquinoxRuntimeError: ")
-            if not found:
+            if (message := messages.equinox_message(error)) is None:
                 raise
             raise eqx.EquinoxRuntimeError(message) from None
         return result.value()

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.private.equations import inner_jaxprs
 
 
 def flops(jaxpr: Jaxpr) -> int:

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 from jax import numpy as jnp
 from jax.core import eval_jaxpr
-from jax.extend import linear_util
 from jax.extend.core import (
     ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
     Jaxpr,
@@ -22,15 +21,10 @@ from jax.extend.core import (
     Var,
 )
 
-from jaxckpt._base.compat import inner_jaxprs
-from jaxckpt._base.jaxpr_key import has_own_rule
 from jaxckpt._base.jaxprs import contains, has_effects
-
-# JAX exports none of these effects.
-WRITES = ("WriteEffect", "AccumEffect")
-REFS = (*WRITES, "ReadEffect", "InternalMutableArrayEffect")
-# Collectives carry an effect that only records their axis name.
-_REPEATABLE = (*REFS, "NamedAxisEffect")
+from jaxckpt._base.private.classes import only_names_axis, uses_ref, writes_ref
+from jaxckpt._base.private.equations import inner_jaxprs
+from jaxckpt._base.private.rules import has_own_rule, sees_perturbations, with_checked_forward_rule
 
 
 def has_effects_in_gradient(eqn: JaxprEqn) -> bool:
@@ -38,17 +32,9 @@ def has_effects_in_gradient(eqn: JaxprEqn) -> bool:
     return has_effects(eqn) or contains(eqn, _rule_has_effects)
 
 
-def _sees_perturbations(eqn: JaxprEqn) -> bool:
-    """Whether a forward rule is told which arguments are differentiated.
-
-    JAX keeps the structure of its residuals from its latest trace, so a trial could spoil that.
-    """
-    return "fwd_jaxpr_thunk" in eqn.params and eqn.params["symbolic_zeros"]
-
-
 def _rule_has_effects(eqn: JaxprEqn) -> bool:
     """Whether the forward pass of an equation has effects, if all its arguments are varied."""
-    if not has_own_rule(eqn) or _sees_perturbations(eqn):
+    if not has_own_rule(eqn) or sees_perturbations(eqn):
         return False
     avals: list[Any] = [var.aval for var in eqn.invars]
     arguments = range(eqn.params.get("num_consts", 0), len(avals))
@@ -72,7 +58,7 @@ def _rule_has_effects(eqn: JaxprEqn) -> bool:
 
 def may_hide_effects(jaxpr: Jaxpr) -> bool:
     """Whether a program has a rule that `has_effects_in_gradient` can't try."""
-    return any(contains(eqn, _sees_perturbations) for eqn in jaxpr.eqns)
+    return any(contains(eqn, sees_perturbations) for eqn in jaxpr.eqns)
 
 
 def edited(function: Callable[..., Any], edit: Callable[[Jaxpr], Jaxpr]) -> Callable[..., Any]:
@@ -96,23 +82,18 @@ def edited(function: Callable[..., Any], edit: Callable[[Jaxpr], Jaxpr]) -> Call
 def refusing_hidden_effects(jaxpr: Jaxpr) -> Jaxpr:
     """The same program, whose gradient is an error if a rule that can't be tried has effects."""
 
+    def refuse(rule: Jaxpr, source: str) -> None:
+        if unrepeatable(rule):
+            raise ValueError(
+                f"The forward rule {source} has a side effect that its function lacks, and "
+                "recomputing it would repeat that. Give the function the same effect, or define "
+                "the rule without symbolic_zeros=True."
+            )
+
     def guard(eqn: JaxprEqn) -> JaxprEqn:
-        if not _sees_perturbations(eqn) or has_effects(eqn):
+        if not sees_perturbations(eqn) or has_effects(eqn):
             return eqn
-        rule = eqn.params["fwd_jaxpr_thunk"]
-
-        def checked(*perturbed: bool) -> Any:
-            traced, consts = rule.call_wrapped(*perturbed)
-            if unrepeatable(traced):
-                raise ValueError(
-                    f"The forward rule {rule.debug_info.func_src_info} has a side effect that its "
-                    "function lacks, and recomputing it would repeat that. Give the function the "
-                    "same effect, or define the rule without symbolic_zeros=True."
-                )
-            return traced, consts
-
-        wrapped = linear_util.wrap_init(checked, debug_info=rule.debug_info)
-        return eqn.replace(params={**eqn.params, "fwd_jaxpr_thunk": wrapped})
+        return with_checked_forward_rule(eqn, refuse)
 
     def edit(program: Jaxpr) -> Jaxpr:
         if not may_hide_effects(program):
@@ -124,7 +105,7 @@ def refusing_hidden_effects(jaxpr: Jaxpr) -> Jaxpr:
 
 def unrepeatable(holder: Jaxpr | JaxprEqn) -> set[Any]:
     """The effects that reach the outside, if all the refs are a run's own copies."""
-    return {effect for effect in holder.effects if type(effect).__name__ not in _REPEATABLE}
+    return {each for each in holder.effects if not (uses_ref(each) or only_names_axis(each))}
 
 
 def for_second_run(jaxpr: Jaxpr, cause: str) -> Jaxpr:
@@ -134,7 +115,7 @@ def for_second_run(jaxpr: Jaxpr, cause: str) -> Jaxpr:
         TypeError: It writes to a ref of the caller's, or reads the answer of an effect.
     """
     quiet = without_reports(jaxpr)
-    writes = {effect for effect in quiet.effects if type(effect).__name__ in WRITES}
+    writes = any(map(writes_ref, quiet.effects))
     if writes or unrepeatable(quiet):
         what = "a write to a ref" if writes else "an io_callback whose answer it reads"
         raise TypeError(

@@ -1,11 +1,9 @@
 """A hashable key that is equal for two jaxprs only if they are the same program."""
 
-import os
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import (
     ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
@@ -15,13 +13,8 @@ from jax.extend.core import (
 )
 from jax.extend.linear_util import WrappedFun
 
-# The derivative rules in these folders, such as logaddexp's, depend on nothing but their inputs.
-_FIXED_RULES = tuple(
-    os.path.join(os.path.dirname(jax.__file__), "_src", folder)
-    for folder in ("nn", "numpy", os.path.join("scipy", "special"), os.path.join("lax", "other"))
-)
-_RULES = ("custom_jvp_call", "custom_vjp_call", "remat_opt")
-_REMAT3_RULES = ("CustomJVPTraced", "CustomVJPTraced")
+from jaxckpt._base.private.rules import has_own_rule, with_rules_as_sources
+
 _PLAIN = frozenset({type(None), bool, int, str})
 _inner_keys: dict[bool, weakref.WeakKeyDictionary[Any, Hashable]] = {
     True: weakref.WeakKeyDictionary(),
@@ -74,34 +67,9 @@ def _parameters(eqn: JaxprEqn, rules: bool) -> Hashable:
     params = dict(eqn.params)
     if not rules:
         params.pop("callback", None)
-    if eqn.primitive.name in _RULES and not (rules and has_own_rule(eqn)):
-        # Only where a rule is written counts. Any other function, as of a `custom_vmap`, may run.
-        params.pop("out_trees", None)
-        params = {key: _source(x) if isinstance(x, WrappedFun) else x for key, x in params.items()}
+    if not (rules and has_own_rule(eqn)):
+        params = with_rules_as_sources(eqn, params)
     return _value(params, rules)
-
-
-def has_own_rule(eqn: JaxprEqn) -> bool:
-    """Whether an equation has a derivative rule that is not JAX's own, and may do anything."""
-    if type(eqn.params.get("_prim")).__name__ in _REMAT3_RULES:
-        return True
-    if eqn.primitive.name not in _RULES:
-        return False
-    if eqn.primitive.name == "custom_jvp_call" and _is_relu(eqn.params["call_jaxpr"].jaxpr):
-        return False
-    sources = (_source(x) for x in eqn.params.values() if isinstance(x, WrappedFun))
-    return not all(source.partition(" at ")[2].startswith(_FIXED_RULES) for source in sources)
-
-
-def _source(function: WrappedFun) -> str:
-    return function.debug_info.func_src_info or ""
-
-
-def _is_relu(body: Jaxpr) -> bool:
-    """JAX's relu is too common to go uncached, and its rule's source does not tell whose it is."""
-    name, _, source = body.debug_info.func_src_info.partition(" at ")
-    wraps_relu = any(eqn.primitive.name == "custom_jvp_call" for eqn in body.eqns)
-    return name in ("relu", "relu6") and source.startswith(_FIXED_RULES) and not wraps_relu
 
 
 def _array(value: Any) -> Hashable:

@@ -1,20 +1,42 @@
 """Questions about an equation and all the programs that it calls."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.core import eval_jaxpr
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.private.classes import only_names_axis
+from jaxckpt._base.private.equations import inner_jaxprs
+from jaxckpt._base.sources import written_at
+
+
+def with_inner(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """An equation, and those at any depth inside it."""
+    yield eqn
+    for jaxpr in inner_jaxprs(eqn):
+        for inner in jaxpr.eqns:
+            yield from with_inner(inner)
+
+
+def all_equations(eqns: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    return (inner for eqn in eqns for inner in with_inner(eqn))
 
 
 def contains(eqn: JaxprEqn, predicate: Callable[[JaxprEqn], bool]) -> bool:
     """Whether `predicate` holds for an equation, or for one at any depth inside it."""
-    return predicate(eqn) or any(
-        contains(inner, predicate) for jaxpr in inner_jaxprs(eqn) for inner in jaxpr.eqns
-    )
+    return any(map(predicate, with_inner(eqn)))
+
+
+def applied(
+    eqn: JaxprEqn, operands: Iterable[Any], params: Mapping[str, Any], origin: Any
+) -> Sequence[Any]:
+    """The results of an equation's primitive with some `params`, as if written at an origin."""
+    primitive = eqn.primitive
+    with written_at(origin), eqn.ctx.manager:
+        outs = primitive.bind(*operands, **primitive.get_bind_params(dict(params)))
+    return outs if primitive.multiple_results else [outs]
 
 
 def has_effects(eqn: JaxprEqn) -> bool:
@@ -32,10 +54,7 @@ def is_unrepeatable(primitive: str) -> bool:
 
 
 def _is_effect(eqn: JaxprEqn) -> bool:
-    # Collectives carry an effect that only records their axis name.
-    return is_unrepeatable(eqn.primitive.name) or any(
-        type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects
-    )
+    return is_unrepeatable(eqn.primitive.name) or not all(map(only_names_axis, eqn.effects))
 
 
 def with_consts_as_inputs(jaxpr: Jaxpr) -> Jaxpr:
@@ -55,12 +74,7 @@ def inner_consts(params: Iterable[Any]) -> Iterator[Any]:
 
 def held_consts(eqns: Iterable[JaxprEqn]) -> set[int]:
     """The `id` of each const of a program that some equations call, at any depth."""
-    found = set[int]()
-    for eqn in eqns:
-        found.update(map(id, inner_consts(eqn.params.values())))
-        for jaxpr in inner_jaxprs(eqn):
-            found |= held_consts(jaxpr.eqns)
-    return found
+    return {id(x) for eqn in all_equations(eqns) for x in inner_consts(eqn.params.values())}
 
 
 def held(const: Any) -> Any:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxckpt._base.private.classes import is_equinox_wrapper
 from jaxckpt._base.sources import MODULE_SCOPE, is_library, is_tracer
 
 _Path = tuple[str, ...]
@@ -179,8 +180,7 @@ class _Watcher:
                 queue += [((*path, *steps), m) for steps, m in self._within(_attributes(found))]
 
     def _is_module(self, x: Any) -> bool:
-        # Equinox's transforms and bound methods are modules too, but none of the user's.
-        return issubclass(type(x), self._bases) and not type(x).__module__.startswith("equinox._")
+        return issubclass(type(x), self._bases) and not is_equinox_wrapper(x)
 
     def _within(self, value: Any, depth: int = 4) -> Iterator[tuple[_Path, Any]]:
         """The outermost modules in a value, each with its keys. Containers may be cyclic."""

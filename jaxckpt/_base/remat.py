@@ -19,7 +19,9 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 from jax.interpreters import mlir
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.private.equations import inner_jaxprs
+from jaxckpt._base.private.stacks import is_recomputed
+from jaxckpt._base.private.traces import lowering_of
 from jaxckpt._base.quirks import quirks_of
 from jaxckpt._base.sizes import nbytes
 
@@ -64,8 +66,7 @@ class _Guarded:
 
 @functools.cache
 def _guard_on_cpu() -> None:
-    # A private name, but read only from releases that are already out.
-    stock = vars(mlir)["_lowerings"][primitives.remat_p].rule
+    stock = lowering_of(primitives.remat_p)
 
     def lower(ctx: Any, *args: Any, **params: Any) -> Any:
         if not (isinstance(params["policy"], _Guarded) and params["differentiated"]):
@@ -82,7 +83,7 @@ def _guard_on_cpu() -> None:
 
 def _hide(jaxpr: Jaxpr, values: Sequence[Any]) -> list[Any]:
     """The inputs of a checkpoint's backward pass, such that what it recomputes looks new to XLA."""
-    again = [eqn for eqn in jaxpr.eqns if _is_recomputed(eqn)]
+    again = [eqn for eqn in jaxpr.eqns if is_recomputed(eqn.source_info, outermost=True)]
     early = {x for eqn in again for x in eqn.invars if isinstance(x, Var)}
     late = [x for var, x in zip(jaxpr.invars, values, strict=True) if var not in early]
     late = [x for x in late if _is_array(x) and x.size and jnp.issubdtype(x.dtype, jnp.inexact)]
@@ -96,10 +97,6 @@ def _hide(jaxpr: Jaxpr, values: Sequence[Any]) -> list[Any]:
         lax.select(true, x, jnp.zeros_like(x)) if var in chosen and _is_array(x) else x
         for var, x in zip(jaxpr.invars, values, strict=True)
     ]
-
-
-def _is_recomputed(eqn: JaxprEqn) -> bool:
-    return str(eqn.source_info.name_stack).startswith("rematted_computation")
 
 
 def _is_array(x: Any) -> bool:

@@ -3,7 +3,7 @@
 An origin is an equation's `source_info`, paired with the origin of the call that it is in, or None.
 """
 
-import itertools
+import contextlib
 import linecache
 import os
 import re
@@ -12,6 +12,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import source_info_util
+
+from jaxckpt._base.private import stacks
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = os.path.join(_PACKAGE, "models", "")
@@ -64,12 +67,7 @@ def source_line(origin: Any) -> Line | None:
 
 def is_users_barrier(info: Any) -> bool:
     """Whether the user's code or another library called `optimization_barrier`, not JAX or we."""
-    frames = info.traceback.frames if info.traceback else []
-    callers = (
-        caller.file_name
-        for frame, caller in itertools.pairwise(frames)
-        if frame.function_name == "optimization_barrier"
-    )
+    callers = stacks.barrier_callers(info)
     return any(name.startswith(_MODELS) or not name.startswith(_LIBRARIES[:2]) for name in callers)
 
 
@@ -80,10 +78,9 @@ def module_path(origin: Any) -> str:
     """
     scopes: list[str] = []
     for info in _infos(origin):
-        scopes[:0] = [part.name for part in info.name_stack.stack if type(part).__name__ == "Scope"]
-    ours = [s for s in scopes if s != "rematted_computation" and not s.startswith("eqx.")]
+        scopes[:0] = stacks.scopes(info)
     # An einsum opens a scope with its subscripts.
-    if named := _spelled_out(s for s in ours if "->" not in s and "," not in s):
+    if named := _spelled_out(s for s in scopes if "->" not in s and "," not in s):
         return "/".join(named)
     calls = (
         frame.function_name.split(".")
@@ -128,6 +125,19 @@ def _without_echoes(scopes: list[str]) -> list[str]:
                 del path[-length:]
                 break
     return path
+
+
+def is_recomputed(origin: Any) -> bool:
+    """Whether JAX says that a checkpoint runs an equation again. It is a hint, and no proof."""
+    return any(map(stacks.is_recomputed, _infos(origin)))
+
+
+def written_at(origin: Any) -> contextlib.AbstractContextManager[Any]:
+    """Gives new equations the source line and the name scopes of an origin."""
+    scope = source_info_util.current_name_stack()
+    for info in reversed(list(_infos(origin))):
+        scope = scope + info.name_stack
+    return source_info_util.user_context(origin[0].traceback, name_stack=scope)
 
 
 def _infos(origin: Any) -> Iterator[Any]:

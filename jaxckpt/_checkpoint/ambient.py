@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.core import eval_context
 
-from jaxckpt._values.code import package_of
+from jaxckpt._base.private.classes import is_scoped_setting
 
 T = TypeVar("T")
 
@@ -33,7 +33,9 @@ class Ambient:
     """
 
     def __init__(self, reachable: Iterable[Any]) -> None:
-        self._scoped = [(x, x.value) for x in (*vars(jax).values(), *reachable) if _is_scoped(x)]
+        self._scoped = [
+            (x, x.value) for x in (*vars(jax).values(), *reachable) if is_scoped_setting(x)
+        ]
         self._flags = dict(jax.config.values)
         self._mesh, self._abstract_mesh = _mesh(), jax.sharding.get_abstract_mesh()
         self._variables = contextvars.copy_context()
@@ -87,12 +89,6 @@ class Ambient:
             if jax.sharding.get_abstract_mesh() != self._abstract_mesh:
                 stack.enter_context(jax.sharding.use_abstract_mesh(self._abstract_mesh))
             yield
-
-
-def _is_scoped(x: Any) -> bool:
-    """Whether this is one of JAX's settings that `with x(value):` changes."""
-    cls = type(x)
-    return package_of(cls.__module__) == "jax" and hasattr(cls, "get_global") and callable(x)
 
 
 def _mesh() -> Any:

@@ -7,16 +7,16 @@ import functools
 import inspect
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import jax
 
-from jaxckpt._base.compat import uses_remat3
+from jaxckpt._base.private import messages
+from jaxckpt._base.private.equations import uses_remat3
+from jaxckpt._base.private.traces import copy_numpy_operands, is_eager
 from jaxckpt._checkpoint.dynamic import call_dynamic
-from jaxckpt._checkpoint.eager import copy_numpy_operands, is_eager
 from jaxckpt._checkpoint.names import warn, warn_of_idle_names
 from jaxckpt._checkpoint.policy import Policy, PolicyLike, as_policy, everything
 from jaxckpt._checkpoint.program import run_checkpointed
@@ -101,7 +101,7 @@ def call_checkpointed(
         _suggest_dynamic(error)
         raise
     except AssertionError as error:
-        if _advanced_lazy_keys(error):
+        if messages.is_from_lazy_keys(error):
             raise TypeError(
                 f"{label} advances `iter(keys)` over an array of keys, which JAX can't do while "
                 "tracing. Use `iter(list(keys))`, or pass in the key."
@@ -144,14 +144,7 @@ def _one_level_deeper(label: str) -> Iterator[None]:
         _depth.reset(token)
 
 
-def _advanced_lazy_keys(error: AssertionError) -> bool:
-    frames = traceback.extract_tb(error.__traceback__)
-    return any(frame.filename.endswith("prng.py") and frame.name == "<genexpr>" for frame in frames)
-
-
 def _suggest_dynamic(error: Exception) -> None:
-    text = str(error)
-    # A traced slice bound or shape raises a plain IndexError or TypeError.
-    about_shapes = "static start/stop" in text or "concrete values" in text or "Tracer" in text
+    text, about_shapes = str(error), messages.is_about_traced_shape(error)
     if (isinstance(error, _NEEDS_VALUES) or about_shapes) and _TRY_DYNAMIC not in text:
         error.args = (f"{text}\n\n{_TRY_DYNAMIC}",)

@@ -20,8 +20,8 @@ from jax.extend.core import Primitive, jaxprs_in_params, set_current_trace
 from jax.interpreters import ad, batching
 
 from jaxckpt._base.jaxprs import has_effects, is_unrepeatable
+from jaxckpt._base.private.traces import EagerTrace
 from jaxckpt._checkpoint.ambient import Ambient
-from jaxckpt._checkpoint.eager import EagerTrace
 from jaxckpt._checkpoint.jaxprs import Flat
 from jaxckpt._checkpoint.witness import Witness
 from jaxckpt._values import Replay, Snapshot

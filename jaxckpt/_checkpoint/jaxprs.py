@@ -11,7 +11,6 @@ from jax.extend.core import (
     JaxprEqn,
     Literal,
     Var,
-    primitives,
 )
 
 from jaxckpt._values import trace_flat
@@ -20,12 +19,6 @@ Flat = Callable[..., Sequence[Any]]
 
 # The parameter that holds the programs of each operation that is rewritten from within.
 BODIES = {"jit": "jaxpr", "scan": "jaxpr", "cond": "branches"}
-
-
-def is_checkpoint(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a `jax.checkpoint`, in either of its implementations."""
-    remat3 = type(eqn.params.get("_prim")).__name__ == "RematTraced"
-    return remat3 or eqn.primitive is primitives.remat_p
 
 
 def operands(eqn: JaxprEqn) -> list[Var]:

@@ -13,10 +13,9 @@ from jax.ad_checkpoint import Offloadable, checkpoint_name
 from jax.core import eval_jaxpr
 from jax.extend.core import DropVar, Jaxpr, JaxprEqn, Var, primitives
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.private.equations import inner_jaxprs, name_given_by
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._checkpoint.jaxprs import BODIES, Flat, as_function, chained, operands, part_of
-from jaxckpt._checkpoint.names import name_given_by
 from jaxckpt._checkpoint.policy import Fate, Policy, Value, dots, dots_no_batch, nothing
 from jaxckpt._checkpoint.ties import unsafe_to_keep
 

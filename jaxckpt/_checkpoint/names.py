@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import jax
 from jax.ad_checkpoint import Offloadable, checkpoint_name
-from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
+from jax.extend.core import Jaxpr, Var, primitives
 
-from jaxckpt._base.compat import inner_jaxprs, uses_remat3
+from jaxckpt._base.private.equations import inner_jaxprs, name_given_by, uses_remat3
 from jaxckpt._checkpoint.jaxprs import operands
 from jaxckpt._checkpoint.policy import Policy, matches
 from jaxckpt._values import map_leaves
@@ -39,14 +39,6 @@ def name(tree: T, name: str) -> T:
             f"name must be a string, but is a {type(name).__name__}. Call name(value, 'a_name')."
         )
     return map_leaves(lambda array: checkpoint_name(array, name), tree)
-
-
-def name_given_by(eqn: JaxprEqn) -> str | None:
-    """The tag, if this equation tags its operand."""
-    if eqn.primitive.name == "name":
-        return eqn.params["name"]
-    operation: Any = eqn.params.get("_prim")  # With JAX_REMAT3=1.
-    return operation.name if type(operation).__name__.startswith("CheckpointName") else None
 
 
 def _names_in(jaxpr: Jaxpr, *, within: str | None = None) -> Iterator[str]:

@@ -23,10 +23,10 @@ from jax.extend.core import (
     primitives,
 )
 
-from jaxckpt._base.compat import inner_jaxprs, uses_remat3
 from jaxckpt._base.effects import has_effects_in_gradient, refusing_hidden_effects
 from jaxckpt._base.jaxpr_key import jaxpr_key
 from jaxckpt._base.jaxprs import contains
+from jaxckpt._base.private.equations import inner_jaxprs, is_checkpoint, uses_remat3
 from jaxckpt._base.remat import remat
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._checkpoint.jaxprs import (
@@ -34,7 +34,6 @@ from jaxckpt._checkpoint.jaxprs import (
     Flat,
     as_function,
     chained,
-    is_checkpoint,
     opened,
     operands,
     part_of,

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from jax import numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.private.equations import inner_jaxprs
 
 # Their derivatives look for the operands that equal the result.
 FIND_THEIR_RESULT = frozenset(

@@ -19,13 +19,13 @@ from jax import lax
 from jax import numpy as jnp
 from jax.core import Tracer
 
+from jaxckpt._base.private.traces import trace_of
 from jaxckpt._custom_vjp.context import Context
 from jaxckpt._custom_vjp.positions import Path, flatten
 from jaxckpt._custom_vjp.primitives import Arrays
 from jaxckpt._custom_vjp.results import by_name, pick
 from jaxckpt._custom_vjp.rule import DerivativeRule, defer, zeros
 from jaxckpt._values import Snapshot
-from jaxckpt._values.capture import trace_of
 from jaxckpt._values.exchange import Exchange
 
 _Args = ParamSpec("_Args")

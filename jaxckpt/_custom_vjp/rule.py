@@ -21,6 +21,7 @@ from jax import numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxckpt._base.effects import edited, for_second_run
+from jaxckpt._base.private import messages
 from jaxckpt._custom_vjp.primitives import Arrays, attach, linear, partial_jvp
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
@@ -66,7 +67,7 @@ class DerivativeRule:
         try:
             return call(list(operands))
         except TypeError as error:
-            if "can't apply forward-mode" not in str(error):
+            if not messages.is_about_forward_mode(error):
                 raise
             raise self._no_forward_mode("") from None
 

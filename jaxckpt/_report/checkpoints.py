@@ -8,15 +8,14 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxckpt._base.compat import definition, inner_jaxprs
 from jaxckpt._base.costs import equation_flops, flops
+from jaxckpt._base.private.equations import definition, inner_jaxprs, is_checkpoint
 from jaxckpt._base.sources import Line, source_line, user_line
 from jaxckpt._checkpoint.jaxprs import (
     BODIES,
     Flat,
     as_function,
     chained,
-    is_checkpoint,
     opened,
     operands,
     part_of,

@@ -13,12 +13,12 @@ import jax
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxckpt._base.compat import inner_jaxprs, shard_map_like
 from jaxckpt._base.costs import flops
-from jaxckpt._base.jaxprs import contains, held, held_consts
+from jaxckpt._base.jaxprs import applied, contains, held, held_consts
+from jaxckpt._base.private.equations import inner_jaxprs, shard_map_like
+from jaxckpt._base.sources import written_at
 from jaxckpt._planner.driver.budget import Options
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.attention.readings import readings_of
@@ -179,7 +179,7 @@ class Outline:
             env, jaxpr = _entered(called, args), getattr(called, "jaxpr", called)
             for eqn in jaxpr.eqns:
                 if eqn.primitive.name == "jit" and (inner := callee(eqn)) and opens(eqn):
-                    with _context(eqn), eqn.ctx.manager:
+                    with written_at((eqn.source_info, None)), eqn.ctx.manager:
                         operands = _read(env, eqn.invars)
                         if program := self._marks.program(eqn):
                             step = plain_step(program.step, program.outputs)
@@ -309,13 +309,6 @@ def _read(env: Env, atoms: Iterable[Any]) -> list[Any]:
     return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
 
 
-def _context(eqn: JaxprEqn) -> Any:
-    scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    return source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
-
-
 def _bind(eqn: JaxprEqn, env: Env, **changes: Any) -> None:
-    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
-    with _context(eqn), eqn.ctx.manager:
-        outs = eqn.primitive.bind(*_read(env, eqn.invars), **params)
-    env.update(zip(eqn.outvars, outs if eqn.primitive.multiple_results else [outs], strict=True))
+    outs = applied(eqn, _read(env, eqn.invars), eqn.params | changes, (eqn.source_info, None))
+    env.update(zip(eqn.outvars, outs, strict=True))

@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.costs import equation_flops
-from jaxckpt._base.jaxprs import has_effects
+from jaxckpt._base.jaxprs import has_effects, with_inner
+from jaxckpt._base.private.equations import inner_jaxprs
+from jaxckpt._base.private.stacks import derivatives
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._planner import tuning
 
@@ -65,19 +66,12 @@ def variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def _derivatives(eqn: JaxprEqn) -> list[str]:
-    """Each "jvp" and "transpose" that an equation has been through, the last one first."""
-    stack = eqn.source_info.name_stack.stack
-    names = (part.name for part in stack if type(part).__name__ == "Transform")
-    return [name for name in names if name in ("jvp", "transpose")]
-
-
 def is_transposed(eqn: JaxprEqn) -> bool:
-    return "transpose" in _derivatives(eqn)
+    return "transpose" in derivatives(eqn.source_info)
 
 
 def is_differentiated(eqn: JaxprEqn) -> bool:
-    return bool(_derivatives(eqn))
+    return bool(derivatives(eqn.source_info))
 
 
 def cores(eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: Shapes) -> list[bool]:
@@ -98,14 +92,14 @@ def cores(eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: Shapes) -> li
 
 def _sources(eqn: JaxprEqn) -> set[int]:
     """The `id` of the traceback of an equation, and of each one inside it."""
-    tracebacks = (each.source_info.traceback for each in _with_inner(eqn))
+    tracebacks = (each.source_info.traceback for each in with_inner(eqn))
     return {id(traceback) for traceback in tracebacks if traceback is not None}
 
 
 def _works_on_batch(eqn: JaxprEqn, shapes: Shapes, *, late: bool) -> bool:
     """Whether an equation is a model's work. It is `late` if it follows from a gradient."""
     # A model, or a loop over its layers, may well give a result of the shape that it takes.
-    every = list(_with_inner(eqn))
+    every = list(with_inner(eqn))
     inner = [nbytes(v.aval) for each in every for v in each.outvars if shapes.is_inner(v)]
     if not inner:
         return False
@@ -114,13 +108,6 @@ def _works_on_batch(eqn: JaxprEqn, shapes: Shapes, *, late: bool) -> bool:
         return equation_flops(eqn) > 0 or any(each.primitive.name in _LOOPS for each in every)
     # An optimizer has matmuls too, but on nothing larger than its state.
     return not late and equation_flops(eqn) > 0
-
-
-def _with_inner(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    yield eqn
-    for jaxpr in inner_jaxprs(eqn):
-        for inner in jaxpr.eqns:
-            yield from _with_inner(inner)
 
 
 def ranges(
@@ -240,7 +227,7 @@ def _backward(eqns: Sequence[JaxprEqn]) -> list[bool]:
 
     A derivative inside the loss, as for forces, is transposed too, but is part of the forward half.
     """
-    stacks = [_derivatives(eqn) for eqn in eqns]
+    stacks = [derivatives(eqn.source_info) for eqn in eqns]
     depths = [stack.index("transpose") if "transpose" in stack else None for stack in stacks]
     last = min((depth for depth in depths if depth is not None), default=-1)
     found, made, has_effect = [], set(), False

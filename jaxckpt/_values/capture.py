@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 from jax.api_util import shaped_abstractify
-from jax.core import Tracer
 from jax.extend.core import (
     ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
     DebugInfo,
@@ -18,6 +17,7 @@ from jax.extend.core import (
 from jax.extend.linear_util import wrap_init
 from jax.interpreters.partial_eval import trace_to_jaxpr_dynamic
 
+from jaxckpt._base.private.traces import trace_of
 from jaxckpt._values import kinds
 from jaxckpt._values.exchange import Exchange
 from jaxckpt._values.snapshot import Part, Snapshot
@@ -108,11 +108,6 @@ def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Any], name: st
     wrapped = wrap_init(fun, debug_info=DebugInfo("jaxckpt", name, ("",) * len(avals), None))
     jaxpr, _, consts = trace_to_jaxpr_dynamic(wrapped, [shaped_abstractify(x) for x in avals])
     return ClosedJaxpr(jaxpr, consts)
-
-
-def trace_of(leaf: Any) -> Any:
-    """The trace that a tracer belongs to; None for any other leaf."""
-    return leaf._trace if isinstance(leaf, Tracer) else None
 
 
 def _stamps(snapshot: Snapshot, stamp: Any) -> list[Any]:

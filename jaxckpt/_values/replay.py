@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxckpt._base.private.traces import trace_of
 from jaxckpt._values import kinds
-from jaxckpt._values.capture import trace_of
 from jaxckpt._values.exchange import Exchange
 from jaxckpt._values.snapshot import Part, Snapshot, write
 

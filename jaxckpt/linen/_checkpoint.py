@@ -14,6 +14,7 @@ from flax import linen as nn
 from flax.core import DenyList, Scope
 from flax.core.scope import CollectionFilter, PRNGSequenceFilter
 
+from jaxckpt._base.private.classes import MODULE_PARENTS, SCOPE_PARENTS
 from jaxckpt._checkpoint.call import NOT_GIVEN, CheckpointOptions, call_checkpointed
 from jaxckpt._checkpoint.classes import with_checkpointed_methods
 from jaxckpt._checkpoint.policy import PolicyLike
@@ -22,7 +23,7 @@ T = TypeVar("T")
 _Methods = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
 # Watching the whole model from each of its layers would make tracing quadratic in the depth.
-_PARENTS = {nn.Module: ("_parent_ref",), Scope: ("parent", "_root")}
+_PARENTS = {nn.Module: MODULE_PARENTS, Scope: SCOPE_PARENTS}
 
 
 @overload

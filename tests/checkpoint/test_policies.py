@@ -13,8 +13,8 @@ from jax import lax
 
 import jaxckpt
 from jaxckpt import checkpoint
-from jaxckpt._base.compat import uses_remat3
 from jaxckpt._base.costs import flops
+from jaxckpt._base.private.equations import uses_remat3
 from jaxckpt.policies import dots, dots_no_batch, everything, names, nothing, offload, smaller_than
 from tests.checkpoint.compare import assert_same, identity
 

@@ -8,6 +8,7 @@ import pytest
 
 import jaxckpt
 from jaxckpt._base import memory
+from jaxckpt._base.private import messages
 from jaxckpt._planner.devices import cards, target, topologies
 from tests.sharding.layouts import loss, sharded
 
@@ -106,3 +107,11 @@ def test_a_chosen_device_is_compiled_for():
     device = jax.devices()[5]
     assert target.target_of([args[1]], device, arguments=1).hardware == (device,)
     assert jaxckpt.plan(loss, *args, budget="100%", device=device).memory > 0
+
+
+@pytest.mark.eight_devices
+def test_jaxs_error_for_two_sets_of_devices_is_told_by_its_text():
+    x, y = (jax.device_put(1.0, device) for device in jax.devices()[:2])
+    with pytest.raises(ValueError, match="device") as raised:
+        jax.jit(jax.lax.add).lower(x, y)
+    assert messages.is_about_devices(raised.value)

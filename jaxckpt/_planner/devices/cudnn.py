@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import numpy as jnp
 
+from jaxckpt._base.private import messages
 from jaxckpt._planner.devices.cards import CHIPS, Gpu
 from jaxckpt._planner.devices.placement import at_top_level
 from jaxckpt._planner.devices.topologies import cuda_version, unattached
@@ -29,7 +30,7 @@ def _has_deviceless_mode(name: str) -> bool:
     try:
         _compile(lambda x: x, name, _DEVICELESS)
     except jax.errors.JaxRuntimeError as error:
-        if "No such compile option" not in str(error):
+        if not messages.is_about_unknown_option(error):
             raise
         return False
     return True

@@ -11,6 +11,8 @@ from jax.core import Tracer
 from jax.extend.sharding import GSPMDSharding
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
+from jaxckpt._base.private.traces import compile_only as compile_only
+
 T = TypeVar("T")
 
 # For each input that is on several devices: its shape, its mesh's axes and its spec.
@@ -43,11 +45,6 @@ def attached(count: int, like: Any) -> list[Any]:
             'Make a plan for these with jaxckpt.plan, or name a kind there, such as device="h100".'
         )
     return (local if count <= len(local) else everywhere)[:count]
-
-
-def compile_only(device: Any) -> bool:
-    """Whether a device is from a topology's description, and so can run nothing."""
-    return getattr(device.client, "runtime_type", None) == "compile_only_runtime"
 
 
 def anchor(devices: Sequence[Any]) -> jax.ShapeDtypeStruct:

@@ -13,6 +13,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxckpt._base.errors import BudgetError
 from jaxckpt._base.memory import available_host_memory
+from jaxckpt._base.private import messages
+from jaxckpt._base.private.traces import compile_only
 from jaxckpt._base.quirks import Quirks, quirks_of
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.costs.speeds import Speeds
@@ -102,7 +104,7 @@ class Target:
 
     def _local(self) -> list[Any]:
         ours = [d for d in self.hardware if d.process_index == jax.process_index()]
-        return [] if where.compile_only(self.hardware[0]) else ours
+        return [] if compile_only(self.hardware[0]) else ours
 
     @property
     def devices(self) -> int:
@@ -342,7 +344,7 @@ class Target:
         try:
             return self._anchored(function, arguments, donated)
         except ValueError as error:
-            if "incompatible devices" not in str(error):
+            if not messages.is_about_devices(error):
                 raise
             if self.chip:
                 raise ValueError(
@@ -406,7 +408,7 @@ def target_of(inputs: Sequence[Any], device: Any, *, arguments: int) -> Target:
     ambient = jax.sharding.get_abstract_mesh()
     count = max(ambient.size, 1, *(s.num_devices for s in shardings if s is not None))
     hardware = unattached(chip, count) if chip else _attached(shardings, device, count)
-    if chip is None and where.compile_only(hardware[0]):
+    if chip is None and compile_only(hardware[0]):
         chip = chip_of(hardware[0])
     manual = ambient if ambient.manual_axes else None
 

@@ -12,7 +12,7 @@ from jax.core import eval_jaxpr
 from jax.interpreters.ad import zeros_like_aval
 from jax.sharding import PartitionSpec
 
-from jaxckpt._base.compat import shard_map_like
+from jaxckpt._base.private.equations import shard_map_like
 from jaxckpt._planner.emit import buffers
 from jaxckpt._planner.emit.buffers import Env, MachineLike
 from jaxckpt._planner.ir.graph import COND, LOOP_FORWARD, WHILE, Graph, Loop, Node

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 from jax import lax
 from jax import numpy as jnp
-from jax.extend import source_info_util
 
 from jaxckpt._base.convolutions import convolve
 from jaxckpt._base.pooling import can_unpool, unpool
 from jaxckpt._base.quirks import Quirks
+from jaxckpt._base.sources import written_at
 from jaxckpt._planner.emit import buffers, tiles
 from jaxckpt._planner.emit.attention import lowerable
 from jaxckpt._planner.ir import ops
@@ -25,13 +25,8 @@ def bind(
     graph: Graph, node: Node, operands: list[Any], quirks: Quirks, *, looped: bool
 ) -> Sequence[Any]:
     """A node's results, under the source line and name scopes that it had."""
-    eqn, (info, outer) = node.eqn, node.origin
-    scope = info.name_stack
-    while outer:
-        scope, outer = outer[0].name_stack + scope, outer[1]
-    scope = source_info_util.current_name_stack() + scope
     apply = functools.partial(_results, graph, quirks=quirks, looped=looped)
-    with source_info_util.user_context(info.traceback, name_stack=scope), _context(eqn):
+    with written_at(node.origin), _context(node.eqn):
         return tiles.run(node, operands, apply)
 
 

@@ -12,10 +12,12 @@ import jax
 import numpy as np
 from jax.core import ShapedArray, Tracer, eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr
 from jax.ref import AbstractRef
 
-from jaxckpt._base.effects import REFS, WRITES, unrepeatable
+from jaxckpt._base.effects import unrepeatable
+from jaxckpt._base.private.classes import uses_ref, writes_ref
+from jaxckpt._base.private.traces import is_known_one
 from jaxckpt._planner.emit import derivatives
 from jaxckpt._planner.emit.derivatives import DerivativePlanner, Unplanned, no_tangents, tangents_of
 from jaxckpt._planner.emit.step import PlannedStep
@@ -49,7 +51,8 @@ def _with_derivatives(
         def on_copies(function: Callable[..., Any], *values: Any) -> tuple[Any, list[Any]]:
             refs = {i: jax.new_ref(values[i]) for i in places}
             results = function(*(refs.get(i, x) for i, x in enumerate(values)))
-            return results, [ref[...] for ref in refs.values() if _has(step, WRITES)]
+            written = refs.values() if any(map(writes_ref, step.effects)) else ()
+            return results, [ref[...] for ref in written]
 
         def unplanned(values: Any, one: Any) -> Any:
             return on_copies(lambda *inputs: plain(inputs, one), *values)
@@ -66,7 +69,9 @@ def _with_derivatives(
 
         function.defjvp(rule, symbolic_zeros=True)
         # JAX can't lower a function with a rule if it uses refs, so such a one runs beforehand.
-        ready = on_copies(planned, *jax.lax.stop_gradient(values)) if _has(step, REFS) else None
+        ready = None
+        if any(map(uses_ref, step.effects)):
+            ready = on_copies(planned, *jax.lax.stop_gradient(values))
         results, written = function(ready, *values)
         for i, value in zip(places, written, strict=False):
             operands[i][...] = value
@@ -77,10 +82,6 @@ def _with_derivatives(
 
 def _is_ref(x: Any) -> bool:
     return isinstance(x, jax.Ref | Tracer) and isinstance(jax.typeof(x), AbstractRef)
-
-
-def _has(step: Jaxpr, effects: tuple[str, ...]) -> bool:
-    return any(type(effect).__name__ in effects for effect in step.effects)
 
 
 def as_loss(
@@ -94,7 +95,7 @@ def as_loss(
     outputs = len(step.outvars) - parameters
 
     def outputs_of(inputs: Any, one: Any) -> list[Any]:
-        if _has(step, WRITES):
+        if any(map(writes_ref, step.effects)):
             raise TypeError(
                 "A second derivative through plan.apply would repeat the loss's writes to refs. "
                 "Differentiate jaxckpt.grad or jaxckpt.value_and_grad instead."
@@ -124,7 +125,7 @@ def as_loss(
         given = {i: ct for i, ct in enumerate(cotangents) if not isinstance(ct, SymbolicZero)}
         given = {i: ct for i, ct in given.items() if ct.dtype != jax.dtypes.float0}
         if given.keys() == {0} and max(varied, default=0) < parameters:
-            cotangent = None if _is_one(given[0]) else given[0]
+            cotangent = None if is_known_one(given[0]) else given[0]
             gradients = dict(enumerate(backward(residuals, cotangent, *inputs)[0]))
         else:
             gradients = _other_gradients(loss, step, inputs, list(varied), given, planner)
@@ -133,18 +134,6 @@ def as_loss(
     function = jax.custom_vjp(loss)
     function.defvjp(fwd, bwd, symbolic_zeros=True)
     return function
-
-
-def _is_one(cotangent: Any) -> bool:
-    """Whether a cotangent is known to be 1. If it isn't, the compiler may still find that it is."""
-    if isinstance(cotangent, Tracer):
-        # On a mesh with explicit axes, `jax.grad` reshards its 1.
-        parent = getattr(cotangent, "parent", None)
-        if parent and parent.primitive.name == "reshard":
-            return _is_one(parent.in_tracers[0])
-        literal = getattr(cotangent, "val", None)
-        return isinstance(literal, Literal) and bool(np.all(literal.val == 1))
-    return bool(cotangent.item() == 1)
 
 
 def _other_gradients(
@@ -158,7 +147,7 @@ def _other_gradients(
     """The gradients that the plan was not made for, by a plan of their own in the same budget."""
     if not cotangents:
         return {}
-    if unrepeatable(step) or _has(step, REFS):
+    if unrepeatable(step) or any(map(uses_ref, step.effects)):
         raise TypeError(
             "This plan covers the gradient of the loss with respect to the arguments in its "
             "argnums, but another argument, a closed-over value or an aux output is being "

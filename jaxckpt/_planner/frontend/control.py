@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from jaxckpt._base.compat import shard_map_like
+from jaxckpt._base.private.equations import shard_map_like
 from jaxckpt._planner import tuning
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.inside import Inside

@@ -13,6 +13,7 @@ from jax import lax
 from jax import numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
+from jaxckpt._base.private.equations import equinox_raiser
 from jaxckpt._planner.frontend.equation import Equation
 from jaxckpt._planner.ir.graph import Node
 
@@ -56,9 +57,7 @@ def _assertion(eqn: JaxprEqn) -> Callable[..., Any] | None:
     """
     branches: Any = eqn.params["branches"]
     first = branches[-1].jaxpr.eqns[0] if len(branches) == 2 and branches[-1].jaxpr.eqns else None
-    function: Any = getattr(first and first.params.get("callback"), "callback_func", None)
-    name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
-    if first is None or name != ("equinox._errors", "raises"):
+    if first is None or (function := equinox_raiser(first)) is None:
         return None
     (number,), inputs = first.invars, branches[-1].jaxpr.invars
 

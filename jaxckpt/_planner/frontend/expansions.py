@@ -11,7 +11,7 @@ from jax import numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.extend.random import threefry_prng_impl
 
-from jaxckpt._base.compat import definition
+from jaxckpt._base.private.equations import definition
 from jaxckpt._planner.frontend.equation import Equation
 from jaxckpt._planner.frontend.proved import op_of
 

@@ -17,11 +17,11 @@ import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters.ad import add_jaxvals, zeros_like_aval
 
-from jaxckpt._base.compat import scan_arity
+from jaxckpt._base.jaxprs import applied
+from jaxckpt._base.private.equations import scan_arity
 from jaxckpt._planner import tuning
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.inline import Scope, callee
@@ -239,17 +239,6 @@ def _added_to(eqn: JaxprEqn, position: int) -> int | None:
     return None if inner is None else _only_adds(inner, position)
 
 
-def _run(graph: Graph, nodes: Iterable[int], env: dict[int, Any]) -> None:
-    """Applies some nodes' primitives, each under its own source line."""
-    for node in (graph.nodes[n] for n in nodes):
-        primitive, (info, _) = node.eqn.primitive, node.origin
-        place = source_info_util.user_context(info.traceback, name_stack=info.name_stack)
-        with place, node.eqn.ctx.manager:
-            params = primitive.get_bind_params(node.params)
-            outs = primitive.bind(*(env[v] for v in node.ins), **params)
-        env.update(zip(node.outs, outs if primitive.multiple_results else [outs], strict=True))
-
-
 def _ports(role: Role, values: Iterable[int]) -> tuple[Port, ...]:
     return tuple(Port(role, v) for v in values)
 
@@ -261,7 +250,11 @@ def _program(builder: Builder, nodes: Sequence[int], outs: Sequence[int]) -> tup
 
     def run(*inputs: Any) -> list[Any]:
         env = dict(zip(ins, inputs, strict=True))
-        _run(graph, nodes, env)
+        for node in (graph.nodes[n] for n in nodes):
+            # The calls around it are in the origin of the call that runs this program.
+            own = node.origin[0], None
+            results = applied(node.eqn, [env[v] for v in node.ins], node.params, own)
+            env.update(zip(node.outs, results, strict=True))
         return [env[v] for v in outs]
 
     return traced(builder, run, ins, graph.nodes[nodes[0]]), ins

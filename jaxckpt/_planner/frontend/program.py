@@ -17,9 +17,9 @@ from jax.extend.core import Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxckpt._base.costs import flops
-from jaxckpt._base.held import without_consts
 from jaxckpt._base.jaxprs import has_effects, held, held_consts
 from jaxckpt._base.modules import naming_modules
+from jaxckpt._base.private.equations import without_consts
 from jaxckpt._planner.frontend.attention.readings import Readings, readings_of
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.flatten import BodyRewrite, flatten

@@ -19,6 +19,7 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jaxckpt._base.sources import is_recomputed
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.control import under_axes_of
 from jaxckpt._planner.frontend.hoisted import with_hoisted
@@ -31,7 +32,6 @@ from jaxckpt._planner.frontend.unopened import (
     Port,
     Role,
     is_changed,
-    is_recomputed,
     runs_alike,
     with_control,
 )
@@ -63,7 +63,7 @@ def merge_repeat(
     builder: Builder, scope: BodyScope, node: Node, avals: Sequence[Any]
 ) -> tuple[int, ...] | None:
     """The results of a node of control flow, if an earlier node has been made to give them."""
-    if not scope.settled or not is_recomputed(node):
+    if not scope.settled or not is_recomputed(node.origin):
         return None
     node = dataclasses.replace(node, outs=tuple(map(builder.value, avals)))
     if not _can_merge(builder, node):
@@ -89,7 +89,7 @@ def merge_repeat(
 
 def stays(node: Node) -> bool:
     """Whether a node is control flow that may be a transpose, and so must keep its half."""
-    return node.op in KINDS and not is_recomputed(node)
+    return node.op in KINDS and not is_recomputed(node.origin)
 
 
 def _can_merge(builder: Builder, node: Node) -> bool:

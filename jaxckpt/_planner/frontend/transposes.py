@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from jax.ref import AbstractRef
 
 from jaxckpt._base.jaxprs import contains
+from jaxckpt._base.sources import is_recomputed
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.control import ReaderTable
 from jaxckpt._planner.frontend.repeats import stays
@@ -19,7 +20,6 @@ from jaxckpt._planner.frontend.unopened import (
     Port,
     Role,
     control_of,
-    is_recomputed,
     runs_alike,
 )
 from jaxckpt._planner.ir.graph import SCAN, WHILE, Node
@@ -80,7 +80,7 @@ def _is_transpose(builder: Builder, forward: int, backward: int, readers: Reader
         and builder.can_open(b)
         and any(readers.get(v) == {backward} for v in f.outs)
         # A repeat that could not be merged may read what its first run saved for it.
-        and (is_recomputed(f) or not is_recomputed(b))
+        and (is_recomputed(f.origin) or not is_recomputed(b.origin))
     )
 
 
@@ -115,4 +115,4 @@ def _with_no_residuals(
 
 
 def _recomputes(scan: Node) -> bool:
-    return contains(scan.eqn, lambda eqn: "rematted_computation" in str(eqn.source_info.name_stack))
+    return contains(scan.eqn, lambda eqn: is_recomputed((eqn.source_info, None)))

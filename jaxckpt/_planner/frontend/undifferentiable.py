@@ -6,7 +6,8 @@ from typing import Any
 
 from jax.extend.core import Jaxpr
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.private import messages
+from jaxckpt._base.private.equations import inner_jaxprs
 from jaxckpt._base.sources import source_line
 
 
@@ -16,7 +17,7 @@ def explained(loss: Jaxpr) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, NotImplementedError) as error:
-        if "Reverse-mode differentiation does not work for lax.while_loop" not in str(error):
+        if not messages.is_about_while_loop(error):
             error.add_note("This comes from differentiating the loss, with or without a budget.")
             raise
         lines = " or ".join(dict.fromkeys(_while_loops(loss, None)))

@@ -8,10 +8,10 @@ another. For `final, ys = scan(f, initial, xs)`, where `f` closes over `w`, ther
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jaxckpt._base.compat import scan_arity
+from jaxckpt._base.private.equations import scan_arity
 from jaxckpt._planner.ir.graph import COND, SCAN, SHARD_MAP, WHILE, Node
 
 KINDS = (SCAN, WHILE, COND, SHARD_MAP)
@@ -130,17 +130,6 @@ def runs_alike(a: Node, b: Node) -> bool:
     if a.op != COND:
         return True
     return a.ins[0] == b.ins[0] and len(a.params["branches"]) == len(b.params["branches"])
-
-
-def is_recomputed(node: Node) -> bool:
-    """Whether JAX says that a checkpoint runs a node again. This is a hint, and proves nothing."""
-    return any("rematted_computation" in str(stack) for stack in _name_stacks(node.origin))
-
-
-def _name_stacks(origin: Any) -> Iterator[Any]:
-    while origin:
-        info, origin = origin
-        yield info.name_stack
 
 
 def _each(role: Role, values: Iterable[int]) -> tuple[Port, ...]:

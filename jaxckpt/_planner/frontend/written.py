@@ -5,9 +5,9 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from jaxckpt._base.private.equations import name_given_by
 from jaxckpt._base.quirks import Quirks
 from jaxckpt._base.remat import is_guarded
-from jaxckpt._checkpoint.names import name_given_by
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.flatten import flatten
 from jaxckpt._planner.frontend.inline import Scope

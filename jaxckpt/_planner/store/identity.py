@@ -11,8 +11,8 @@ from jax import numpy as jnp
 from jax.extend.core import Literal
 from jaxlib.version import __version__ as jaxlib_version
 
-from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.jaxprs import inner_consts
+from jaxckpt._base.private.equations import inner_jaxprs
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._planner.frontend.inline import settings_of
 from jaxckpt._planner.ir.graph import Graph

@@ -16,6 +16,7 @@ import jax
 from cachetools import LRUCache
 from jax.core import Tracer, eval_context
 
+from jaxckpt._base.private import messages
 from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import sharding_of
 from jaxckpt._planner.driver.budget import Request
@@ -112,7 +113,7 @@ class Calls:
                 with jax.no_tracing(True):
                     outputs = runner.shortcut(*leaves)
             except (RuntimeError, ValueError) as error:
-                if "no_tracing" not in str(error):
+                if not messages.is_from_no_tracing(error):
                     with runner.boundary.target.explaining():
                         raise
             else:

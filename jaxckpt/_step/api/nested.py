@@ -15,6 +15,7 @@ from jax.core import eval_context, eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
+from jaxckpt._base.private.classes import is_debugging
 from jaxckpt._planner.driver.budget import Request
 from jaxckpt._step.driver.boundary import Boundary
 
@@ -35,7 +36,7 @@ def obstacle(boundary: Boundary) -> str | None:
         return "where it closes over traced values"
     if len(boundary.arrays) < len(boundary.types) or any(boundary.pinned):
         return "with refs or arrays on the host, under another transformation"
-    if any("Debug" not in type(effect).__name__ for effect in boundary.closed.effects):
+    if not all(map(is_debugging, boundary.closed.effects)):
         return "with effects or collectives, under another transformation"
     return None
 

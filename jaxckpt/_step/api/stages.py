@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxckpt._base.private.traces import set_trees
 from jaxckpt._step.driver.boundary import Boundary
 
 
@@ -35,11 +36,10 @@ def with_trees(traced: jax.stages.Traced, boundary: Boundary) -> Any:
 
     Jitting a wrapper would do the same, but would be compiled again.
     """
-    # JAX has no public way to set this. A test fails if it changes.
-    traced._in_tree = boundary.in_tree
     if not boundary.result.forwarded:
-        traced.out_tree = boundary.result.tree
+        set_trees(traced, arguments=boundary.in_tree, result=boundary.result.tree)
         return traced
+    set_trees(traced, arguments=boundary.in_tree)
 
     def with_forwarded(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
         return boundary.result.of(compiled(*args, **kwargs), jax.tree.leaves((args, kwargs)))

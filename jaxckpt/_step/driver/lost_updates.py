@@ -14,7 +14,7 @@ from jax import numpy as jnp
 from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.private.equations import inner_jaxprs
 
 # What Flax's transforms do to a parameter that they only pass on.
 _MOVES = ("transpose", "sharding_constraint", "reshard", "optimization_barrier", "copy")

@@ -1,9 +1,8 @@
 """Bounds on the plain step's temporaries, which save a compile if they are far from the limit."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.jaxprs import all_equations
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
@@ -13,7 +12,7 @@ from jaxckpt._step.driver.variants import Variants
 
 def most_temporaries(jaxpr: Any) -> int:
     """The bytes of every value that a program computes, as if none were ever freed or fused."""
-    return sum(nbytes(var.aval) for eqn in _equations(jaxpr) for var in eqn.outvars)
+    return sum(nbytes(var.aval) for eqn in all_equations(jaxpr.eqns) for var in eqn.outvars)
 
 
 def least_temporaries(variants: Variants) -> float:
@@ -22,7 +21,7 @@ def least_temporaries(variants: Variants) -> float:
     It is 0 for a short program, which is quick to compile and whose estimate is the least sure.
     """
     boundary, estimates = variants.boundary, [0]
-    if sum(1 for _ in _equations(boundary.closed.jaxpr)) < tuning.LONG_PROGRAM:
+    if sum(1 for _ in all_equations(boundary.closed.jaxpr.eqns)) < tuning.LONG_PROGRAM:
         return 0
     # Inside a `shard_map`, a graph can only be built while the step is being traced.
     for program in (region.program for region in variants.outline.regions if not region.manual):
@@ -30,10 +29,3 @@ def least_temporaries(variants: Variants) -> float:
         results = (*graph.step.outputs, *graph.step.gradients)
         estimates.append(usage(graph, sum(in_order(graph), ()), keep=results).peak)
     return tuning.SURELY_NEEDED * max(estimates) / boundary.target.devices
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from _equations(inner)

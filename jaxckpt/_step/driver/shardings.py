@@ -8,8 +8,8 @@ from jax.experimental.layout import Format
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxckpt._base.compat import inner_jaxprs
 from jaxckpt._base.jaxprs import inner_consts
+from jaxckpt._base.private.equations import inner_jaxprs
 from jaxckpt._planner.devices.placement import devices_of, sharding_of
 
 

@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from jax.core import eval_jaxpr
 from jax.ref import AbstractRef
 
+from jaxckpt._base.private.classes import is_ordered
 from jaxckpt._planner.costs.model import Roofline
 from jaxckpt._planner.devices.options import OVERLAPPING
 from jaxckpt._planner.driver import fusing
@@ -105,7 +106,7 @@ class Variants:
         # JAX can't lower a program that has values on the host, and refs or ordered effects too.
         jaxpr = boundary.closed.jaxpr
         refs = any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *jaxpr.invars))
-        ordered = any("Ordered" in type(effect).__name__ for effect in jaxpr.effects)
+        ordered = any(map(is_ordered, jaxpr.effects))
         self.can_offload = not (refs or ordered)
         fixed = set(range(len(boundary.types))).difference(boundary.arrays)
         fixed.update([] if boundary.anchor is None else [boundary.anchor])

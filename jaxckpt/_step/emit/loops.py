@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 from jax import lax
 from jax import numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import source_info_util
 
+from jaxckpt._base.jaxprs import applied
 from jaxckpt._planner.emit.buffers import Env
 from jaxckpt._planner.ir.graph import Node
 from jaxckpt._step.emit.iterations import Iterations, State, Streaming, fetch
@@ -63,16 +63,8 @@ def run_unit(flow: Flow, unit: Unit, env: Env, how: Streaming) -> None:
 
 
 def _bind(node: Node, env: Env) -> None:
-    """Applies a node's primitive, under the source line and name scopes that it had."""
-    eqn, (info, outer) = node.eqn, node.origin
-    scope = info.name_stack
-    while outer:
-        scope, outer = outer[0].name_stack + scope, outer[1]
-    scope = source_info_util.current_name_stack() + scope
-    params = eqn.primitive.get_bind_params(node.params)
-    with source_info_util.user_context(info.traceback, name_stack=scope), eqn.ctx.manager:
-        outs = eqn.primitive.bind(*(env[v] for v in node.ins), **params)
-    env.update(zip(node.outs, outs if eqn.primitive.multiple_results else [outs], strict=True))
+    outs = applied(node.eqn, [env[v] for v in node.ins], node.params, node.origin)
+    env.update(zip(node.outs, outs, strict=True))
 
 
 def run_loops(flow: Flow, loops: Sequence[RowScan], env: Env, how: Streaming) -> None:

@@ -20,9 +20,9 @@ from jax import numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxckpt._base.compat import scan_arity
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.jaxprs import contains, has_effects
+from jaxckpt._base.private.equations import scan_arity
 from jaxckpt._base.sources import is_users_barrier
 from jaxckpt._planner import tuning
 from jaxckpt._planner.frontend.expansions import expansion

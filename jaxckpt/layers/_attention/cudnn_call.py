@@ -14,7 +14,7 @@ import jax
 from jax import numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxckpt._base.compat import inner_jaxprs
+from jaxckpt._base.private.equations import inner_jaxprs
 
 
 class CudnnSettings(NamedTuple):

@@ -7,12 +7,13 @@ for, and with any other they stay closed.
 from collections.abc import Iterable
 from typing import Any
 
+from jaxckpt._base.private.classes import is_unspecified
 from jaxckpt._planner.ir.ops.parameters import is_empty, takes
 from jaxckpt._planner.ir.ops.record import Rule, each
 
 
 def _are_unspecified(placements: Iterable[Any]) -> bool:
-    return all(x is None or type(x).__name__ == "UnspecifiedValue" for x in placements)
+    return all(map(is_unspecified, placements))
 
 
 _PLACEMENTS = "in_shardings out_shardings in_layouts out_layouts"

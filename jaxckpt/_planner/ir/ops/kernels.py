@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from jaxckpt._base.private.stacks import foreign_call_vmaps
 from jaxckpt._planner.ir.ops import attention, pallas, products
 from jaxckpt._planner.ir.ops.parameters import is_none
 from jaxckpt._planner.ir.ops.record import SUM, EdgeFill, Rule, Site, Slide, Split, Tap, along
@@ -112,11 +113,10 @@ def _scaled(site: Site) -> Iterator[Split]:
 
 @functools.lru_cache(maxsize=256)
 def _mapped_axes(eqn: Any) -> int:
-    """How many leading axes `vmap` gave a foreign call. Only its traceback still tells."""
-    traceback = eqn.source_info.traceback
-    if not traceback or eqn.params["vmap_method"] not in ("broadcast_all", "expand_dims"):
+    """How many leading axes `vmap` gave a foreign call."""
+    if eqn.params["vmap_method"] not in ("broadcast_all", "expand_dims"):
         return 0
-    return sum(frame.function_name == "ffi_batching_rule" for frame in traceback.frames)
+    return foreign_call_vmaps(eqn.source_info)
 
 
 def _foreign(site: Site) -> Iterator[Split]:

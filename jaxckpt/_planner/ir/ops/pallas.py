@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from jaxckpt._base.private.classes import block_extent
 from jaxckpt._planner.ir.ops.record import Site, Split
 
 
@@ -70,9 +71,7 @@ def _array_axis(block: Any, g: int, steps: int) -> int | None:
     if len(axes) > 1 or any(var is step for eqn in index_map.eqns for var in eqn.invars):
         return -1
     for d in axes:
-        extent = block.block_shape[d]
-        size = {"Squeezed": 1, "Blocked": getattr(extent, "block_size", 0)}
-        tiled = size.get(type(extent).__name__, 0) * steps == block.array_aval.shape[d]
+        tiled = block_extent(block.block_shape[d]) * steps == block.array_aval.shape[d]
         return d if tiled and len(index_map.outvars) == len(block.array_aval.shape) else -1
     return None
 

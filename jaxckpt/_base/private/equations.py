@@ -1,10 +1,10 @@
-"""What differs between the supported versions of JAX."""
+"""What jaxprs and their equations keep in private, or keep differently in each version of JAX."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 
 def uses_remat3() -> bool:
@@ -47,3 +47,34 @@ def definition(eqn: JaxprEqn) -> Callable[..., list[Any]] | None:
     if primitive is None:
         return None
     return lambda *args: jax.tree.leaves(primitive.expand(*primitive.in_tree.unflatten(args)))
+
+
+def is_checkpoint(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a `jax.checkpoint`, in either of its implementations."""
+    remat3 = type(eqn.params.get("_prim")).__name__ == "RematTraced"
+    return remat3 or eqn.primitive is primitives.remat_p
+
+
+def name_given_by(eqn: JaxprEqn) -> str | None:
+    """The tag, if this equation tags its operand."""
+    if eqn.primitive.name == "name":
+        return eqn.params["name"]
+    operation: Any = eqn.params.get("_prim")  # With JAX_REMAT3=1.
+    return operation.name if type(operation).__name__.startswith("CheckpointName") else None
+
+
+def equinox_raiser(eqn: JaxprEqn) -> Callable[..., Any] | None:
+    """If an equation is the callback with which `equinox.error_if` raises, its function."""
+    function: Any = getattr(eqn.params.get("callback"), "callback_func", None)
+    name = getattr(function, "__module__", ""), getattr(function, "__name__", "")
+    return function if name == ("equinox._errors", "raises") else None
+
+
+def without_consts(jaxpr: Jaxpr) -> Jaxpr:
+    """The same program, which still takes its consts but does not hold their values.
+
+    On newer JAX a jaxpr holds them itself, and a variable is a const only while it has one.
+    """
+    if not getattr(jaxpr, "consts", ()):
+        return jaxpr
+    return jaxpr.replace(consts=[var.aval for var in jaxpr.constvars])
