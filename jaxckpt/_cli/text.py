@@ -23,10 +23,14 @@ def decode(data: bytes, encoding: str | None) -> str:
     allowed = [encoding] if encoding else _UNICODE
     found = charset_normalizer.from_bytes(data, cp_isolation=allowed).best()
     if found is None or "\0" in str(found):
+        cause = "it is not text in UTF-8, UTF-16 or UTF-32, or has NUL characters"
+        cure = "or give its encoding, as in --encoding cp1252"
+        if encoding:
+            cause = f"read as {encoding}, it has invalid bytes or more symbols than text has"
+            cure = "and leave --encoding out"
         raise ValueError(
-            f"it is not text in {encoding or 'UTF-8, UTF-16 or UTF-32'}, or has NUL characters. "
-            "Save it as UTF-8, or give its encoding, as in --encoding cp1252. Unpack an archive "
-            "other than gzip, and export a document as text and a spreadsheet as CSV"
+            f"{cause}. Save it as UTF-8, {cure}. Unpack an archive other than gzip, and export a "
+            "document as text and a spreadsheet as CSV"
         )
     # Joining files leaves marks in the middle, converting twice leaves "\r\r\n", and DOS tools
     # end a file with Ctrl-Z.

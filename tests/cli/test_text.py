@@ -54,6 +54,8 @@ def test_a_legacy_encoding_must_be_named(read):
     with pytest.raises(ValueError, match=r"is not text in UTF-8.*--encoding"):
         read(data)
     assert read(data, encoding="cp1252") == "one\ncafé\n"
+    with pytest.raises(ValueError, match=r"read as ascii.*UTF-8, and leave --encoding out"):
+        read(data, encoding="ascii")
 
 
 @pytest.mark.parametrize(

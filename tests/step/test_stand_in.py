@@ -169,10 +169,8 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_under_another_transformation(name):
     expected = TRANSFORMS[name](jax.jit(update))
-    warns = pytest.warns(UserWarning, match="differentiated")
-    with warns if name in ("grad", "jvp") else warnings.catch_warnings(action="error"):
-        assert_same(TRANSFORMS[name](jaxckpt.jit(update, memory="1GiB")), expected)
     with warnings.catch_warnings(action="error"):
+        assert_same(TRANSFORMS[name](jaxckpt.jit(update, memory="1GiB")), expected)
         assert_same(TRANSFORMS[name](jaxckpt.jit(update)), expected)
 
 
@@ -187,13 +185,28 @@ def test_the_memory_is_kept_under_jit_and_vmap():
         assert_same(compiled(w, X), jax.jit(wrap(update))(w, X))
 
 
-def test_a_memory_that_can_t_be_kept_inside_another_program_is_reported():
-    summed = jaxckpt.jit(lambda x: lax.psum(x, "i"), memory="1GiB")
-    with pytest.warns(UserWarning, match='^memory="1GiB" can.t be kept'):
-        assert_same(jax.vmap(summed, axis_name="i")(W)[0], W.sum(0))
-    with pytest.warns(UserWarning, match="closes over traced"):
-        scaled = jax.jit(lambda w: jaxckpt.jit(lambda x: x * w, memory="1GiB")(2.0))
-        assert_same(scaled(W), 2 * W)
+def _scaled(jit):
+    return jax.jit(lambda w: jit(lambda x: jnp.sin(x) * w)(2.0))(W)
+
+
+def _scanned(w):
+    return lax.scan(lambda x, _: (jnp.sin(x), None), w, length=1000)[0].sum()
+
+
+UNPLANNED = {
+    "collectives": lambda jit: jax.vmap(jit(lambda x: lax.psum(x, "i")), axis_name="i")(W),
+    "closes over traced": _scaled,
+    "differentiated": lambda jit: jax.grad(jit(_scanned))(W),
+}
+
+
+@pytest.mark.parametrize("cause", UNPLANNED)
+def test_a_step_that_can_t_be_planned_where_it_stands_must_fit_as_it_is(cause):
+    run, tight = UNPLANNED[cause], 100 * W.nbytes if cause == "differentiated" else W[0].nbytes
+    assert_same(run(functools.partial(jaxckpt.jit, memory="1GiB")), run(jax.jit))
+    for memory in tight, "min":
+        with pytest.raises(ValueError, match=f"^memory=.* can't be kept.*{cause}.*outermost"):
+            run(functools.partial(jaxckpt.jit, memory=memory))
 
 
 def test_stages_and_export_take_the_step_s_own_arguments():

@@ -191,13 +191,12 @@ class Calls:
         if deferral.value is not None or self._request.memory.word == "auto":
             return tracing.stock(*args, **kwargs)
         if has_symbolic_shapes(call):
-            nested.warn(tracing.name, self._request, "with symbolic shapes")
-            return tracing.stock(*args, **kwargs)
+            raise nested.refusal(tracing.name, self._request, "with symbolic shapes")
         setting, inner = tracing.setting(call, self._device), self._known().inner
         if (key := (call.static, call.tree, setting.key)) not in inner:
             boundary = tracing.trace(call, setting)
             if obstacle := nested.obstacle(boundary):
-                nested.warn(tracing.name, self._request, obstacle)
+                nested.check_unplanned(tracing.name, self._request, obstacle, boundary.closed.jaxpr)
                 return tracing.stock(*args, **kwargs)
             inner[key] = boundary, self._transformable(boundary, setting)
         boundary, function = inner[key]

@@ -2,11 +2,11 @@
 
 Under `jax.jit` or in a loop, the planned program goes into the caller's. Under `jax.vmap` the whole
 batch is planned, in the same memory. A derivative of the step is that of the step as written: a
-planned program need not have one, and its memory would be another program's.
+planned program need not have one. So it, and any other step that can't be planned where it stands,
+is refused unless it is sure to fit as it is.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +15,9 @@ from jax.core import eval_context, eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
+from jaxckpt._base.jaxprs import inner_jaxprs
 from jaxckpt._base.private.classes import is_debugging
+from jaxckpt._base.sizes import nbytes
 from jaxckpt._planner.driver.budget import Request
 from jaxckpt._step.driver.boundary import Boundary
 
@@ -41,12 +43,28 @@ def obstacle(boundary: Boundary) -> str | None:
     return None
 
 
-def warn(name: str, request: Request, where: str) -> None:
-    warnings.warn(
-        f"{request.memory} can't be kept for {name} {where}, so it runs as under jax.jit. Put "
-        "jaxckpt.jit around the outermost function.",
-        stacklevel=2,
+def refusal(name: str, request: Request, where: str) -> ValueError:
+    return ValueError(
+        f"{request.memory} can't be kept for {name} {where}, as it can't be planned there. Put "
+        "jaxckpt.jit around the outermost function, or leave `memory` out."
     )
+
+
+def check_unplanned(name: str, request: Request, where: str, jaxpr: Any) -> None:
+    """Raises the `refusal`, unless a program is sure to fit as it is written."""
+    given = sum(nbytes(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars))
+    if request.memory.size is None or given + _all_values(jaxpr) > request.memory.size:
+        raise refusal(name, request, where)
+
+
+def _all_values(jaxpr: Any) -> int:
+    """The bytes of all that a program computes. A gradient may keep each step of a scan."""
+    total = 0
+    for eqn in jaxpr.eqns:
+        steps = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+        total += sum(nbytes(var.aval) for var in eqn.outvars)
+        total += steps * sum(map(_all_values, inner_jaxprs(eqn)))
+    return total
 
 
 def transformable(
@@ -76,14 +94,16 @@ def transformable(
         return outputs, [True] * len(outputs)
 
     def derivative(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        warn(boundary.name, request, "when it is differentiated")
         varied = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
 
         def of_varied(*values: Any) -> list[Any]:
             given = dict(zip(varied, values, strict=True))
             return written(*(given.get(i, x) for i, x in enumerate(primals)))
 
-        return jax.jvp(of_varied, [primals[i] for i in varied], [tangents[i] for i in varied])
+        given = [primals[i] for i in varied], [tangents[i] for i in varied]
+        closed = jax.make_jaxpr(functools.partial(jax.jvp, of_varied))(*given)
+        check_unplanned(boundary.name, request, "when it is differentiated", closed.jaxpr)
+        return jax.jvp(of_varied, *given)
 
     def step(*inputs: Any) -> list[Any]:
         differentiable = jax.custom_jvp(lambda *inputs: batchable(*inputs))
