@@ -14,7 +14,6 @@ class Quirks:
         barriers_hold: XLA respects `optimization_barrier`. Older CPU compilers drop it too early.
         hoists_pooling_indices: A max-pool's gradient is expanded with index arrays, which are held
             all step long unless it is in a computation of its own.
-        hoists_broadcasts: The broadcast of a small argument may be stored from the very start.
         slow_convolutions_in_loops: Inside a loop or a branch, only one layout has a fast kernel.
         slow_fused_transposes: A matmul's left operand is transposed by a kernel of its own. Fused
             with that operand's arithmetic, it reads every input out of order, several times slower.
@@ -39,7 +38,6 @@ class Quirks:
 
     barriers_hold: bool
     hoists_pooling_indices: bool
-    hoists_broadcasts: bool
     slow_convolutions_in_loops: bool
     slow_fused_transposes: bool
     widens_matmuls: bool
@@ -66,7 +64,6 @@ def _quirks(platform: str, version: tuple[int, ...]) -> Quirks:
     return Quirks(
         barriers_hold=not cpu or version >= (0, 12, 1),
         hoists_pooling_indices=not tpu,
-        hoists_broadcasts=cpu,
         slow_convolutions_in_loops=cpu,
         slow_fused_transposes=cpu,
         widens_matmuls=not cpu,

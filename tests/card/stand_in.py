@@ -18,7 +18,7 @@ import types
 
 import jax
 
-from jaxckpt._planner.devices import pinned, runtime, target
+from jaxckpt._planner.devices import hardware, pinned, runtime
 
 MiB, GiB = 1 << 20, 1 << 30
 CARDS = {
@@ -121,10 +121,10 @@ class StandIn:
         for name in ("platform", "statistics", "occupancy", "live_arrays", "build", "touch"):
             patch.setattr(runtime, name, getattr(self, name))
         patch.setattr(runtime, "title", lambda device: title)
-        patch.setattr(target, "calibrated", lambda device, reference: reference)
+        patch.setattr(hardware, "calibrated", lambda device, reference: reference)
         patch.setattr(pinned, "_pools", {})
         patch.setattr(pinned, "_visible_cards", lambda: 1)
-        for module in (pinned, target):
+        for module in (pinned, hardware):
             patch.setattr(module, "available_host_memory", lambda: self.host_free)
 
         patch.setattr(runtime, "has_started", lambda: late)

@@ -9,7 +9,7 @@ import pytest
 import jaxckpt
 from jaxckpt._cli import fitting, losses, plan
 from jaxckpt._cli.largest import largest
-from jaxckpt._planner.devices import target
+from jaxckpt._planner.devices import hardware
 from jaxckpt.models import FCN, BartConfig, DenseNet
 from tests.cli.running import run
 from tests.planner.checks import compiled_step, memory
@@ -93,7 +93,7 @@ def test_the_longest_context_is_searched_for_with_few_plans(monkeypatch):
 
 def test_auto_leaves_room_for_the_optimizer(monkeypatch, tmp_path):
     weights, batch, free = 3 * 32 * 32 * 4, 64 * 32 * 4, 1 << 18
-    monkeypatch.setattr(target, "available_host_memory", lambda: free + 5 * weights + batch)
+    monkeypatch.setattr(hardware, "available_host_memory", lambda: free + 5 * weights + batch)
     options = ["--optimizer-copies", 3, "--output", "plan.json"]
     status, printed = run("plan", f"{tmp_path}/mine.py:fixed", *options)
     assert status == 0, printed

@@ -7,8 +7,8 @@ from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.ir.schedule import Barrier, directives
-from jaxckpt._planner.solve.front import pareto_front
-from jaxckpt._planner.solve.settings import Settings
+from jaxckpt._planner.solve.front import all_candidates
+from jaxckpt._planner.solve.settings import Settings, unbeaten
 
 
 def quickly(function, *args, **options):
@@ -43,7 +43,7 @@ def assert_close(actual, expected, tolerance=1e-4):
 def forced_front(loss, *args):
     """The graph of a loss, and its candidates with no value too small to slice."""
     graph = prepare(loss, args, None, 0, False, None)[0].program.graph
-    front = pareto_front(graph, Settings(smallest=0), tolerance=0)
+    front = unbeaten(all_candidates(graph, Settings(smallest=0)), tolerance=0)
     for candidate in front:
         check(graph, candidate.build())
     return graph, front

@@ -9,8 +9,8 @@ from jax import numpy as jnp
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.ir.check import ScheduleError, check
 from jaxckpt._planner.ir.schedule import Schedule
-from jaxckpt._planner.solve.front import pareto_front
-from jaxckpt._planner.solve.settings import Settings
+from jaxckpt._planner.solve.front import all_candidates
+from jaxckpt._planner.solve.settings import Settings, unbeaten
 from tests.planner.checks import normal, run_schedule
 
 
@@ -58,6 +58,6 @@ def test_equal_maxima_are_counted_as_they_are_found_in_blocks(pool, monkeypatch)
         return product * np.float32(1 + 2.0**-20 * rng.integers(0, 2, product.shape))
 
     monkeypatch.setattr(lax.dot_general_p, "bind", rounded)
-    for candidate in pareto_front(graph, Settings(smallest=0), tolerance=0.3):
+    for candidate in unbeaten(all_candidates(graph, Settings(smallest=0)), tolerance=0.3):
         _, actual = run_schedule(graph, candidate.build(), *args)
         np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=candidate.scheme)

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 import jaxckpt
 from jaxckpt._cli import processes as cli_processes
-from jaxckpt._planner.devices import target
+from jaxckpt._planner.devices import hardware
 from tests.cli.running import TINY, assert_same_weights, losses, train, trained_alone
 from tests.planner.checks import assert_close, compiled_step, memory
 from tests.sharding import layouts
@@ -99,7 +99,7 @@ def check_planning(index, folder):
 
     args = jax.tree.map(put, layouts.arguments(), ((P(), P()), P("data")))
     # The second process has plenty free, and must still plan for the first.
-    target.available_host_memory = lambda: (4, 400)[index] << 20
+    hardware.available_host_memory = lambda: (4, 400)[index] << 20
     plan = jaxckpt.plan(layouts.loss, *args, budget="auto")
     plan.save(folder / f"{index}.json")
     step = compiled_step(plan.apply(layouts.loss), *args)
@@ -110,10 +110,10 @@ def check_planning(index, folder):
     # A whole step, where only the first host has too little free for the weights.
     gradient = jaxckpt.value_and_grad(layouts.loss)
     whole = jaxckpt.jit(lambda *args: gradient(*args)[1], memory="1GiB", offload=True)
-    target.available_host_memory = lambda: (0, 400)[index] << 20
+    hardware.available_host_memory = lambda: (0, 400)[index] << 20
     with pytest.raises(jaxckpt.BudgetError, match='host_memory="auto" of 0 B'):
         whole(*args)
-    target.available_host_memory = lambda: 400 << 20
+    hardware.available_host_memory = lambda: 400 << 20
     assert_close(jax.tree.map(np.asarray, whole(*args)), layouts.on_one_device()[1])
 
 

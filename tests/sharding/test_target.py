@@ -9,7 +9,7 @@ import pytest
 import jaxckpt
 from jaxckpt._base import memory
 from jaxckpt._base.private import messages
-from jaxckpt._planner.devices import cards, target, topologies
+from jaxckpt._planner.devices import cards, hardware, target, topologies
 from tests.sharding.layouts import loss, sharded
 
 GiB = 1 << 30
@@ -86,7 +86,7 @@ def test_auto_is_what_the_fullest_device_has_free():
 
 
 def test_auto_leaves_room_for_gradients_and_absent_arguments(monkeypatch):
-    monkeypatch.setattr(target, "available_host_memory", lambda: 10 * GiB)
+    monkeypatch.setattr(hardware, "available_host_memory", lambda: 10 * GiB)
     weights = jax.ShapeDtypeStruct((GiB // 4,), np.float32)
     assert 7.75 * GiB <= jaxckpt.plan(square, weights, budget="auto").budget <= 8 * GiB
 
@@ -96,7 +96,7 @@ def test_auto_reserves_only_a_devices_share_of_the_gradients():
     leaves = jax.tree.leaves(sharded("fsdp")[1])
     gradients = sum(leaf.nbytes for leaf in leaves[:2])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(target, "available_host_memory", lambda: 8 * gradients)
+        patch.setattr(hardware, "available_host_memory", lambda: 8 * gradients)
         free = target.target_of(leaves, None, arguments=3).free_memory(gradients, 2)
     assert free == gradients - gradients // 8
 

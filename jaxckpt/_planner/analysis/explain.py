@@ -37,7 +37,7 @@ def _most(groups: dict[str, list[Node]], count: int) -> list[tuple[str, list[Nod
 
 def largest_values(graph: Graph, schedule: Schedule | None, count: int = 3) -> list[str]:
     """The largest groups of arrays at the estimated peak, with their source lines."""
-    steps = sum(schedule or graph.step[:2], ())
+    steps = schedule.steps if schedule else graph.step.nodes
     totals: collections.Counter[str] = collections.Counter()
     makers = collections.defaultdict(list)
     for seen, v, size in at_peak(graph, steps):
@@ -75,7 +75,7 @@ def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
         return (PLAIN_STEP,)
     found: dict[str, list[Node]] = collections.defaultdict(list)
     runs: collections.Counter[int] = collections.Counter()
-    _survey(graph, (*schedule.forward, *schedule.backward), found, runs)
+    _survey(graph, schedule.steps, found, runs)
     heavy = [n for n in runs if graph.nodes[n].flops and not graph.nodes[n].loop]
     again: dict[str, list[Node]] = collections.defaultdict(list)
     for node in (graph.nodes[n] for n in heavy if runs[n] > 1):
@@ -118,7 +118,8 @@ def _survey(
             runs[step] += 1
         elif isinstance(step, Chunk):
             forward, backward = (
-                {n for n in graph.descend(half) if graph.nodes[n].flops} for half in graph.step[:2]
+                {n for n in graph.descend(half) if graph.nodes[n].flops}
+                for half in graph.step.halves
             )
             heavy, inside = forward | backward, set(graph.descend(nodes_of(step.steps)))
             pieces = "tiles" if step.windows else "micro-batches"

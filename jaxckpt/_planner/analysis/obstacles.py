@@ -13,7 +13,7 @@ from jaxckpt._planner.analysis.explain import at_peak, largest_values
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import relations
-from jaxckpt._planner.ir.schedule import Chunk, Schedule, directives, nodes_of
+from jaxckpt._planner.ir.schedule import Chunk, Schedule, directives
 from jaxckpt._planner.solve.axes import Axes, Refusal
 from jaxckpt._planner.solve.chunking import connected
 from jaxckpt._planner.solve.regions import Region, attempt, between
@@ -45,24 +45,24 @@ def floor(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
 
 
 def _of_the_step(graph: Graph, schedule: Schedule | None) -> Iterator[tuple[Refusal, str]]:
-    step, nodes = graph.step, (*graph.step.forward, *graph.step.backward)
+    step, nodes = graph.step, graph.step.nodes
     heavy = {n for n in nodes if graph.nodes[n].flops or graph.nodes[n].loop}
-    chunks = (each for each in sum(schedule or (), ()) if isinstance(each, Chunk))
+    chunks = (each for each in (schedule.steps if schedule else ()) if isinstance(each, Chunk))
     starts = [v for n in step.forward if n in heavy for v in graph.nodes[n].outs]
     if starts and not any(heavy.issubset(chunk.nodes()) for chunk in chunks):
         start, core = max(starts, key=graph.sizes.__getitem__), between(graph, nodes, heavy)
-        for refusal in _fewest(graph, nodes, core, start, {*step.outputs, *step.gradients}):
+        for refusal in _fewest(graph, nodes, core, start, set(step.results)):
             yield refusal, "the step can't run in micro-batches"
 
 
 def _of_arrays(graph: Graph, schedule: Schedule | None) -> Iterator[tuple[Refusal, str]]:
-    steps = sum(schedule or graph.step[:2], ())
+    steps = schedule.steps if schedule else graph.step.nodes
     held = sorted(at_peak(graph, steps), key=lambda each: -each.size)
     least = max(_LARGE * sum(each.size for each in held), tuning.SMALLEST_SLICED)
     # A sum over slices, or a weight's gradient, is whole whatever the model does.
     chunks = (each for each in directives(steps) if isinstance(each, Chunk))
     seen = {v for chunk in chunks for pair in chunk.partial_sums for v in pair}
-    keep = {*graph.step.outputs, *graph.step.gradients}
+    keep = set(graph.step.results)
     weights = {graph.values[v].elements for v in graph.step.gradients}
     for within, v, size in held:
         elements = graph.values[v].elements
@@ -82,7 +82,7 @@ def _body_of(graph: Graph, n: int) -> list[int]:
     """The nodes of the step, or of the loop body, that has a node."""
     loops = (node.loop for node in graph.nodes if node.loop)
     bodies = (graph.step, *(body for loop in loops for body in loop.bodies))
-    lists = ([*nodes_of((*body.forward, *body.backward))] for body in bodies)
+    lists = (list(body.nodes) for body in bodies)
     return next((nodes for nodes in lists if n in nodes), [n])
 
 

@@ -71,11 +71,10 @@ class Survey:
 
     def __init__(self, graph: Graph, schedule: Schedule, names: Mapping[int, str]) -> None:
         self._graph = graph
-        nodes = (n for step in graph.steps for n in (*step.forward, *step.backward))
-        links = list(relations(graph, dict.fromkeys(nodes)))
+        links = list(relations(graph, graph.nodes_of_all_forms))
         self._gradients = dependents(links, [graph.cotangent])
         self._producers = {v: node for node in (*links, *graph.nodes) for v in node.outs}
-        steps, boundary = (*schedule.forward, *schedule.backward), len(schedule.forward)
+        steps, boundary = schedule.steps, len(schedule.forward)
         lists = [
             list(self._at_peak(graph, steps, boundary, graph.step.gradients)),
             list(self._kept(graph, steps, boundary, graph.step.gradients)),

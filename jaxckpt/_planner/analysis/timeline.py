@@ -14,7 +14,7 @@ _MOST_SLICES = 16
 
 def timeline(graph: Graph, schedule: Schedule, costs: CostModel) -> tuple[tuple[float, int], ...]:
     """The (share of the time gone, bytes in use) at the start and end of each step."""
-    steps = (*schedule.forward, *schedule.backward)
+    steps = schedule.steps
     points, done = [(0.0, 0)], 0.0
     for work, start, end in _intervals(graph, steps, costs, _MOST_SLICES, graph.step.gradients):
         points += [(done, max(start, 0)), (done + work, max(end, 0))]

@@ -121,7 +121,7 @@ class Roofline:
         if not node.flops:
             return speeds.fusion(traffic * share, costly * share)
         rule = ops.rule(node.op)
-        floats = (graph.values[v] for v in (*node.ins, *node.outs) if graph.values[v].is_float)
+        floats = (graph.values[v] for v in node.ends if graph.values[v].is_float)
         dtype = next((value.dtype for value in floats), "float32")
         if rule.dimensions:
             sides = list(rule.dimensions(ops.Site.of(node, graph.values)))

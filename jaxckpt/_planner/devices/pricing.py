@@ -61,11 +61,6 @@ class Timing(NamedTuple):
         """The seconds if all lanes always worked at once."""
         return max(self.compute + self.blocked, self.collectives, self.to_host, self.to_device)
 
-    @property
-    def serial(self) -> float:
-        """The seconds if nothing overlapped."""
-        return self.compute + self.collectives + self.to_host + self.to_device
-
 
 class Collective(NamedTuple):
     kind: str

@@ -64,8 +64,8 @@ def seconds_saved(written: Program, fused: Program, costs: CostModel) -> float:
 
     def seconds(program: Program) -> float:
         graph, schedule = program.graph, in_order(program.graph)
-        results = (*graph.step.outputs, *graph.step.gradients)
-        return usage(graph, (*schedule.forward, *schedule.backward), costs, keep=results).cost
+        results = graph.step.results
+        return usage(graph, schedule.steps, costs, keep=results).cost
 
     return seconds(written) - seconds(fused)
 

@@ -258,7 +258,7 @@ class GradientPlanner(Planner):
     def _floor(self, least: Trial) -> Floor:
         graph, schedule = self._planning.cited(least.variant), least.schedule
         weights = {graph.values[v].shape for v in graph.step.gradients} - {()}
-        held = explain.at_peak(graph, sum(schedule or graph.step[:2], ()))
+        held = explain.at_peak(graph, schedule.steps if schedule else graph.step.nodes)
         fixed = sum(size for _, v, size in held if graph.values[v].shape in weights)
         return Floor(
             explain.largest_values(graph, schedule),

@@ -34,10 +34,10 @@ from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.printer import pretty
 from jaxckpt._planner.ir.replicas import stripped
 from jaxckpt._planner.ir.schedule import Schedule
-from jaxckpt._planner.solve.front import all_candidates, unbeaten
+from jaxckpt._planner.solve.front import all_candidates
 from jaxckpt._planner.solve.repeats import Shallow
 from jaxckpt._planner.solve.replicas import BatchSharding
-from jaxckpt._planner.solve.settings import Candidate, Settings
+from jaxckpt._planner.solve.settings import Candidate, Settings, unbeaten
 from jaxckpt._planner.store.identity import fingerprint_of
 
 
@@ -81,9 +81,13 @@ class GradientSearch(Search):
     @functools.cached_property
     def _all(self) -> list[Candidate]:
         say("choosing what to recompute")
+        return self._solved(microbatches=True)
+
+    def _solved(self, *, microbatches: bool) -> list[Candidate]:
         graph, target = self.program.graph, self.target
         costs = cost_model(graph, target, self.objective)
-        found = all_candidates(batch_of(graph, target).graph, Settings(costs, target.devices))
+        settings = Settings(costs, target.devices, microbatches=microbatches)
+        found = all_candidates(batch_of(graph, target).graph, settings)
         return [each._replace(cost=each.cost + costs.holding(each.memory)) for each in found]
 
     @functools.cached_property
@@ -126,10 +130,7 @@ class GradientSearch(Search):
         batch = batch_of(graph, target)
 
         def whole_batch() -> list[Candidate]:
-            costs = cost_model(graph, target, self.objective)
-            found = all_candidates(batch.graph, Settings(costs, target.devices, microbatches=False))
-            held = [each._replace(cost=each.cost + costs.holding(each.memory)) for each in found]
-            return unbeaten(held, tuning.FRONT_TOLERANCE)
+            return unbeaten(self._solved(microbatches=False), tuning.FRONT_TOLERANCE)
 
         return Padding(
             [Masked(batch, target.platform, 1 if target.manual else target.devices)],
@@ -235,19 +236,13 @@ class GradientSearch(Search):
         slope = (1 / self.target.devices + anchor.memory / max(middle.memory, 1)) / 2
         return anchor.memory + slope * (candidate.memory - middle.memory)
 
-    @functools.cached_property
-    def _shallow(self) -> Shallow | None:
-        shallow = Shallow(batch_of(self.program.graph, self.target).graph)
-        return shallow if shallow.share <= tuning.SHALLOW else None
-
     def _shallow_ratio(self, candidate: Candidate) -> float | None:
         """The compiler's figure over the estimate, for a few repeats of a deep model's layers."""
         whole, form = batch_of(self.program.graph, self.target).graph, candidate.form
-        shallow = (
-            whole.remember(lambda: Shallow(whole.in_form(form)), form) if form else self._shallow
+        shallow = whole.remember(
+            lambda: Shallow(whole.in_form(form) if form else whole), "shallow", form
         )
-        short = shallow and shallow.share <= tuning.SHALLOW and shallow.of(candidate.build())
-        if not shallow or not short:
+        if shallow.share > tuning.SHALLOW or not (short := shallow.of(candidate.build())):
             return None
         say("compiling a plan for a few of the layers")
         graph = shallow.graph
@@ -258,7 +253,7 @@ class GradientSearch(Search):
             log.info("Those layers don't compile by themselves: %s", error)
             return None
         costs = cost_model(graph, self.target, self.objective)
-        estimate = usage(graph, sum(short, ()), costs, keep=sum(graph.step[2:], ())).peak
+        estimate = usage(graph, short.steps, costs, keep=graph.step.results).peak
         log.info("estimated at %s: %s", format_size(estimate), format_size(compiled.memory))
         # As in `_predicted`: part of the error grows with the depth, and part doesn't.
         exact = 1 / self.target.devices

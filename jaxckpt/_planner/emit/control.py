@@ -42,7 +42,7 @@ def is_as_written(graph: Graph, node: Node) -> bool:
         return True
     if not node.loop.operands:
         return False
-    outer = [v for v in (*node.ins, *node.outs) if graph.avals[v] is not None]
+    outer = [v for v in node.ends if graph.avals[v] is not None]
     inner = (v for n in graph.descend(node.half()[1]) for v in graph.nodes[n].outs)
     return graph.wide.isdisjoint(outer) and all(
         graph.values[v].shape == getattr(graph.avals[v], "shape", ()) for v in (*outer, *inner)
@@ -203,7 +203,7 @@ class _ControlPass:
         if not params["check_vma"]:
             return [tuple(manual)]
         nodes = (graph.nodes[n] for n in graph.descend(self.loop.body.forward))
-        avals = (graph.avals[v] for node in nodes for v in (*node.ins, *node.outs))
+        avals = (graph.avals[v] for node in nodes for v in node.ends)
         found = {buffers.varying(aval) for aval in avals if aval is not None}
         sets = {(), *(tuple(name for name in manual if name in axes) for axes in found)}
         return sorted(sets, key=str)

@@ -127,7 +127,7 @@ class Machine:
         if self.masks:
             operands = self.masks.guarded(n, node.ins, operands, 0)
         # A part of a half-precision sum is converted by the operands' places.
-        if self.masks and graph.wide.isdisjoint(node.ins + node.outs):
+        if self.masks and graph.wide.isdisjoint(node.ends):
             node, operands = self.masks.with_live_queries(n, node, operands)
         outs = bind(graph, node, operands, self.quirks, looped=self.looped)
         if self.masks:

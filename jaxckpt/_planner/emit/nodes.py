@@ -70,7 +70,7 @@ def _results(
         operands = [lax.optimization_barrier(operands[0]), operands[1]]
     if ops.rule(node.op).unit == "attention":
         apply = lowerable(graph, node, apply)
-    if graph.wide.isdisjoint(node.ins + node.outs):
+    if graph.wide.isdisjoint(node.ends):
         outs = apply(*operands)
     else:
         outs = _in_float32(graph, node, apply, operands, quirks)

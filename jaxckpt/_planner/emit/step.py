@@ -50,7 +50,7 @@ class PlannedStep:
         # Two schedules share no residuals but the gradients, so all their work comes first.
         self._all_first = padded is not None and _can_all_run_early(graph)
         if self._all_first:
-            schedule = Schedule((*schedule.forward, *schedule.backward), ())
+            schedule = Schedule(schedule.steps, ())
         self._graph, self._schedule, self._padded = graph, schedule, padded
         self._machine = Machine(quirks or quirks_of())
         made, scaled = writes(graph, schedule.forward), linearity.cotangents(graph)
@@ -130,7 +130,7 @@ planned_step = functools.lru_cache(8)(PlannedStep)
 
 def _can_all_run_early(graph: Graph) -> bool:
     """Whether a whole step may run on a cotangent of 1, and again if that is not the true one."""
-    nodes = (*graph.step.forward, *graph.step.backward)
+    nodes = graph.step.nodes
     return not any(graph.nodes[n].effectful for n in nodes) and linearity.can_run_early(
         graph, nodes
     )

@@ -12,13 +12,13 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr
 
 from jaxckpt._base.jaxpr_key import jaxpr_key
 from jaxckpt._planner.frontend.inline import Inliner, Scope
 from jaxckpt._planner.frontend.scopes import BodyScope
 from jaxckpt._planner.frontend.unopened import KINDS
-from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.graph import Node
 
 # Given control flow that is about to be added and its results' types: those results, if it has
 # been merged into an earlier node.
@@ -43,65 +43,32 @@ class Builder(Inliner):
         self.private: set[int] = set()
         self._originals: dict[int, int] = {}
 
-    @property
-    def graph(self) -> Graph:
-        return self._graph
-
-    @property
-    def producers(self) -> dict[int, Node]:
-        return self._producers
-
-    @property
-    def opens(self) -> bool:
-        """Whether all control flow is opened. If not, only scans that have a transpose are."""
-        return self._opens_control_flow
-
     def finish(self, **fields: Any) -> None:
         """Sets fields of the graph that are known only once its nodes are."""
-        self._graph = dataclasses.replace(self._graph, **fields)
-
-    def value(self, aval: Any, *, zero: bool = False) -> int:
-        """A new value of a type."""
-        return self._value(aval, zero=zero)
-
-    def read(self, env: dict[Any, int], atom: Any) -> int:
-        """The value of a jaxpr's variable or literal."""
-        return self._read(env, atom)
-
-    def run(self, scope: Scope, eqns: Sequence[JaxprEqn], env: dict[Any, int]) -> None:
-        """Adds the nodes of some equations, and puts their results in `env`."""
-        self._run(scope, eqns, env)
-
-    def call(self, scope: Scope, callee: Any, ins: Sequence[int], origin: Any) -> list[int]:
-        """Adds the nodes of a jaxpr, and returns its results."""
-        return self._call(scope, callee, ins, origin)
-
-    def add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
-        """The results of a node, which is added unless they exist already."""
-        return self._add(scope, node, avals)
+        self.graph = dataclasses.replace(self.graph, **fields)
 
     def append(self, node: Node) -> int:
         """Numbers a node as it is, in no scope."""
-        self._graph.nodes.append(node)
-        return len(self._graph.nodes) - 1
+        self.graph.nodes.append(node)
+        return len(self.graph.nodes) - 1
 
     def copy(self, node: Node) -> int:
         """Numbers a node with new results, which is merged with no other."""
-        self._add(scope := Scope(), node, [self.avals[v] for v in node.outs])
+        self.add(scope := Scope(), node, [self.avals[v] for v in node.outs])
         return scope.nodes[0]
 
     def put(self, n: int, node: Node) -> None:
         """Replaces a node."""
-        self._graph.nodes[n] = node
-        self._producers.update(dict.fromkeys(node.outs, node))
+        self.graph.nodes[n] = node
+        self.producers.update(dict.fromkeys(node.outs, node))
 
     def sunk(self, scope: Scope, v: int) -> int:
         """A copy inside a loop of a broadcast that JAX has hoisted, and so would store."""
-        producer = self._producers.get(v)
+        producer = self.producers.get(v)
         if producer is None or producer.op != "broadcast_in_dim":
             return v
         copy = dataclasses.replace(producer, ins=tuple(self.sunk(scope, u) for u in producer.ins))
-        return self._add(scope, copy, [self.avals[v]])[0]
+        return self.add(scope, copy, [self.avals[v]])[0]
 
     def is_plain(self, aval: Any) -> bool:
         """Refs, tokens and sums that are pending over devices can't be carried or sliced."""
@@ -111,13 +78,13 @@ class Builder(Inliner):
         return not any(kind.unreduced or kind.reduced for kind in kinds)
 
     def can_open(self, node: Node) -> bool:
-        return self.opens and all(self.is_plain(self.avals[v]) for v in (*node.ins, *node.outs))
+        return self.opens and all(self.is_plain(self.avals[v]) for v in node.ends)
 
     def is_movable_cast(self, node: Node) -> bool:
         """Whether a node is a cast that a loop may do a row at a time."""
         if node.op != "convert_element_type" or not node.outs:
             return False
-        before, after = (self.avals[v].sharding for v in (*node.ins, *node.outs))
+        before, after = (self.avals[v].sharding for v in node.ends)
         return before == after
 
     def begin_direction(self, scope: Scope) -> None:
@@ -143,24 +110,24 @@ class Builder(Inliner):
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:
         """Forgets the nodes that are added inside, which must go to new scopes."""
-        count = len(self._graph.nodes)
+        count = len(self.graph.nodes)
         with self.hoisting(None):
             yield
-        del self._graph.nodes[count:]
+        del self.graph.nodes[count:]
 
-    def _add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
+    def add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
         if not self.opens or not isinstance(scope, BodyScope):
-            return super()._add(scope, node, avals)
+            return super().add(scope, node, avals)
         if node.op in KINDS:
             merged = self.merge(self, scope, node, avals) if self.merge else None
-            return super()._add(scope, node, avals) if merged is None else merged
+            return super().add(scope, node, avals) if merged is None else merged
         if (returned := self._round_trip(node, avals)) is not None:
             return returned
         found = self._outside(scope, node, avals)
         if found and node.op != "broadcast_in_dim":
             return found
         # A broadcast stays inside, where it takes no memory. Its readers may still be outside.
-        outs = super()._add(scope, node, avals)
+        outs = super().add(scope, node, avals)
         self._originals.update(zip(outs, found, strict=False))
         return outs
 
@@ -183,7 +150,7 @@ class Builder(Inliner):
             return None
         sources = []
         for v, aval in zip(node.ins, avals, strict=True):
-            sent = self._producers.get(v)
+            sent = self.producers.get(v)
             if sent is None or not _only_changes_memory(sent):
                 return None
             sources.append(sent.ins[sent.outs.index(v)])

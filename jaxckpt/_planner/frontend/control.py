@@ -84,7 +84,7 @@ class Opening:
 
     def _count_flops(self, loop: Loop) -> None:
         nodes = self.builder.graph.nodes
-        for n, half in zip(self._directions, loop.body[:2], strict=False):
+        for n, half in zip(self._directions, loop.body.halves, strict=False):
             flops = loop.length * sum(nodes[m].flops for m in half)
             nodes[n] = dataclasses.replace(nodes[n], flops=flops)
 
@@ -198,7 +198,7 @@ def _results(ports: Ports) -> list[int]:
 def install(builder: Builder, forward: int, backward: int | None, loop: Loop) -> None:
     """Replaces a node, and its transpose if it has one, with the directions of a loop."""
     nodes, body = builder.graph.nodes, loop.body
-    inner = {v for n in (*body.forward, *body.backward) for v in nodes[n].outs}
+    inner = {v for n in body.nodes for v in nodes[n].outs}
     for ports in loop.forward, loop.backward:
         inner.update((*(c.enter for c in ports.carries), *(x for _, x in ports.xs)))
 

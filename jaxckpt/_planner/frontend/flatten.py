@@ -169,7 +169,9 @@ class _Bodies:
 def _as_results(builder: Builder, other: Body, step: Body) -> Body:
     """Another form of the step, which gives its results under the step's own numbers."""
     halves, done = [list(other.forward), list(other.backward)], set[int]()
-    for half, ours, theirs in zip(halves, step[2:], other[2:], strict=True):
+    for half, ours, theirs in zip(
+        halves, (step.outputs, step.gradients), (other.outputs, other.gradients), strict=True
+    ):
         for v, u in zip(ours, theirs, strict=True):
             if v in builder.producers and v not in done:
                 done.add(v)

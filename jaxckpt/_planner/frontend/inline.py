@@ -38,28 +38,31 @@ class Inliner:
     Unless it `opens` control flow, it looks inside only the scans that have a transpose.
 
     Attributes:
+        graph: The graph so far.
         avals: The JAX type of each value.
+        producers: The node that writes each value.
     """
 
     def __init__(self, *, opens: bool = True) -> None:
-        self._opens_control_flow = opens
+        self.opens = opens
         self.avals: list[Any] = []
-        self._producers: dict[int, Node] = {}
+        self.producers: dict[int, Node] = {}
         self._scalars: dict[Hashable, int] = {}
         self._literals: dict[int, Any] = {}
         self._invariants: Scope | None = None
         self._cases: dict[tuple[int, int], tuple[int, ...]] = {}
-        self._graph = Graph(
+        self.graph = Graph(
             [], [], Body((), (), (), ()), (), 0, self.avals, self._literals, locate=_locate
         )
 
-    def _value(self, aval: Any, *, zero: bool = False) -> int:
+    def value(self, aval: Any, *, zero: bool = False) -> int:
+        """A new value of a type."""
         dtype = getattr(aval, "dtype", None)
         spec = getattr(getattr(aval, "sharding", None), "spec", ())
         sharded = tuple(d for d, names in enumerate(spec) if names)
         itemsize = dtype.itemsize if dtype is not None and isinstance(aval, ShapedArray) else 0
         shape = tuple(getattr(aval, "shape", ()))
-        self._graph.values.append(Value(shape, str(dtype), itemsize, zero, sharded))
+        self.graph.values.append(Value(shape, str(dtype), itemsize, zero, sharded))
         self.avals.append(aval)
         return len(self.avals) - 1
 
@@ -68,33 +71,36 @@ class Inliner:
         key = (aval, np.asarray(contents).tobytes()) if scalar else id(contents)
         if key not in self._scalars:
             zero = scalar and (aval.dtype == jax.dtypes.float0 or bool(contents == 0))
-            self._scalars[key] = self._value(aval, zero=zero)
+            self._scalars[key] = self.value(aval, zero=zero)
             self._literals[self._scalars[key]] = contents
         return self._scalars[key]
 
-    def _read(self, env: dict[Any, int], atom: Any) -> int:
+    def read(self, env: dict[Any, int], atom: Any) -> int:
+        """The value of a jaxpr's variable or literal."""
         if isinstance(atom, Literal):
             return self._constant(atom.val, atom.aval)
         if atom not in env:
             # Inputs are numbered as they are first read, so their order does not matter.
-            env[atom] = self._value(atom.aval)
+            env[atom] = self.value(atom.aval)
         return env[atom]
 
-    def _run(
+    def run(
         self, scope: Scope, eqns: Sequence[JaxprEqn], env: dict[Any, int], origin: Any = None
     ) -> None:
+        """Adds the nodes of some equations, and puts their results in `env`."""
         for eqn in eqns:
-            ins = [self._read(env, atom) for atom in eqn.invars]
+            ins = [self.read(env, atom) for atom in eqn.invars]
             outs = self._equation(scope, eqn, ins, origin)
             env.update(zip(eqn.outvars, outs, strict=True))
 
-    def _call(self, scope: Scope, callee: Any, ins: Sequence[int], origin: Any) -> list[int]:
+    def call(self, scope: Scope, callee: Any, ins: Sequence[int], origin: Any) -> list[int]:
+        """Adds the nodes of a jaxpr, and returns its results."""
         jaxpr = getattr(callee, "jaxpr", callee)
         env = dict(zip(jaxpr.invars, ins, strict=True))
         for var, const in zip(jaxpr.constvars, getattr(callee, "consts", ()), strict=True):
             env[var] = self._constant(const, var.aval)
-        self._run(scope, jaxpr.eqns, env, origin)
-        return [self._read(env, atom) for atom in jaxpr.outvars]
+        self.run(scope, jaxpr.eqns, env, origin)
+        return [self.read(env, atom) for atom in jaxpr.outvars]
 
     def _equation(self, scope: Scope, eqn: JaxprEqn, ins: list[int], origin: Any) -> Sequence[int]:
         """Adds the first of an equation's rewrites that applies, or else the equation itself."""
@@ -112,7 +118,7 @@ class Inliner:
                 eqn=eqn,
                 origin=where,
             )
-            return self._add(scope, node, [var.aval for var in eqn.outvars])
+            return self.add(scope, node, [var.aval for var in eqn.outvars])
 
         if op not in REWRITES:
             return keep(ins)
@@ -121,14 +127,14 @@ class Inliner:
             op,
             ins,
             where,
-            opens=self._opens_control_flow,
-            values=self._graph.values,
+            opens=self.opens,
+            values=self.graph.values,
             avals=self.avals,
-            producers=self._producers,
+            producers=self.producers,
             literals=self._literals,
             cases=self._cases,
-            call=lambda called, operands: self._call(scope, called, operands, where),
-            add=lambda node, avals: self._add(scope, node, avals),
+            call=lambda called, operands: self.call(scope, called, operands, where),
+            add=lambda node, avals: self.add(scope, node, avals),
             constant=self._constant,
             keep=keep,
         )
@@ -146,18 +152,19 @@ class Inliner:
         code = tuple(node.params.values()) if rule.opaque else ()
         return node.op, node.ins, node.settings, tuple(avals), node.eqn.ctx, code
 
-    def _add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
+    def add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
+        """The results of a node, which is added unless they exist already."""
         if node.op == "iota" and self._invariants and avals[0].size in avals[0].shape:
             # Positions can be sliced only from outside a loop. Each dropout mask is made from them.
             scope = self._invariants
         key = self._key(node, avals) or object()
         if key not in scope.known:
             copies = node.op in ops.VIEWS or node.op in ("convert_element_type", "pvary")
-            zero = copies and self._graph.values[node.ins[0]].zero
-            scope.known[key] = outs = tuple(self._value(aval, zero=zero) for aval in avals)
-            scope.nodes.append(len(self._graph.nodes))
-            self._graph.nodes.append(dataclasses.replace(node, outs=outs))
-            self._producers.update(dict.fromkeys(outs, self._graph.nodes[-1]))
+            zero = copies and self.graph.values[node.ins[0]].zero
+            scope.known[key] = outs = tuple(self.value(aval, zero=zero) for aval in avals)
+            scope.nodes.append(len(self.graph.nodes))
+            self.graph.nodes.append(dataclasses.replace(node, outs=outs))
+            self.producers.update(dict.fromkeys(outs, self.graph.nodes[-1]))
         return scope.known[key]
 
 

@@ -72,7 +72,7 @@ class _Nester:
         nodes = self._graph.nodes
         for n in [n for n in body.forward if nodes[n].paired]:
             body = self._blocked_inside(body, n, least, made)
-        scans = [n for n in body.forward if nodes[n].paired and self._loop(n).kind == SCAN]
+        scans = [n for n in body.forward if nodes[n].paired and self._graph.loop(n).kind == SCAN]
         finder = None
         for n in scans:
             if n not in body.forward:
@@ -80,14 +80,14 @@ class _Nester:
             # A copy, as a graph remembers the sizes of the values that it had.
             finder = finder or TimeBlocks(dataclasses.replace(self._graph), body)
             if block := finder.around(n, set(scans).intersection(body.forward) if least else ()):
-                size = self._steps_in(block, self._loop(n), least)
+                size = self._steps_in(block, self._graph.loop(n), least)
                 made.append((block.stacked, block.whole, size))
                 body, finder = self._nested(body, n, block, size), None
         return body
 
     def _blocked_inside(self, body: Body, n: int, least: bool, made: list[Any]) -> Body:
         """A body in which the loop at `n` has time blocks inside."""
-        nodes, loop = self._graph.nodes, self._loop(n)
+        nodes, loop = self._graph.nodes, self._graph.loop(n)
 
         def rewrite() -> list[Body]:
             return [self.blocked(each, least, made) for each in loop.bodies]
@@ -99,13 +99,8 @@ class _Nester:
         copies = {n: self._builder.append(nodes[n]), back: self._builder.append(nodes[back])}
         loop = loop._replace(body=merged(parts), parts=tuple(parts) if loop.parts else ())
         install(self._builder, copies[n], copies[back], loop)
-        forward, backward = (tuple(copies.get(m, m) for m in half) for half in body[:2])
+        forward, backward = (tuple(copies.get(m, m) for m in half) for half in body.halves)
         return body._replace(forward=forward, backward=backward)
-
-    def _loop(self, n: int) -> Loop:
-        loop = self._graph.nodes[n].loop
-        assert loop is not None
-        return loop
 
     def _steps_in(self, block: TimeBlock, loop: Loop, least: bool) -> int:
         """The steps in a block: about the square root of all, or as many as take little room."""
@@ -125,7 +120,7 @@ class _Nester:
 
     def _nested(self, body: Body, n: int, block: TimeBlock, size: int) -> Body:
         """A body in which an outer loop, with `size` steps in each of its own, runs a block."""
-        scan, loop = self._graph.nodes[n], self._loop(n)
+        scan, loop = self._graph.nodes[n], self._graph.loop(n)
         with scan.eqn.ctx.manager:
             outer = _Outer(
                 scan, loop.length // size, self._builder.value(ShapedArray((), np.int32))
@@ -133,7 +128,7 @@ class _Nester:
         numbers = self._traced(outer, outer.before, lambda: lax.iota(np.int32, outer.count))
         pairs: dict[int, list[tuple[int, Ports]]] = {}
         halves, ports, directions, boundary = [], [], [], 0
-        for half in body[:2]:
+        for half in body.halves:
             boundary = len(outer.scope.nodes)
             for m in (m for m in half if m in block.cuts):
                 if own := self._graph.nodes[m].loop:
@@ -147,14 +142,14 @@ class _Nester:
             ports.append(Ports(tuple(outer.carries), ((numbers, outer.index),), tuple(outer.ys)))
             outer = dataclasses.replace(outer, before=Scope(), after=Scope(), carries=[], ys=[])
         for (forward, there), (backward, back) in pairs.values():
-            inner = self._loop(forward)._replace(length=size, forward=there, backward=back)
+            inner = self._graph.loop(forward)._replace(length=size, forward=there, backward=back)
             install(self._builder, forward, backward, inner)
         nodes = outer.scope.nodes
         results = ((*(c.leave for c in p.carries), *(y for _, y in p.ys)) for p in ports)
         inside = Body(tuple(nodes[:boundary]), tuple(nodes[boundary:]), *results)
         new = Loop(outer.count, loop.reverse, inside, ports[0], ports[1], self._builder.value(None))
         install(self._builder, directions[0], directions[1], new)
-        return Body(halves[0], halves[1], *body[2:])
+        return body._replace(forward=halves[0], backward=halves[1])
 
     def _replaced(
         self, half: Sequence[int], block: TimeBlock, steps: Sequence[int]

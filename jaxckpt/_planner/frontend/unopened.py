@@ -107,7 +107,7 @@ def control_of(node: Node) -> Control:
     if is_changed(node):
         # The node may have been copied since, onto other values.
         control, values = node.params[_CHANGED]
-        return control.renamed(dict(zip(values, (*node.ins, *node.outs), strict=True)))
+        return control.renamed(dict(zip(values, node.ends, strict=True)))
     return {SCAN: _scan, WHILE: _while, COND: _cond, SHARD_MAP: _shard_map}[node.op](node)
 
 

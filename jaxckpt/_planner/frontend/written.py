@@ -45,7 +45,7 @@ class AsWritten(NamingBuilder):
         if op == "cond" or (barrier and (self._barriers_hold or is_guarded(eqn))):
             scope.known.clear()
             # What passes through must be in memory, as for any operation that can't be fused.
-            self._add(scope, Node("barrier", tuple(ins), (), effectful=True), [])
+            self.add(scope, Node("barrier", tuple(ins), (), effectful=True), [])
         return super()._equation(scope, eqn, ins, origin)
 
     def is_movable_cast(self, node: Node) -> bool:
@@ -68,4 +68,4 @@ class AsWritten(NamingBuilder):
 
 def in_order(graph: Graph) -> Schedule:
     """The schedule that runs each node once."""
-    return Schedule(*(with_residuals(graph, half) for half in graph.step[:2]))
+    return Schedule(*(with_residuals(graph, half) for half in graph.step.halves))

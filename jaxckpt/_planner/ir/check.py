@@ -44,12 +44,11 @@ def check(graph: Graph, schedule: Schedule) -> None:
     - A tile holds all that its nodes touch, and the tiles hold each term of a sum once.
     - No comparison sees two copies of one value, and none meets the count of another copy.
     """
-    nodes = (n for each in graph.steps for n in (*each.forward, *each.backward))
-    step, checker = graph.step, _Checker(graph, nodes)
+    step, checker = graph.step, _Checker(graph, graph.nodes_of_all_forms)
     copies: _Copies = dict.fromkeys((*graph.inputs, *graph.literals, graph.cotangent))
     checker.run(schedule.forward, copies, step.outputs)
     checker.run(schedule.backward, copies, step.gradients)
-    effects = [n for n in (*step.forward, *step.backward) if graph.nodes[n].effectful]
+    effects = [n for n in step.nodes if graph.nodes[n].effectful]
     ran = [n for n in checker.effects if n in set(effects)]
     if ran != effects:
         raise ScheduleError("its effects don't run once each, in their order")
@@ -152,7 +151,7 @@ class _Checker:
             if not extremes.isdisjoint(node.ins):
                 raise self._fail(n, "needs a maximum over all the tiles, and gets one tile's")
             rounding = () if n in nodes else slicing.DEFERRED_ROUNDING
-            touched = not axes.keys().isdisjoint((*node.ins, *node.outs))
+            touched = not axes.keys().isdisjoint(node.ends)
             if node.effectful:
                 raise self._fail(n, "has an effect, and would run once for each slice")
             if node.loop and not (tiling and touched):
@@ -196,9 +195,7 @@ class _Checker:
     def _segment(
         self, n: int, body: Body, segment: Segment, outer: _Copies, *, again: bool
     ) -> None:
-        node = self.graph.nodes[n]
-        loop = node.loop
-        assert loop is not None
+        node, loop = self.graph.nodes[n], self.graph.loop(n)
         if node.op != LOOP_FORWARD and segment.inner:
             for inner in segment.inner:
                 self._segment(n, body, inner, outer, again=True)

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
+from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node, by_value
 
 _COUNTERS = frozenset({"reduce_sum", "scatter-add"})
 _MOVERS = ops.ELEMENTWISE | ops.VIEWS | {"gather"}
@@ -58,10 +58,8 @@ def _counted(graph: Graph) -> dict[int, list[Tie]]:
     searches = [
         n for n, node in enumerate(graph.nodes) if _op(node) == "eq" and _compared(graph, n)
     ]
-    readers, found = collections.defaultdict(list), collections.defaultdict(list)
-    for n, node in enumerate(graph.nodes if searches else ()):
-        for v in node.ins:
-            readers[v].append(n)
+    readers = by_value((n, node.ins) for n, node in enumerate(graph.nodes if searches else ()))
+    found = collections.defaultdict(list)
     for search in searches:
         for tie in _meetings(graph, graph.nodes[search].outs[0], readers):
             found[tie.decision].append(tie)

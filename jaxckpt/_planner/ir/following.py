@@ -28,14 +28,14 @@ class Followed(NamedTuple):
 
 def cut_values(node: Node, split: Split | Slide) -> list[tuple[int, int]]:
     """The operands and results that a split cuts, each with its axis."""
-    ends = zip(node.ins + node.outs, split.ins + split.outs, strict=True)
+    ends = zip(node.ends, split.ins + split.outs, strict=True)
     return [(v, axis) for v, axis in ends if axis is not None and axis != SUM]
 
 
 def agreeing(node: Node, splits: Iterable[S], axes: Mapping[int, int]) -> S | None:
     """The first of a node's `splits` that cuts each value in `axes` along its axis there."""
     for split in splits:
-        ends = zip(node.ins + node.outs, split.ins + split.outs, strict=True)
+        ends = zip(node.ends, split.ins + split.outs, strict=True)
         if all(axes.get(v, axis) == axis for v, axis in ends):
             return split
     return None

@@ -5,6 +5,7 @@ nodes, so custom derivative rules need no special care. Nodes and values are num
 whole graph, loop bodies included, and a body reads outer values by their own numbers.
 """
 
+import collections
 import dataclasses
 import functools
 import math
@@ -78,6 +79,18 @@ class Body(NamedTuple):
     backward: tuple[int, ...]
     outputs: tuple[int, ...]
     gradients: tuple[int, ...]
+
+    @property
+    def halves(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.forward, self.backward
+
+    @property
+    def nodes(self) -> tuple[int, ...]:
+        return *self.forward, *self.backward
+
+    @property
+    def results(self) -> tuple[int, ...]:
+        return *self.outputs, *self.gradients
 
 
 class Form(NamedTuple):
@@ -162,7 +175,9 @@ class Loop(NamedTuple):
                 control=each(ports.control),
             )
 
-        body, *parts = (Body(*b[:2], *map(each, b[2:])) for b in (self.body, *self.parts))
+        body, *parts = (
+            Body(*b.halves, each(b.outputs), each(b.gradients)) for b in (self.body, *self.parts)
+        )
         return self._replace(
             body=body,
             parts=tuple(parts),
@@ -198,6 +213,11 @@ class Node:
     eqn: Any = None
     origin: Any = None
     tiles: tuple[Any, ...] = ()
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        """Its operands, and then its results."""
+        return *self.ins, *self.outs
 
     @property
     def paired(self) -> bool:
@@ -292,7 +312,7 @@ class Graph:
 
     def in_form(self, form: Form) -> "Graph":
         """The graph with one of its other forms as its step."""
-        nodes = self.descend((*form.step.forward, *form.step.backward))
+        nodes = self.descend(form.step.nodes)
         producers = self.producers | {v: n for n in nodes for v in self.nodes[n].outs}
         return dataclasses.replace(self, step=form.step, forms=(), _shared=producers)
 
@@ -300,6 +320,17 @@ class Graph:
     def steps(self) -> tuple[Body, ...]:
         """The step in each of its forms."""
         return self.step, *(form.step for form in self.forms)
+
+    @property
+    def nodes_of_all_forms(self) -> list[int]:
+        """The nodes of the step in each of its forms, once each, without entering loops."""
+        return list(dict.fromkeys(n for step in self.steps for n in step.nodes))
+
+    def loop(self, n: int) -> Loop:
+        """The loop of a node that is known to have one."""
+        loop = self.nodes[n].loop
+        assert loop is not None
+        return loop
 
     def remember(self, compute: Callable[[], T], *key: Any) -> T:
         """`compute()`, once for each `key`. Steps are compared by identity, as hashing is slow."""
@@ -332,3 +363,17 @@ class Graph:
                 live.difference_update(node.outs)
                 live.update(node.ins)
         return kept[::-1]
+
+
+def by_value(pairs: Iterable[tuple[T, Iterable[int]]]) -> collections.defaultdict[int, list[T]]:
+    """For each value, the keys that list it, in order: its readers, if each lists its operands.
+
+    Examples:
+        >>> dict(by_value([("add", (1, 2)), ("neg", (2,))]))
+        {1: ['add'], 2: ['add', 'neg']}
+    """
+    found = collections.defaultdict[int, list[T]](list)
+    for key, values in pairs:
+        for v in values:
+            found[v].append(key)
+    return found

@@ -62,7 +62,7 @@ def stripped(graph: Graph, schedule: Schedule) -> Schedule:
     def strip(chunk: Chunk) -> Chunk:
         return dataclasses.replace(chunk, steps=with_chunks(chunk.steps, strip, graph), replicas=())
 
-    if not any(getattr(step, "replicas", ()) for step in directives(sum(schedule, ()))):
+    if not any(getattr(step, "replicas", ()) for step in directives(schedule.steps)):
         return schedule
     return Schedule(*(with_chunks(half, strip, graph) for half in schedule))
 
@@ -120,7 +120,7 @@ def is_sound(graph: Graph, chunk: Chunk) -> bool:
         # The plain step, too, rounds each device's part before it adds them up.
         if not is_linear(graph, node, parts, rounding=slicing.DEFERRED_ROUNDING):
             return False
-        untouched = axes.keys().isdisjoint((*node.ins, *node.outs))
+        untouched = axes.keys().isdisjoint(node.ends)
         return untouched or (parts.isdisjoint(node.ins) and split in ops.splits(node, values))
 
     return (

@@ -204,11 +204,14 @@ class Schedule(NamedTuple):
     forward: Steps
     backward: Steps
 
+    @property
+    def steps(self) -> Steps:
+        return *self.forward, *self.backward
+
 
 def bare_pass(graph: Graph, n: int, steps: Callable[[Body], Steps]) -> ScanPass:
     """The forward direction of a loop with no residuals, given the `steps` of each body."""
-    loop = graph.nodes[n].loop
-    assert loop is not None
+    loop = graph.loop(n)
     return ScanPass(n, tuple(Segment(loop.length, steps(body)) for body in loop.bodies))
 
 
@@ -282,8 +285,7 @@ def renamed(steps: Steps, nodes: Mapping[int, int], values: Mapping[int, int]) -
 
 def stacked(graph: Graph, node: int, segment: Segment) -> list[int]:
     """The values that each iteration of `segment` adds to the residuals of the loop at `node`."""
-    loop = graph.nodes[node].loop
-    assert loop is not None
+    loop = graph.loop(node)
     entering = [carry.enter for carry in loop.forward.carries]
     if segment.inner or segment.backward is None:
         return entering if segment.inner else []

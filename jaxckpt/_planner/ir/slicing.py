@@ -146,7 +146,7 @@ def sliced(graph: Graph, chunk: Chunk, size: int, first: Any = 0) -> Graph:
     changed = {v for v, _ in chunk.axes}
     for n in set(graph.descend(nodes_of(chunk.steps))):
         node = nodes[n]
-        if changed.isdisjoint(node.ins + node.outs):
+        if changed.isdisjoint(node.ends):
             continue
         if tiling:
             nodes[n] = _in_tile(graph, n, tiling, values)

@@ -125,7 +125,7 @@ def least_ring(graph: Graph, node: Node, slide: Slide, rate: int) -> float:
     if slide.placed and None in slide.ins:
         return math.inf
     periods = [slide.extent / rate]
-    ends = zip((*node.ins, *node.outs), (*slide.ins, *slide.outs), slide.taps, strict=True)
+    ends = zip(node.ends, (*slide.ins, *slide.outs), slide.taps, strict=True)
     for v, axis, tap in ends:
         if axis is not None and axis != SUM:
             extent = graph.values[v].shape[axis] * tap.dilation
@@ -169,7 +169,7 @@ class Tiling:
         if SUM in slide.outs and not self._partitions(positions, slide.extent):
             return None
         spans, crops = [], []
-        ends = zip((*node.ins, *node.outs), (*slide.ins, *slide.outs), slide.taps, strict=True)
+        ends = zip(node.ends, (*slide.ins, *slide.outs), slide.taps, strict=True)
         for i, (v, axis, tap) in enumerate(ends):
             span, crop = None, None
             if axis is not None and axis != SUM:

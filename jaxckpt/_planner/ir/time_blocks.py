@@ -7,13 +7,12 @@ some size. Nodes that would need a later step, or a sum over all steps, stay out
 sizes, the one that leaves the fewest bytes whole wins. Each costs a walk over the nodes in reach.
 """
 
-import collections
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import SCAN, Body, Graph, Loop
+from jaxckpt._planner.ir.graph import SCAN, Body, Graph, by_value
 
 
 class TimeAxes(NamedTuple):
@@ -53,17 +52,13 @@ class TimeBlocks:
 
     def __init__(self, graph: Graph, body: Body) -> None:
         self._graph, self._body = graph, body
-        self._made: dict[int, int] = {}
-        self._readers = collections.defaultdict[int, list[int]](list)
-        for n in (*body.forward, *body.backward):
-            self._made.update(dict.fromkeys(graph.nodes[n].outs, n))
-            for v in graph.nodes[n].ins:
-                self._readers[v].append(n)
-        self._places = {n: i for half in body[:2] for i, n in enumerate(half)}
+        self._made = {v: n for n in body.nodes for v in graph.nodes[n].outs}
+        self._readers = by_value((n, graph.nodes[n].ins) for n in body.nodes)
+        self._places = {n: i for half in body.halves for i, n in enumerate(half)}
 
     def around(self, scan: int, others: Collection[int] = ()) -> TimeBlock | None:
         """The best block for a scan's forward node, if any is worth it. `others` may join it."""
-        graph, loop = self._graph, self._loop(scan)
+        graph, loop = self._graph, self._graph.loop(scan)
         sizes = [graph.sizes[v] for v in self._stacks(scan)]
         carried = sum(graph.sizes[carry.enter] for carry in loop.forward.carries)
         if sum(sizes) <= tuning.BLOCKED_CARRIES * carried or graph.nodes[scan].effectful:
@@ -80,18 +75,13 @@ class TimeBlocks:
         cut = cuts.get(self._made.get(v, -1))
         return cut is not None and _is_cut(axis) and cut.outs[v] == axis
 
-    def _loop(self, n: int) -> Loop:
-        loop = self._graph.nodes[n].loop
-        assert loop is not None
-        return loop
-
     def _directions(self, n: int) -> tuple[int, int]:
-        residuals = self._loop(n).residuals
+        residuals = self._graph.loop(n).residuals
         return self._made[residuals], self._readers[residuals][0]
 
     def _stacks(self, scan: int) -> set[int]:
         """The stacked values of a scan that take working memory."""
-        ports = self._loop(scan).forward, self._loop(scan).backward
+        ports = self._graph.loop(scan).forward, self._graph.loop(scan).backward
         stacks = (v for each in ports for v, _ in (*each.xs, *each.ys))
         return {v for v in stacks if v in self._made and v not in self._graph.external}
 
@@ -100,12 +90,12 @@ class TimeBlocks:
         graph, body = self._graph, self._body
         cuts = self._grown(scan, floor, others)
         scans = {n for n in others if n in cuts} | {scan}
-        for half, n in zip(body[:2], self._directions(scan), strict=True):
+        for half, n in zip(body.halves, self._directions(scan), strict=True):
             if not self._prune(cuts, half, n):
                 return None
         if broken := {n for n in scans if not cuts.keys() >= set(self._directions(n))}:
             return None if scan in broken else self._above(scan, floor, others - broken)
-        public = {*body.outputs, *body.gradients}
+        public = set(body.results)
         for n in {m for cut in cuts.values() for v in cut.outs for m in self._readers[v]}:
             ins = cuts[n].ins if n in cuts else [(v, None) for v in graph.nodes[n].ins]
             public.update(v for v, axis in ins if not self.passes(cuts, v, axis))
@@ -118,7 +108,7 @@ class TimeBlocks:
         )
 
     def _grown(self, scan: int, floor: float, others: set[int]) -> dict[int, TimeAxes]:
-        graph, loop = self._graph, self._loop(scan)
+        graph, loop = self._graph, self._graph.loop(scan)
         cuts: dict[int, TimeAxes] = {}
         queue: list[tuple[int, int | None]] = []
 
@@ -143,10 +133,10 @@ class TimeBlocks:
         return cuts
 
     def _scan_cut(self, n: int) -> TimeAxes:
-        graph, node, loop = self._graph, self._graph.nodes[n], self._loop(n)
+        graph, node, loop = self._graph, self._graph.nodes[n], self._graph.loop(n)
         ports = node.half()[0]
         stacked = {v for v, _ in ports.xs}
-        inner = (v for m in (*loop.body.forward, *loop.body.backward) for v in graph.nodes[m].ins)
+        inner = (v for m in loop.body.nodes for v in graph.nodes[m].ins)
         fixed = {*inner, *loop.body.outputs, *loop.body.gradients}
         fixed.update(carry.initial for carry in ports.carries)
         whole = (v for v in node.ins if v != loop.residuals and (v in fixed or v not in stacked))
@@ -157,7 +147,7 @@ class TimeBlocks:
         """The splits of a node that cut `v` along `axis`, and each of its values between steps."""
         node, values = self._graph.nodes[n], self._graph.values
         for split in ops.splits(node, values) if not ops.rule(node.op).pieces else ():
-            pairs = list(zip((*node.ins, *node.outs), (*split.ins, *split.outs), strict=True))
+            pairs = list(zip(node.ends, (*split.ins, *split.outs), strict=True))
             sliced = [(values[u], a) for u, a in pairs if a is not None and a != ops.SUM]
             even = all(x.shape[a] % length == 0 and a not in x.sharded for x, a in sliced)
             if (v, axis) in pairs and even and None not in split.outs:

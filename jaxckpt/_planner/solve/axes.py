@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.graph import Graph, Node, by_value
 from jaxckpt._planner.ir.ops import SUM, Slide, Split, unsliced
 
 
@@ -60,7 +60,7 @@ class Axes:
 
         Only if it is `sliding` may it widen the windows of a tile.
         """
-        touched = (*node.ins, *node.outs)
+        touched = node.ends
         for split in self._options(node, sliding=sliding):
             wanted: dict[int, int | None] = {}
             every = list(zip(touched, (*split.ins, *split.outs), strict=True))
@@ -101,10 +101,7 @@ class Axes:
 
     def refusals(self, links: Sequence[Node], value: int, axis: int) -> Iterator[Refusal]:
         """Follows an axis through `links`, and round those that refuse."""
-        touching = collections.defaultdict(list)
-        for i, node in enumerate(links):
-            for v in (*node.ins, *node.outs):
-                touching[v].append(i)
+        touching = by_value((i, node.ends) for i, node in enumerate(links))
         if not self._allows(value, axis):
             if not self._can_cut(value, axis):
                 yield Refusal(links[min(touching[value], default=0)], *unsliced.SHARDED)
@@ -133,7 +130,7 @@ class Axes:
                 self.free.remove(v)
 
     def touches(self, node: Node) -> bool:
-        return any(v in self.of for v in (*node.ins, *node.outs))
+        return any(v in self.of for v in node.ends)
 
     def waiting(self, node: Node, maker: Node) -> Refusal:
         """The refusal of a node that needs the sum that another makes."""
@@ -146,7 +143,7 @@ class Axes:
 
     def refusal(self, node: Node) -> Refusal:
         """Why `adopt` fails."""
-        values, touched = self.graph.values, (*node.ins, *node.outs)
+        values, touched = self.graph.values, node.ends
         if node.effectful:
             return Refusal(node, *unsliced.REASONS.get(node.op, unsliced.EFFECT))
         options = [(*split.ins, *split.outs) for split in self._options(node, sliding=True)]

@@ -61,8 +61,8 @@ class Derived:
         self._recipes: dict[int, tuple[int, ...]] = {}
         self.nodes: set[int] = set()
         self.forward = set(body.forward)
-        results, computed = {*body.outputs, *body.gradients}, set()
-        for n in (*body.forward, *body.backward):
+        results, computed = set(body.results), set()
+        for n in body.nodes:
             node = graph.nodes[n]
             recipe = (*dict.fromkeys(m for v in node.ins for m in self._recipes.get(v, ())), n)
             moves = node.op in ops.VIEWS or node.op in ("concatenate", "convert_element_type")
@@ -130,7 +130,7 @@ def cut(graph: Graph, body: Body, derived: Derived, *, whole: bool = False) -> l
     cuts = [] if whole else _backward_cuts(graph, lives, _forward_cuts(graph, lives))
     starts = [0, *(p for p, _ in cuts), len(lives.forward)]
     stops = [len(lives.backward), *(q for _, q in cuts), 0]
-    results = {*body.outputs, *body.gradients}
+    results = set(body.results)
     until: dict[int, int] = {}
     for i in range(len(cuts) + 1):
         sources = (

@@ -9,8 +9,6 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 
-import numpy as np
-
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir import decisions
@@ -21,7 +19,7 @@ from jaxckpt._planner.solve.barriers import barrier, stream_barrier
 from jaxckpt._planner.solve.blocks import Block, Derived, cut
 from jaxckpt._planner.solve.coarse import coarser
 from jaxckpt._planner.solve.options import BlockSolver, Menu
-from jaxckpt._planner.solve.settings import Candidate, Settings
+from jaxckpt._planner.solve.settings import Candidate, Settings, unbeaten
 
 
 def solved(
@@ -35,17 +33,16 @@ def solved(
         settings: Unless they are `thorough`, a body with no loop just runs in order.
         cotangent_known: Whether the loss's cotangent is known during the forward half.
     """
-    nodes = (*body.forward, *body.backward)
+    nodes = body.nodes
     if settings.thorough or any(graph.nodes[n].paired for n in nodes):
         fine = SolvedBody(graph, body, settings, cotangent_known=cotangent_known)
         found = fine.candidates()
         # In a micro-batch, which knows its cotangent, the largest values are sliced already.
         if settings.thorough and not cotangent_known and (blocks := coarser(graph, fine.blocks)):
             found += SolvedBody(graph, body, settings, blocks=blocks).candidates()
-            memory, cost = np.array([candidate[:2] for candidate in found]).T
-            found = [found[i] for i in chain.pareto(memory, cost, 0)[::-1]]
+            found = unbeaten(found, 0)
         return found
-    used = usage(graph, nodes, settings.costs, keep=(*body.outputs, *body.gradients))
+    used = usage(graph, nodes, settings.costs, keep=body.results)
     return [Candidate(used.peak, used.cost, lambda: Schedule(body.forward, body.backward))]
 
 
@@ -173,7 +170,7 @@ def _pattern(
         settings, ports = _outline(node) if node.loop else (node.settings, ())
         if node.op == "slice":
             # Each layer takes its own flag, or weight, from a stack. Which one changes no option.
-            extents = zip(*(graph.values[v].shape for v in (*node.ins, *node.outs)), strict=True)
+            extents = zip(*(graph.values[v].shape for v in node.ends), strict=True)
             settings = "" if all(new in (1, old) for old, new in extents) else settings
         ends = tuple(numbers.setdefault(v, len(numbers)) for v in (*node.ins, *node.outs, *ports))
         key.append((node.op, settings, node.flops, node.effectful, n in derived.nodes, ends))

@@ -231,7 +231,7 @@ def connected(
     for value in queue:
         for n in touching[value]:
             core.add(n)
-            new = {v for v in (*graph.nodes[n].ins, *graph.nodes[n].outs) if v in touching} - values
+            new = {v for v in graph.nodes[n].ends if v in touching} - values
             values |= new
             queue += new
     return values, core

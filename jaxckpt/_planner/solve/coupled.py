@@ -26,13 +26,13 @@ from jaxckpt._planner.solve.settings import Candidate, Settings
 
 def in_tiles(graph: Graph, settings: Settings) -> Microbatches | None:
     """The whole step in tiles, if it reads only near what it writes."""
-    step, nodes = graph.step, (*graph.step.forward, *graph.step.backward)
+    step, nodes = graph.step, graph.step.nodes
     heavy = {n for n in nodes if graph.nodes[n].flops}
     starts = [v for n in step.forward if n in heavy for v in graph.nodes[n].outs]
     if not starts or any(graph.nodes[n].paired for n in nodes):
         return None
     start, core = max(starts, key=graph.sizes.__getitem__), between(graph, nodes, heavy)
-    keep = {*step.outputs, *step.gradients}
+    keep = set(step.results)
     options = {"keep": keep, "devices": settings.devices, "floor": 0, "tiled": True}
     regions = (
         prove(graph, nodes, core, (start, axis), **options)
@@ -50,7 +50,7 @@ def in_tiles(graph: Graph, settings: Settings) -> Microbatches | None:
 
 def in_passes(graph: Graph, settings: Settings) -> Iterator[Candidate]:
     """The whole step in passes, for each choice of what is streamed and how finely."""
-    nodes = (*graph.step.forward, *graph.step.backward)
+    nodes = graph.step.nodes
     if len(nodes) > tuning.MOST_STREAM_NODES or any(graph.nodes[n].paired for n in nodes):
         return
     stored = {*graph.step.outputs, *graph.step.gradients, *graph.external}
@@ -73,7 +73,7 @@ def in_passes(graph: Graph, settings: Settings) -> Iterator[Candidate]:
             return  # Streaming more would take more passes still.
         for count in tuning.STREAM_SLICES:
             schedule = Schedule(*(streams.steps_of(half, count) for half in halves))
-            used = usage(graph, sum(schedule, ()), settings.costs, keep=stored)
+            used = usage(graph, schedule.steps, settings.costs, keep=stored)
             yield Candidate(used.peak, used.cost, lambda schedule=schedule: schedule, "passes")
 
 

@@ -10,31 +10,15 @@ does not depend on the budget.
 
 import functools
 
-import numpy as np
-
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.estimate import accumulators
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.solve.bodies import solved
-from jaxckpt._planner.solve.chain import pareto
 from jaxckpt._planner.solve.coupled import in_passes, in_tiles
 from jaxckpt._planner.solve.microbatches import Microbatches, one_pass, separable
 from jaxckpt._planner.solve.regions import Region, slice_size
 from jaxckpt._planner.solve.settings import Candidate, Settings
 from jaxckpt._planner.solve.twopass import two_passes
-
-
-def pareto_front(
-    graph: Graph, settings: Settings, *, tolerance: float = tuning.FRONT_TOLERANCE
-) -> list[Candidate]:
-    """The candidates by rising cost, each about `tolerance` or more smaller than the one before."""
-    return unbeaten(all_candidates(graph, settings), tolerance)
-
-
-def unbeaten(candidates: list[Candidate], tolerance: float) -> list[Candidate]:
-    """The Pareto front of `candidates`."""
-    memory, cost = np.array([candidate[:2] for candidate in candidates]).T
-    return [candidates[i] for i in pareto(memory, cost, tolerance)[::-1]]
 
 
 def all_candidates(graph: Graph, settings: Settings) -> list[Candidate]:
@@ -64,7 +48,7 @@ def _leaves_large_values(graph: Graph, region: Region) -> bool:
     """Whether something that follows from the slices stays whole, and is nearly as large."""
     inside = set(graph.descend(region.inside))
     early = {*graph.descend(region.before), *inside}
-    later = (n for n in graph.descend(sum(graph.step[:2], ())) if n not in early)
+    later = (n for n in graph.descend(graph.step.nodes) if n not in early)
     weights = {graph.values[v].elements for v in graph.step.gradients}
     whole = (*region.chunk.assembled, *(v for n in later for v in graph.nodes[n].outs))
     left = (graph.sizes[v] for v in whole if graph.values[v].elements not in weights)

@@ -26,11 +26,9 @@ from jaxckpt._planner.solve.settings import Candidate, Settings
 
 def separable(graph: Graph, settings: Settings) -> Region | None:
     """The whole step as a region, if it is one."""
-    nodes = (*graph.step.forward, *graph.step.backward)
+    nodes = graph.step.nodes
     heavy = [n for n in nodes if graph.nodes[n].flops or graph.nodes[n].paired]
-    region = widest_region(
-        graph, nodes, heavy, (*graph.step.outputs, *graph.step.gradients), settings
-    )
+    region = widest_region(graph, nodes, heavy, graph.step.results, settings)
     return region if region and can_run_early(graph, (*region.before, *region.inside)) else None
 
 
@@ -97,11 +95,11 @@ class Microbatches:
         inner = solved(one, self._body, settings, cotangent_known=True)
 
         def chunk_of(candidate: Candidate) -> Chunk:
-            return dataclasses.replace(bare, steps=sum(candidate.build(), ()))
+            return dataclasses.replace(bare, steps=candidate.build().steps)
 
         # One whole schedule tells what is around the slices.
         chunk = chunk_of(inner[0])
-        steps = sum(self._around(chunk), ())
+        steps = self._around(chunk).steps
         whole, alone = usage(graph, steps, costs), slice_peak(graph, chunk, costs)
         during = whole.timeline.pop([step is chunk for step in steps].index(True)) - alone
         return [

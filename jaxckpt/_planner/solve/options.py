@@ -244,8 +244,7 @@ class BlockSolver:
                 yield Strategy(steps[:end], steps[end:], steps[:end])
 
     def _body(self, node: int, body: Body) -> "BlockSolver":
-        loop = self.graph.nodes[node].loop
-        assert loop is not None
+        loop = self.graph.loop(node)
         derived = Derived(self.graph, body)
         (block,) = cut(self.graph, body, derived, whole=True)
         carries = loop.forward.carries
@@ -278,8 +277,7 @@ class BlockSolver:
 
     def _segmentations(self, n: int) -> list[tuple[Segment, ...]]:
         """The useful segmentations of a loop, from the most memory to the least."""
-        loop = self.graph.nodes[n].loop
-        assert loop is not None
+        loop = self.graph.loop(n)
         each = [
             useful(self.graph, n, list(dict.fromkeys(self._segments(n, body))), self.settings.costs)
             for body in loop.bodies
@@ -296,7 +294,7 @@ class BlockSolver:
             for count in tuning.SLICE_LEVELS if thorough else ():
                 yield (Segment(length, solver.run(count=count)),)
             return
-        size = sum(1 for _ in graph.descend((*body.forward, *body.backward)))
+        size = sum(1 for _ in graph.descend(body.nodes))
         depth = {"nests": solver._has_pairs, "nested": self.carried is not None}
         for count, level in solver._body_levels(body, chain_only=node.loop.kind != SCAN):
             plain = None

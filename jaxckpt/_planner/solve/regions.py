@@ -26,11 +26,12 @@ from jaxckpt._planner.solve.axes import Axes, Refusal, made_outside
 
 
 def slice_size(units: int, count: float) -> int:
-    """The units per slice for about `count` slices, or more.
+    """The units per slice for about `count` slices, or more."""
+    return size_up_to(units, max(1, int(units / count)))
 
-    A size that divides the axis is preferred, as a shorter last slice is compiled separately.
-    """
-    most = max(1, int(units / count))
+
+def size_up_to(units: int, most: int) -> int:
+    """`most` units per slice or, as a shorter last slice is compiled apart, a divisor near it."""
     return next((size for size in range(most, most // 2, -1) if units % size == 0), most)
 
 
@@ -171,14 +172,14 @@ def _too_coarse(graph: Graph, steps: Sequence[int], axes: Axes) -> Refusal:
         )
 
     def parts(node: Node) -> int:
-        cut = (v for v in (*node.ins, *node.outs) if v in axes.of)
+        cut = (v for v in node.ends if v in axes.of)
         return math.gcd(*(graph.values[v].shape[axes.of[v]] for v in cut))
 
     return Refusal(min(touching, key=parts), "leaves the axis with no equal parts", unsliced.MIXES)
 
 
 def _chunk(graph: Graph, steps: list[int], axes: Axes, wanted: set[int], devices: int) -> Chunk:
-    own = {v for node in relations(graph, steps) for v in (*node.ins, *node.outs)}
+    own = {v for node in relations(graph, steps) for v in node.ends}
     sliced = tuple((v, int(axis)) for v, axis in axes.of.items() if v in own)
     units = math.gcd(*(graph.values[v].shape[axis] for v, axis in sliced))
     units = math.gcd(units, *ops.pieces(relations(graph, steps), graph.values, axes.of))
@@ -227,7 +228,7 @@ def _part(
             continue
         elif n in core and not (late or summed or node.effectful):
             joins = True  # It reads only what each slice has whole, such as a count of steps.
-            axes.whole.update((*node.ins, *node.outs))
+            axes.whole.update(node.ends)
         elif late or node.loop or not axes.extremes.isdisjoint(node.ins):
             joins = False
         elif summed:
@@ -237,7 +238,7 @@ def _part(
             joins = small and not axes.touches(node) and is_linear(graph, node, axes.sums)
             if joins:
                 axes.sums.update(node.outs)
-                axes.whole.update((*node.ins, *node.outs))
+                axes.whole.update(node.ends)
         else:
             shared = [v for v in node.ins if v in made_inside and v in axes.of]
             large = any(graph.values[v].elements >= floor for v in shared)

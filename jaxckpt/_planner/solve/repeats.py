@@ -59,8 +59,8 @@ class Shallow:
         self._read = {v for n in sides[0] for v in graph.nodes[n].ins}
         self.share = len(sides[0]) / max(len(sides[0] | sides[1]), 1)
 
-        forward, backward = (tuple(n for n in half if n in sides[0]) for half in graph.step[:2])
-        outputs, gradients = (self._remaining(results) for results in graph.step[2:])
+        forward, backward = (tuple(n for n in half if n in sides[0]) for half in graph.step.halves)
+        outputs, gradients = map(self._remaining, (graph.step.outputs, graph.step.gradients))
         nodes = [
             dataclasses.replace(
                 node,
@@ -78,7 +78,7 @@ class Shallow:
         """The same schedule on the blocks that remain, unless it can't do without the others."""
         graph = self.graph
         short = Schedule(*(renamed(self._kept(half), _Same(), self._twins) for half in schedule))
-        needed = reads(graph, sum(short, ()), (*graph.step.outputs, *graph.step.gradients))
+        needed = reads(graph, short.steps, graph.step.results)
         return None if any(v in graph.producers for v in needed) else short
 
     def _remaining(self, values: Sequence[int]) -> tuple[int, ...]:

@@ -41,9 +41,7 @@ class BatchSharding:
 
     @functools.cached_property
     def _links(self) -> list[Any]:
-        graph = self._graph
-        nodes = (n for step in graph.steps for n in (*step.forward, *step.backward))
-        return list(relations(graph, dict.fromkeys(nodes)))
+        return list(relations(self._graph, self._graph.nodes_of_all_forms))
 
     def _followed(self, names: Names) -> tuple[dict[int, int], set[int]]:
         """The axis that is spread over `names`, in each value; and the inputs that it is not in."""
@@ -125,7 +123,7 @@ class BatchSharding:
 
         def placed(graph: Graph, chunk: Chunk) -> Chunk:
             own = dict(chunk.axes) if replicas.cuts_batch(chunk, axes) else None
-            touched = (v for node in links_of(graph, chunk) for v in (*node.ins, *node.outs))
+            touched = (v for node in links_of(graph, chunk) for v in node.ends)
             labels = own or {v: axes[v] for v in (*touched, *chunk.sums) if v in axes}
             local = dataclasses.replace(
                 chunk, replicas=Replicas(self._mesh, names, (*labels.items(),))

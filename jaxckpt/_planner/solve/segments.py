@@ -29,6 +29,10 @@ class Strategy(NamedTuple):
     backward: Steps
     last: Steps
 
+    @property
+    def halves(self) -> tuple[Steps, Steps]:
+        return self.forward, self.backward
+
 
 def segmentations(
     length: int,
@@ -50,13 +54,13 @@ def segmentations(
         nests: Whether it has loops with residuals, which only running a step again does without.
         nested: Whether the loop is inside another, each of whose segments has a copy of it.
     """
-    yield from ((Segment(length, *body[:2]),) for body in bodies)
+    yield from ((Segment(length, *body.halves),) for body in bodies)
     if plain:
         # A checkpoint on each step. Any other strategy also saves the step's statistics.
         yield (Segment(length, plain[0], (*bodies[0].last, *bodies[0].backward)),)
     for large, small in itertools.pairwise(bodies) if not (nests or nested) else ():
         for count in sorted({length * i // tuning.MIXES for i in range(1, tuning.MIXES)} - {0}):
-            yield Segment(count, *small[:2]), Segment(length - count, *large[:2])
+            yield Segment(count, *small.halves), Segment(length - count, *large.halves)
     if plain is None:
         return
 
@@ -64,7 +68,7 @@ def segmentations(
     for share in tuning.GROUPED_SHARES if not (nests or nested) else ():
         if groups := int(length * share) // tuning.FEW_STEPS:
             grouped = _nested(tuning.FEW_STEPS + 1, [tuning.FEW_STEPS], bodies[-1], plain)[0]
-            rest = Segment(length - groups * tuning.FEW_STEPS, *bodies[-1][:2])
+            rest = Segment(length - groups * tuning.FEW_STEPS, *bodies[-1].halves)
             yield dataclasses.replace(grouped, count=groups), rest
 
     depth = min(tuning.MOST_LEVELS, int(math.log2(max(2, tuning.MOST_LOOP_NODES / body_nodes))))

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.model import FLOPS, CostModel
 from jaxckpt._planner.ir.graph import Form
 from jaxckpt._planner.ir.schedule import Schedule
+from jaxckpt._planner.solve.chain import pareto
 
 
 class Settings(NamedTuple):
@@ -44,3 +47,9 @@ class Candidate(NamedTuple):
     def kind(self) -> str:
         """The scheme, however many slices it has."""
         return self.scheme.lstrip("0123456789 ")
+
+
+def unbeaten(candidates: list[Candidate], tolerance: float) -> list[Candidate]:
+    """Their Pareto front by rising cost, each about `tolerance` smaller than the one before."""
+    memory, cost = np.array([(each.memory, each.cost) for each in candidates]).T
+    return [candidates[i] for i in pareto(memory, cost, tolerance)[::-1]]

@@ -97,7 +97,7 @@ def _losses(
 ) -> list[Candidate]:
     """The ways to run what is between the passes. It is solved only if it has large values."""
     later = (*second.before, *second.inside, *second.after)
-    wanted = reads(graph, later, (*graph.step.outputs, *graph.step.gradients))
+    wanted = reads(graph, later, graph.step.results)
     made = [writes(graph, half) for half in (first.after, loss)]
     body = Body(first.after, tuple(loss), *(tuple(v for v in wanted if v in own) for own in made))
     largest, given = (

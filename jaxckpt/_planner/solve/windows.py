@@ -31,7 +31,7 @@ def tiled(graph: Graph, chunk: Chunk) -> Chunk | None:
     axes, slides = dict(chunk.axes), {}
     for n in chunk.nodes():
         node = graph.nodes[n]
-        if not axes.keys().isdisjoint((*node.ins, *node.outs)):
+        if not axes.keys().isdisjoint(node.ends):
             slides[n] = tiles.slide_of(graph, node, axes)
     if not slides or None in slides.values() or not (frames := _frames(graph, slides, axes)):
         return None
@@ -47,7 +47,7 @@ def tiled(graph: Graph, chunk: Chunk) -> Chunk | None:
 
 def _ends(node: Node, slide: Slide, axes: Mapping[int, int]) -> Iterator[tuple[int, Tap]]:
     """The sliced values of a node, operands first."""
-    pairs = zip((*node.ins, *node.outs), slide.taps, strict=True)
+    pairs = zip(node.ends, slide.taps, strict=True)
     return ((v, tap) for v, tap in pairs if v in axes)
 
 

@@ -77,9 +77,9 @@ def fingerprint_of(graph: Graph) -> str:
     """A hash of a graph. A schedule is valid for any graph with the same one."""
 
     def find() -> str:
-        listed = (n for step in graph.steps for n in (*step.forward, *step.backward))
+        listed = (n for step in graph.steps for n in step.nodes)
         nodes = [graph.nodes[n] for n in graph.descend(listed)]
-        used = sorted({v for node in nodes for v in (*node.ins, *node.outs)})
+        used = sorted({v for node in nodes for v in node.ends})
         rows = [(n.op, n.ins, n.outs, n.settings, n.effectful, n.loop) for n in nodes]
         values = [(v, graph.values[v], v in graph.literals) for v in used]
         return digest(graph.steps, graph.cotangent, rows, values)

@@ -14,6 +14,7 @@ from jaxckpt._planner.devices.placement import sharding_of
 from jaxckpt._step.driver.boundary import CARD, Boundary, as_argument, is_on_host
 from jaxckpt._step.driver.planned import Planned
 from jaxckpt._step.driver.tracing import StepCall, Tracing
+from jaxckpt._step.emit.iterations import fetch
 
 
 class Moves:
@@ -145,12 +146,8 @@ def put(x: Any, sharding: Any) -> jax.Array:
     """`jax.device_put`. On a CPU, jax 0.12.1's can't fetch a jitted result from the host."""
     is_fetched = _crosses(x, sharding) and not is_on_host(sharding)
     if is_fetched and next(iter(x.devices())).platform == "cpu":
-        x = jax.jit(_fetch, out_shardings=x.sharding.with_memory_kind(CARD))(x)
+        x = jax.jit(fetch, out_shardings=x.sharding.with_memory_kind(CARD))(x)
     return jax.device_put(x, sharding)
-
-
-def _fetch(x: jax.Array) -> jax.Array:
-    return jax.device_put(x, jax.memory.Space.Device)
 
 
 def _crosses(x: Any, sharding: Any) -> bool:

@@ -15,12 +15,11 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from jaxckpt._base.sizes import nbytes
 from jaxckpt._planner.devices.placement import bytes_per_device
+from jaxckpt._planner.devices.runtime import CARD, HOST
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._step.driver.shardings import INFLUENCED, of_results
 from jaxckpt._step.driver.trees import Path
 from jaxckpt._step.outline import Marks
-
-HOST, CARD = "pinned_host", "device"
 
 
 def is_on_host(sharding: Any) -> bool:

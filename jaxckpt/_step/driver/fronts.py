@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from jaxckpt._planner import tuning
 from jaxckpt._planner.driver.padding import Masked, Padding
 from jaxckpt._planner.ir.schedule import ScanPass, Schedule
-from jaxckpt._planner.solve.front import all_candidates, unbeaten
+from jaxckpt._planner.solve.front import all_candidates
 from jaxckpt._planner.solve.replicas import BatchSharding
-from jaxckpt._planner.solve.settings import Candidate, Settings
+from jaxckpt._planner.solve.settings import Candidate, Settings, unbeaten
 from jaxckpt._step.driver.variants import ORDERED, Schedules, Variants
 
 WHOLE_BATCH = Candidate._field_defaults["scheme"]

@@ -26,6 +26,6 @@ def least_temporaries(variants: Variants) -> float:
     # Inside a `shard_map`, a graph can only be built while the step is being traced.
     for program in (region.program for region in variants.outline.regions if not region.manual):
         graph = AsWritten(program.step, program.outputs, boundary.target.quirks).graph
-        results = (*graph.step.outputs, *graph.step.gradients)
-        estimates.append(usage(graph, sum(in_order(graph), ()), keep=results).peak)
+        results = graph.step.results
+        estimates.append(usage(graph, in_order(graph).steps, keep=results).peak)
     return tuning.SURELY_NEEDED * max(estimates) / boundary.target.devices

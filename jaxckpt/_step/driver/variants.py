@@ -14,14 +14,13 @@ from jaxckpt._planner.costs.model import Roofline
 from jaxckpt._planner.devices.options import OVERLAPPING
 from jaxckpt._planner.driver import fusing
 from jaxckpt._planner.driver.budget import DEFAULTS, Options
-from jaxckpt._planner.driver.padding import Padding, check_choice
+from jaxckpt._planner.driver.padding import Padding, Schedules, check_choice
 from jaxckpt._planner.driver.planning import Planning
 from jaxckpt._planner.emit.buffers import weak_as
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.attention.rewrite import FusedAttention
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
-from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.store.cache import remembered
 from jaxckpt._step.driver.boundary import Boundary, moved
 from jaxckpt._step.emit.step import run_flow
@@ -39,8 +38,6 @@ from jaxckpt._step.outline import Outline
 ORDERED = "ordered"  # Each piece of the update runs as soon as it can.
 STREAMED = "streamed"  # Large pieces run in slices, so that their state can be on the host.
 TABLES = "tables"  # So do the gradient's own uses of the largest tables.
-
-Schedules = tuple[Schedule, ...]
 
 
 class ArrangedFlow:

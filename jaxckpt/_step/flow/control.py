@@ -50,14 +50,14 @@ def _graph(flow: Flow, node: Node) -> Graph:
 def _chunk(graph: Graph, start: tuple[int, int]) -> Chunk | None:
     """The graph in slices along an axis of a value, if no slice needs anything of another."""
     nodes, outputs = graph.step.forward, graph.step.outputs
-    touched = any(start[0] in graph.nodes[n].ins + graph.nodes[n].outs for n in nodes)
+    touched = any(start[0] in graph.nodes[n].ends for n in nodes)
     if not touched or graph.step.backward:
         return None
     region = prove(graph, nodes, nodes, start, keep=outputs, devices=1, floor=0)
     if region is None or region.after or region.chunk.partial_sums or region.chunk.shards > 1:
         return None
     cut = dict(region.chunk.axes)
-    mixed = any(v in cut for n in region.before for v in graph.nodes[n].ins + graph.nodes[n].outs)
+    mixed = any(v in cut for n in region.before for v in graph.nodes[n].ends)
     return None if mixed else region.chunk
 
 
@@ -67,7 +67,7 @@ def control_splits(flow: Flow, node: Node, v: int, axis: int, units: int) -> lis
     A result that is the same for every slice, such as a count of steps, is given as a `SUM`.
     """
     graph = _graph(flow, node)
-    own = (*graph.inputs, *graph.step.outputs)[(*node.ins, *node.outs).index(v)]
+    own = (*graph.inputs, *graph.step.outputs)[node.ends.index(v)]
     chunk = _chunk(graph, (own, axis))
     axes = dict(chunk.axes) if chunk else {}
     if chunk is None or chunk.units % units or axes.keys().isdisjoint(graph.inputs):

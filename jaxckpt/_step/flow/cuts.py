@@ -52,7 +52,7 @@ def resized(flow: Flow, node: Node, cut: Split, ins: Sequence[int], outs: Sequen
     """A node on slices. It is numbered apart, as one value can be sliced in two ways."""
     if node.op in CONTROL:
         return control_on_slices(flow, node, cut, ins, outs)
-    count, ends = len(ins), (*node.ins, *node.outs)
+    count, ends = len(ins), node.ends
     numbered = dataclasses.replace(
         node, ins=tuple(range(count)), outs=tuple(range(count, len(ends)))
     )

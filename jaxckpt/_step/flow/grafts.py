@@ -21,6 +21,7 @@ from jax.core import ShapedArray
 
 from jaxckpt._planner.ir.graph import Carry, Node
 from jaxckpt._planner.ir.ops import SUM, Split
+from jaxckpt._planner.solve.regions import size_up_to
 from jaxckpt._step.flow import lookups
 from jaxckpt._step.flow.cuts import filled, joined, resized, typed
 from jaxckpt._step.flow.ir import Applied, Flow, Read, RowRange, RowScan, Unit, UpdatePass, Write
@@ -50,8 +51,7 @@ def own_loops(flow: Flow, work: UpdatePass, piece: int, *, fused: bool) -> list[
         return [work]
     if any(d in flow.values[v].sharded for v, d in sliced):
         return [work]  # A slice of such an axis is on one device, and all would gather it.
-    most = max(work.units * piece // largest, 1)
-    size = next((n for n in range(most, most // 2, -1) if work.units % n == 0), most)
+    size = size_up_to(work.units, max(work.units * piece // largest, 1))
     count, rest = divmod(work.units, size)
     counter = flow.add(ShapedArray((), jnp.int32))
     spans = [

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxckpt._planner.ir.graph import Carry, Node
+from jaxckpt._planner.ir.graph import Carry, Node, by_value
 from jaxckpt._step.flow.ir import Flow, Read, RowRange, RowScan, Unit, Write, operands
 
 # For some values, their contents: one number, or one for each iteration.
@@ -47,10 +47,7 @@ def find_rows(flow: Flow, loop: RowScan, known: Indices) -> None:
         known: The integers that loops before it end with. Its own are added.
     """
     indices = _indices(flow, loop, known)
-    readers = collections.defaultdict[int, list[Unit]](list)
-    for unit in loop.body:
-        for v in unit.ins:
-            readers[v].append(unit)
+    readers = by_value((unit, unit.ins) for unit in loop.body)
     inner = loop.own_values
     results, found = collections.Counter(loop.results), set[int]()
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.speeds import Speeds
+from jaxckpt._planner.ir.graph import by_value
 from jaxckpt._step.flow.ir import Flow, RowScan
 from jaxckpt._step.flow.profile import Profile
 from jaxckpt._step.flow.transfers import Stay, Traffic, Transfers
@@ -171,9 +172,7 @@ def _groups(flow: Flow, profile: Profile, ends: Ends) -> list[Group]:
     writes = [w for unit in flow.units if isinstance(unit, RowScan) for w in unit.writes]
     stacks = {write.out for write in writes}
     links += ((w.out, w.base) for w in writes if w.base in stacks or w.base in flow.inputs)
-    lives = collections.defaultdict(list)
-    for life in profile.lives:
-        lives[life.value].append(life)
+    lives = by_value((life, [life.value]) for life in profile.lives)
     sets = {v: [v] for v in (*flow.inputs, *flow.outputs, *lives, *stacks, *profile.waiting)}
     for a, b in links:
         if sets[a] is not sets[b]:

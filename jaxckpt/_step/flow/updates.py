@@ -21,7 +21,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxckpt._planner.ir.following import follow
-from jaxckpt._planner.ir.graph import Node
+from jaxckpt._planner.ir.graph import Node, by_value
 from jaxckpt._planner.ir.ops import Split
 from jaxckpt._step.flow.control import CONTROL
 from jaxckpt._step.flow.cuts import cuts_of
@@ -161,10 +161,7 @@ def _members(
     # Looking inside control flow takes a trace, so only an optimizer's own is tried.
     nodes = {i: node for i, node in nodes.items() if node.op not in CONTROL or i in later}
     makers = {v: i for i, node in nodes.items() for v in node.outs}
-    readers = collections.defaultdict(list)
-    for i, node in nodes.items():
-        for v in node.ins:
-            readers[v].append(i)
+    readers = by_value((i, node.ins) for i, node in nodes.items())
     members: dict[int, _GroupMember] = {}
 
     def neighbours(v: int) -> list[int]:

@@ -7,7 +7,7 @@ import pytest
 import jaxckpt
 from bench import zoo
 from jaxckpt._planner.costs.speeds import REFERENCE
-from jaxckpt._planner.devices import calibration, target
+from jaxckpt._planner.devices import calibration, hardware
 from jaxckpt._planner.driver.planning import forget
 
 CPU = REFERENCE["cpu"]
@@ -89,7 +89,7 @@ def test_hosts_that_measure_other_speeds_reach_the_same_plan(monkeypatch):
     for figures in ({"launch": 1.0}, {"single": 1e3}):
         forget()
         speeds = dataclasses.replace(CPU, **figures)
-        monkeypatch.setattr(target, "calibrated", lambda *_, speeds=speeds: speeds)
+        monkeypatch.setattr(hardware, "calibrated", lambda *_, speeds=speeds: speeds)
         plans.append(jaxckpt.plan(model.loss, *model.shapes, budget="40%"))
     forget()
     assert plans[0]._schedule == plans[1]._schedule is not None

@@ -120,7 +120,7 @@ def test_copies_to_and_from_the_host_run_at_once():
         "ROOT %b = f32[500]{0} copy-done(%in)",
     )
     found = timing(text, host_link=1)
-    assert (found.seconds, found.to_host, found.to_device, found.serial) == (4000, 4000, 2000, 6000)
+    assert (found.seconds, found.to_host, found.to_device) == (4000, 4000, 2000)
 
 
 def test_only_large_allocations_pay_for_their_pages():

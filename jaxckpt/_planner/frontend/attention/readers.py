@@ -1,13 +1,12 @@
 """Walking forward from a value, through the nodes of one body that read it."""
 
-import collections
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jaxckpt._planner.frontend.attention.masks import Prover
 from jaxckpt._planner.frontend.attention.scores import scaled
 from jaxckpt._planner.frontend.attention.views import Digits, Values, View, is_float_cast, is_within
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import Node
+from jaxckpt._planner.ir.graph import Node, by_value
 
 
 class Readers:
@@ -16,11 +15,8 @@ class Readers:
     def __init__(self, values: Values, nodes: Sequence[int], results: Sequence[int]) -> None:
         self.values, self.scalars, self._results = values, Prover(), set(results)
         self.nodes = [values.graph.nodes[n] for n in values.graph.needed(nodes, results)]
-        self._readers: dict[int, list[Node]] = collections.defaultdict(list)
+        self._readers = by_value((node, dict.fromkeys(node.ins)) for node in self.nodes)
         self.places = {v: i for i, node in enumerate(self.nodes) for v in node.outs}
-        for node in self.nodes:
-            for v in dict.fromkeys(node.ins):
-                self._readers[v].append(node)
 
     def of(self, view: View) -> list[Node]:
         return self._readers[view.value]

@@ -46,7 +46,7 @@ class FusedAttention:
         fuse = _fused.__wrapped__ if checks_leaks else _fused
         self._fused, rewrite = fuse(program, implementation)
         graph = self._fused.graph
-        nodes = (graph.nodes[n] for n in graph.descend((*graph.step.forward, *graph.step.backward)))
+        nodes = (graph.nodes[n] for n in graph.descend(graph.step.nodes))
         self._refused = rewrite.refused
         self._passes = [
             (node, Signature.of(graph, node))

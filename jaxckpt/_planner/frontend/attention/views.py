@@ -176,7 +176,7 @@ def merged(digits: Iterable[Digit]) -> Digits:
 def is_float_cast(values: Values, node: Node | None) -> bool:
     if node is None or node.op != "convert_element_type":
         return False
-    return all(values.graph.values[v].dtype in FLOATS for v in (*node.ins, *node.outs))
+    return all(values.graph.values[v].dtype in FLOATS for v in node.ends)
 
 
 def plain(view: View, later: tuple[Any, ...] = ()) -> tuple[View, tuple[Any, ...]]:

@@ -92,7 +92,7 @@ class Site(NamedTuple):
     def of(cls, node: Node, values: Sequence[Value]) -> "Site":
         if not node.tiles:
             return cls(node, [values[v] for v in node.ins], [values[v] for v in node.outs])
-        seen = [values[v] for v in (*node.ins, *node.outs)]
+        seen = [values[v] for v in node.ends]
         for tile in node.tiles:
             pairs = zip(seen, tile.spans, strict=True)
             seen = [value.cut(span.axis, span.length) if span else value for value, span in pairs]
