@@ -264,7 +264,7 @@ def _batched(
 
     def shifted(places: Sequence[int | None], mapped: Sequence[int | None]) -> tuple[Any, ...]:
         pairs = zip(places, mapped, strict=True)
-        return tuple(None if d is None else d + (new is not None) for d, new in pairs)
+        return tuple(d if d is None or new is None else d + 1 for d, new in pairs)
 
     everywhere = (0,) * len(results)
     later = (_Axis(shifted(a.ins, front), shifted(a.outs, everywhere), a.multiple) for a in axes)

@@ -125,8 +125,9 @@ class MemoryLimit(keras.callbacks.Callback):
         for group in groups:
             offloaded = [v for v in group if _is_offloaded(v.value)]
             room -= sum(_bytes_on_the_card(v, _on_the_card(v.value)) for v in offloaded)
-            for variable in offloaded if room >= 0 else ():
-                variable.assign(_step.put(variable.value, _on_the_card(variable.value)))
+            if room >= 0:
+                for variable in offloaded:
+                    variable.assign(_step.put(variable.value, _on_the_card(variable.value)))
 
     def _leave(self, kind: str) -> None:
         if kind in self._originals:

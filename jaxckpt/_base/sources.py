@@ -148,7 +148,8 @@ def _infos(origin: Any) -> Iterator[Any]:
 
 def _frames(origin: Any) -> Iterator[Any]:
     for info in _infos(origin):
-        for frame in info.traceback.frames if info.traceback else ():
-            if is_tracer(frame.file_name):
-                break
-            yield frame
+        if info.traceback:
+            for frame in info.traceback.frames:
+                if is_tracer(frame.file_name):
+                    break
+                yield frame

@@ -66,14 +66,15 @@ def _sketch(x: Any) -> _Sketch:
     exact = not on_device or all(device.platform == "cpu" for device in x.devices())
     pieces = [shard.data for shard in x.addressable_shards] if on_device else [x]
     sums, norm = [], 0.0
-    for piece in jax.device_get(pieces) if x.dtype != jax.dtypes.float0 else ():
-        flat = np.ravel(piece)
-        flat = flat.view(np.real(flat).dtype) if np.iscomplexobj(flat) else flat
-        for start in range(0, len(flat), _PIECE):
-            part = flat[start : start + _PIECE].astype(np.float64)
-            # A mask's -1e30 would hide every other element.
-            part = np.arcsinh(np.nan_to_num(part, nan=0.5))
-            sums.append(_WEIGHTS[:, : len(part)] @ part)
-            norm = max(norm, float(np.linalg.norm(part)))
+    if x.dtype != jax.dtypes.float0:
+        for piece in jax.device_get(pieces):
+            flat = np.ravel(piece)
+            flat = flat.view(np.real(flat).dtype) if np.iscomplexobj(flat) else flat
+            for start in range(0, len(flat), _PIECE):
+                part = flat[start : start + _PIECE].astype(np.float64)
+                # A mask's -1e30 would hide every other element.
+                part = np.arcsinh(np.nan_to_num(part, nan=0.5))
+                sums.append(_WEIGHTS[:, : len(part)] @ part)
+                norm = max(norm, float(np.linalg.norm(part)))
     slack = norm * (_CPU_SLACK if exact else _ACCELERATOR_SLACK)
     return _Sketch((x.shape, x.dtype, len(sums)), np.array(sums), slack)

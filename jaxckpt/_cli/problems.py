@@ -87,9 +87,12 @@ def describe(name: str, problem: Problem, batch: int, length: int | None) -> str
     """A line that says what is planned."""
     params = problem.at(batch, length)[1]
     details = [f"{count_parameters(params):,} parameters"]
-    details += [f"{count_parameters(problem.frozen):,} more frozen"] * bool(problem.frozen)
-    details += [f"batch {batch}" + (f" x {length:,} tokens" if length else "")] * problem.batched
-    details += [str(problem.layout)] * (problem.layout.mesh.size > 1)
+    if problem.frozen:
+        details.append(f"{count_parameters(problem.frozen):,} more frozen")
+    if problem.batched:
+        details.append(f"batch {batch}" + (f" x {length:,} tokens" if length else ""))
+    if problem.layout.mesh.size > 1:
+        details.append(str(problem.layout))
     return f"Model: {name}, {', '.join(details)}"
 
 

@@ -55,8 +55,9 @@ def by_name(
 
 def _miscounted(count: int, slots: Sequence[Path], rule: str) -> ValueError:
     arguments = ", ".join(describe(str(name), tuple(index)) for name, *index in slots)
+    gradients = "gradient" if count == 1 else "gradients"
     return ValueError(
-        f"{rule} returned {count} gradient{'s' * (count != 1)} for the arguments ({arguments}). "
+        f"{rule} returned {count} {gradients} for the arguments ({arguments}). "
         "Return one for each, None where there is none, or a dict by name."
     )
 

@@ -91,7 +91,7 @@ class Report(Printable):
 
     def _tables(self) -> list[Table]:
         ratio = self.seconds / self.baseline_seconds if self.baseline_seconds else 1.0
-        slower = f"; {ratio:.2f}x the plain step's" * (self.label != "plain step")
+        slower = "" if self.label == "plain step" else f"; {ratio:.2f}x the plain step's"
         summary = [
             ("working memory", format_size(self.memory), "from the compiler"),
             ("time", format_seconds(self.seconds), f"modelled{slower}"),

@@ -12,9 +12,10 @@ def holders_of(
 ) -> list[Part]:
     """The parts that hold `values`, and those that hold the owner of a part that passes `climb`."""
     holders = collections.defaultdict(list)
-    for part in parts if values else ():
-        for value in part.held:
-            holders[id(value)].append(part)
+    if values:
+        for part in parts:
+            for value in part.held:
+                holders[id(value)].append(part)
     queue, found = list(values), {}
     for value in queue:
         for part in holders.pop(id(value), ()):

@@ -8,12 +8,14 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._base.sources import module_paths
 from jaxckpt._planner.costs.estimate import usage
 from jaxckpt._planner.ir.graph import LOOP_FORWARD, Graph, Node
-from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step, nodes_of
+from jaxckpt._planner.ir.schedule import Chunk, ScanPass, Schedule, Step
 from jaxckpt._planner.ir.slicing import sliced
 
 PLAIN_STEP = "runs the plain step"
 # For what concerns no one module.
 _NOWHERE = Node("", (), ())
+# A chunk is said to run the model if that has more matmuls than one layer, and it has this share.
+_ONE_LAYER, _NEARLY_ALL = 6, 0.8
 
 
 class Held(NamedTuple):
@@ -46,11 +48,11 @@ def largest_values(graph: Graph, schedule: Schedule | None, count: int = 3) -> l
         label = f"{what} from {graph.locate(node)}"
         totals[label] += size
         makers[label].append(node)
-    return [
-        f"{len(makers[label])} x " * (len(makers[label]) > 1)
-        + f"{label}{_aside(makers[label], format_size(size))}"
-        for label, size in totals.most_common(count)
-    ]
+    lines = []
+    for label, size in totals.most_common(count):
+        copies = f"{len(makers[label])} x " if len(makers[label]) > 1 else ""
+        lines.append(f"{copies}{label}{_aside(makers[label], format_size(size))}")
+    return lines
 
 
 def at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[Held]:
@@ -81,16 +83,31 @@ def actions(graph: Graph, schedule: Schedule | None) -> tuple[str, ...]:
     for node in (graph.nodes[n] for n in heavy if runs[n] > 1):
         again[graph.locate(node)].append(node)
     lines = [
-        line + _aside(nodes, f"{len(nodes)} places" * (len(nodes) > 1))
+        line + _aside(nodes, f"{len(nodes)} places" if len(nodes) > 1 else "")
         for line, nodes in _most(found, 6)
     ]
     if again:
         where = ", ".join(line + _aside(nodes, str(len(nodes))) for line, nodes in _most(again, 4))
-        count, more = sum(map(len, again.values())), ", ..." * (len(again) > 4)
+        count, more = sum(map(len, again.values())), ", ..." if len(again) > 4 else ""
         lines.append(f"recomputes {count} of {len(heavy)} matmuls and convolutions: {where}{more}")
     elif any(count > 1 for count in runs.values()):
         lines.append("recomputes only cheap values, such as activations and masks")
     return tuple(lines)
+
+
+def _of_chunk(graph: Graph, chunk: Chunk) -> tuple[str, Node]:
+    """A line about a chunk, and the node that it concerns."""
+    forward, backward = (
+        {n for n in graph.descend(half) if graph.nodes[n].flops} for half in graph.step.halves
+    )
+    heavy, inside = forward | backward, set(graph.descend(chunk.nodes()))
+    pieces = f"{chunk.count} {'tiles' if chunk.windows else 'micro-batches'}"
+    if len(heavy) > _ONE_LAYER and heavy <= inside:
+        return f"runs the whole step in {pieces}", _NOWHERE
+    if len(forward) > _ONE_LAYER and len(forward & inside) > _NEARLY_ALL * len(forward):
+        what = "again, and back," if backward & inside else "up to the loss"
+        return f"runs the model {what} in {pieces}", _NOWHERE
+    return _largest_sliced(graph, chunk)
 
 
 def _largest_sliced(graph: Graph, chunk: Chunk) -> tuple[str, Node]:
@@ -117,20 +134,8 @@ def _survey(
         if isinstance(step, int):
             runs[step] += 1
         elif isinstance(step, Chunk):
-            forward, backward = (
-                {n for n in graph.descend(half) if graph.nodes[n].flops}
-                for half in graph.step.halves
-            )
-            heavy, inside = forward | backward, set(graph.descend(nodes_of(step.steps)))
-            pieces = "tiles" if step.windows else "micro-batches"
-            if len(heavy) > 6 and heavy <= inside:
-                found[f"runs the whole step in {step.count} {pieces}"].append(_NOWHERE)
-            elif len(forward) > 6 and len(forward & inside) > 0.8 * len(forward):
-                what = "again, and back, " if backward & inside else "up to the loss "
-                found[f"runs the model {what}in {step.count} {pieces}"].append(_NOWHERE)
-            else:
-                line, node = _largest_sliced(graph, step)
-                found[line].append(node)
+            line, node = _of_chunk(graph, step)
+            found[line].append(node)
             _survey(sliced(graph, step, step.size), step.steps, found, runs)
         elif isinstance(step, ScanPass):
             node = graph.nodes[step.node]

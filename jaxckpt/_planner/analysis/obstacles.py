@@ -74,8 +74,9 @@ def _of_arrays(graph: Graph, schedule: Schedule | None) -> Iterator[tuple[Refusa
             # Next to much larger arrays, it is only what their slices leave behind.
             if elements >= tuning.REGION_SHARES[0] * max(graph.values[u].elements for u in values):
                 core = between(graph, nodes, {n for n in core if graph.nodes[n].ins})
-                for refusal in _fewest(graph, nodes, core, v, keep) if core else ():
-                    yield refusal, f"{graph.values[v]} stays whole"
+                if core:
+                    for refusal in _fewest(graph, nodes, core, v, keep):
+                        yield refusal, f"{graph.values[v]} stays whole"
 
 
 def _body_of(graph: Graph, n: int) -> list[int]:

@@ -91,7 +91,7 @@ class Survey:
         """Where the backward pass starts in a slice, such as a micro-batch, that runs both."""
         for i, step in enumerate(steps):
             if not self._gradients.isdisjoint(ends(self._graph, step)[1]):
-                return i + isinstance(step, Chunk)
+                return i + 1 if isinstance(step, Chunk) else i
         return len(steps) + 1
 
     def _run_early(self, forward: Sequence[Step]) -> Iterator[Step]:

@@ -107,8 +107,11 @@ def _arrays(types: str) -> tuple[Array, ...]:
     for element, dimensions, layout in _ARRAY.findall(types):
         shape = tuple(map(int, re.findall(r"\d+", dimensions)))
         found = re.match(r"([a-z]+)(\d+)", element)
-        bits = int(found[2]) if found else 8 * (element == "pred")
-        dtype = f"{_FAMILIES.get(found[1], found[1])}{bits}" if found else "bool"
+        if found:
+            bits = int(found[2])
+            dtype = f"{_FAMILIES.get(found[1], found[1])}{bits}"
+        else:
+            bits, dtype = 8 if element == "pred" else 0, "bool"  # A token takes no memory.
         count = math.prod(shape)
         arrays.append(Array(dtype, shape, count, count * bits // 8, _HOST_SPACE in layout))
     return tuple(arrays)

@@ -72,8 +72,9 @@ class Target(Hardware):
             reserved: The bytes of the step's results, on all devices together.
             parameters: This many of the first inputs have a gradient among the results.
         """
-        for like in self.types[:parameters] if self.manual is None else ():
-            reserved -= like.size * like.dtype.itemsize - where.bytes_per_device(like)
+        if self.manual is None:
+            for like in self.types[:parameters]:
+                reserved -= like.size * like.dtype.itemsize - where.bytes_per_device(like)
         free = max(self.unused_memory() - reserved - self.absent, 0)
         if not self.chip and self.platform == "gpu":
             free -= int(_HOLES * free)

@@ -86,9 +86,8 @@ class Planner(abc.ABC):
                 found.append(search.least(host))
         faults = self._faults()
         if not found or (faults and not any(search.has_plans for search in self.searches())):
-            raise our_fault(self.request.memory, faults[0], format_size(plain.memory)) from faults[
-                0
-            ]
+            first = faults[0]
+            raise our_fault(self.request.memory, first, format_size(plain.memory)) from first
         return min(found, key=lambda trial: trial.memory)
 
     def _faults(self) -> list[Exception]:

@@ -53,8 +53,9 @@ def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Ma
             operands = {v: _split(x, axes.get(v), names, mesh) for v, x in operands.items()}
             masks = {key: _split(x, along[key], names, mesh) for key, x in masks.items()}
         env.update(mapped(operands, masks))
-        for v in chunk.outputs if mesh.explicit_axes else ():
-            env[v] = jax.sharding.reshard(env[v], graph.avals[v].sharding.spec)
+        if mesh.explicit_axes:
+            for v in chunk.outputs:
+                env[v] = jax.sharding.reshard(env[v], graph.avals[v].sharding.spec)
     return {}
 
 

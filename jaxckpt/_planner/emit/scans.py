@@ -1,4 +1,10 @@
-"""A loop's segments as scans. They index the stacked values in place, so that none is copied."""
+"""A loop's segments as scans. They index the stacked values in place, so that none is copied.
+
+    Segment(3, inner=[Segment(4)]), Segment(4)      16 steps
+
+Forward, the first segment stacks 3 carries, and the second the residuals of 4 steps. Backward, the
+second is undone first. Each group of the first then runs again from its carry, and is undone.
+"""
 
 import dataclasses
 from collections.abc import Collection, Sequence

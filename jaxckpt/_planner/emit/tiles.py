@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ def _laps(span: Span) -> list[Any]:
     """Where a window starts, as seen from each lap of the ring that it can reach."""
     if not span.period:
         return [span.start]
-    laps = 1 - (1 - span.length) // span.period
+    laps = 1 + math.ceil((span.length - 1) / span.period)
     return [span.start % span.period - lap * span.period for lap in range(laps)]
 
 

@@ -62,8 +62,9 @@ def flatten(
             external |= _external(builder, other)
             forms.append(Form(name, _as_results(builder, other, body), gain))
     builder.finish(step=body, inputs=tuple(inputs), cotangent=cotangent, external=external)
-    for form in [Form("", body, 0), *forms] if builder.opens else ():
-        forms += in_time_blocks(builder, form)
+    if builder.opens:
+        for form in [Form("", body, 0), *forms]:
+            forms += in_time_blocks(builder, form)
     builder.finish(forms=tuple(forms))
 
 

@@ -1,4 +1,8 @@
-"""Better forms of what picks one element from each row, as a cross-entropy does."""
+"""Better forms of what picks one element from each row, as a cross-entropy does.
+
+x[arange(n), labels]            ->      a gather with axis 0 as a batch axis
+zeros.at[rows, labels].add(g)   ->      where(labels[:, None] == columns, g[:, None], 0)
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -95,10 +99,11 @@ def _counting_axis(v: int, producers: Mapping[int, Node], values: Sequence[Value
         return _counting_axis(node.ins[1], producers, values) if wraps else None
     if node.op in ("broadcast_in_dim", "convert_element_type", "reshape"):
         axis = _counting_axis(node.ins[0], producers, values)
-        for (source,), (result,) in splits(node, values) if axis is not None else ():
-            if (
-                source == axis
-                and values[v].shape[result or 0] == values[node.ins[0]].shape[source or 0]
-            ):
-                return result
+        if axis is not None:
+            for (source,), (result,) in splits(node, values):
+                if (
+                    source == axis
+                    and values[v].shape[result or 0] == values[node.ins[0]].shape[source or 0]
+                ):
+                    return result
     return None

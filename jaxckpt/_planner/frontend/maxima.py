@@ -1,5 +1,8 @@
 """The search for a maximum along an array's one long axis, in a form that can be sliced along it.
 
+    x = [1 5 | 7 2]      blocks' maxima: [5 | 7]      the best block: [no | yes]
+    found = [0 1 | 1 0] within the blocks, and so [0 0 | 1 0] in all
+
 The derivative of a maximum looks for the elements that equal it, and so must see the very copy that
 it came from. Over a long axis that would keep the array whole. The same elements are those that
 equal the maximum of their own block, in the blocks whose maximum is the greatest. The first test
@@ -51,7 +54,7 @@ def over_axes(at: Equation) -> list[int] | None:
     count = max((n for n in counts if x.shape[axis] % n == 0), default=0)
     if not count or batch >= tuning.ENOUGH_UNITS:
         return None
-    within = tuple(d + (d >= axis) for d in axes)
+    within = tuple(d + 1 if d >= axis else d for d in axes)
 
     def function(x: Any) -> list[Any]:
         blocks = (x if found.op == "reduce_max" else -x).reshape(

@@ -1,5 +1,9 @@
 """A form of the step in which scans run in time blocks, with what makes and uses their values.
 
+    a = f(x)                            for block in range(steps // size):
+    carry, h = scan(g, carry, a)   ->       carry, h = scan(g, carry, f(x[block]))
+    y = k(h)                                y[block] = k(h)
+
 Each such scan becomes the inner of two loops. The outer one runs over the time blocks, hands on the
 carries, and adds up the sums. The solver then plans it as it does any loop. The new nodes are added
 to the graph, and give the step's own values, so a schedule may use either form.

@@ -1,5 +1,8 @@
 """Pairing control flow with its transpose, by what one hands to the other.
 
+    y, saved = scan(f, x, ws)                          a pair: the second reads the rows of `saved`,
+    dx, dws  = scan(f', dy, saved, reverse=True)       from the last to the first
+
 A scan's transpose runs the other way over what the scan has stacked. That of a `cond` or a
 `shard_map` reads results that nothing else does. Any two such nodes can be joined, so a wrong guess
 costs only a worse plan.

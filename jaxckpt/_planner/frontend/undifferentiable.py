@@ -35,5 +35,6 @@ def _while_loops(jaxpr: Jaxpr, origin: Any) -> Iterator[str]:
         where, name = (eqn.source_info, origin), eqn.primitive.name
         if name == "while" and (line := source_line(where)):
             yield str(line)
-        for inner in () if name.startswith("custom_") else inner_jaxprs(eqn):
-            yield from _while_loops(inner, where)
+        if not name.startswith("custom_"):
+            for inner in inner_jaxprs(eqn):
+                yield from _while_loops(inner, where)

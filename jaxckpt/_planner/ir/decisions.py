@@ -1,5 +1,8 @@
 """Where a recomputed value must not meet a saved one.
 
+    top = x.max();  found = x == top        a tie, which forks at `x`: if `top` is saved and `x` is
+                                            computed again, `found` may be false everywhere
+
 A value that is computed again is not bit for bit the first, as other slices and fusions round
 differently. That is harmless in arithmetic, and not in a decision. The derivative of a maximum
 looks for the elements that equal it, and finds none if only one side was recomputed. It divides by

@@ -1,5 +1,8 @@
 """Which values are linear functions of others.
 
+    total = sum(parts);  y = 2 * total      linear: each slice may give `2 * part`
+    total = sum(parts);  y = total + 1      not linear: each slice would add the 1 again
+
 A linear node may be applied to each slice's part of a sum in place of the total, and may run on a
 cotangent of 1 and be scaled afterwards. That is proved from the primitives' records, which list
 what is allowed: rounding, a fill value or an integer that wraps is not linear.

@@ -1,5 +1,9 @@
 """A chunk that each device runs on its own share of the batch, adding up its own sums.
 
+    for rows in slices:                         for rows in this device's slices:
+        total += psum(part(rows))       ->          total += part(rows)
+                                                total = psum(total)
+
 Left to itself, XLA reduces every slice's part of a gradient over the devices. To the rules, the
 devices' shares are just slices of another chunk around this one, so the same proof serves.
 """

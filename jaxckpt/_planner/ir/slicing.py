@@ -1,4 +1,8 @@
-"""A graph as one slice of a chunk sees it: smaller values, and the parts of sums in float32."""
+"""A graph as one slice of a chunk sees it: smaller values, and the parts of sums in float32.
+
+x: bf16[64,8];  g = x.T @ x      in 4 slices of axis 0:
+x: bf16[16,8];  g: f32[8,8]      `g` is now one of four parts
+"""
 
 import collections
 import dataclasses
@@ -119,10 +123,8 @@ def _wide_parts(graph: Graph, chunk: Chunk) -> set[int]:
     upstream = [
         dataclasses.replace(link, outs=tuple(own.intersection(link.outs))) for link in upstream
     ]
-    wide, kept = (
-        dependents(upstream, (p for p, total in chunk.partial_sums if (total in narrow) == side))
-        for side in (False, True)
-    )
+    wide = dependents(upstream, (p for p, total in chunk.partial_sums if total not in narrow))
+    kept = dependents(upstream, (p for p, total in chunk.partial_sums if total in narrow))
     # What follows a wide part is wide too, as far as it can be.
     wide = dependents(links_of(graph, chunk), wide - kept)
     return {v for v in wide if graph.values[v].is_half}

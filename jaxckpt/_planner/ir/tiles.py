@@ -139,7 +139,7 @@ class Tiling:
 
     def __init__(self, graph: Graph, chunk: Chunk, size: int, first: Any = 0) -> None:
         self._graph, self._chunk, self._size, self._first = graph, chunk, size, first
-        self._axes, self._ring = dict(chunk.axes), chunk.units * chunk.cyclic
+        self._axes, self._ring = dict(chunk.axes), chunk.units if chunk.cyclic else 0
         self._windows = {v: Window(*window) for v, *window in chunk.windows}
         self._slides = graph.remember(dict[int, Slide | None], "slides", chunk.axes)
 

@@ -1,5 +1,9 @@
 """Finding the nodes that can run with a scan, on a block of its steps at a time: a time block.
 
+    a = exp(dt * A)             f32[steps, d, n]        All three run on 16 steps at a time. Then
+    h = scan(step, h0, a)       f32[steps, d, n]        `dt` and `y` are whole, and the values with
+    y = (h * C).sum(-1)         f32[steps, d]           the axis `n` never are.
+
 A selective scan reads and writes far more at each step than what is around it. Those values need
 never be whole if the nodes that make and use them run on a few steps at once, just before and after
 the scan does. The time axis is followed from the scan's stacked values, through all that are above
@@ -128,8 +132,9 @@ class TimeBlocks:
                         join(n, cut)
                 elif graph.nodes[n].paired and self._directions(n)[0] in others and axis == 0:
                     alike = (own.kind, own.length, own.reverse) == (SCAN, loop.length, loop.reverse)
-                    for m in self._directions(n) if alike else ():
-                        join(m, self._scan_cut(m))
+                    if alike:
+                        for m in self._directions(n):
+                            join(m, self._scan_cut(m))
         return cuts
 
     def _scan_cut(self, n: int) -> TimeAxes:
@@ -146,12 +151,13 @@ class TimeBlocks:
     def _node_cuts(self, n: int, v: int, axis: int | None, length: int) -> Iterator[TimeAxes]:
         """The splits of a node that cut `v` along `axis`, and each of its values between steps."""
         node, values = self._graph.nodes[n], self._graph.values
-        for split in ops.splits(node, values) if not ops.rule(node.op).pieces else ():
-            pairs = list(zip(node.ends, (*split.ins, *split.outs), strict=True))
-            sliced = [(values[u], a) for u, a in pairs if a is not None and a != ops.SUM]
-            even = all(x.shape[a] % length == 0 and a not in x.sharded for x, a in sliced)
-            if (v, axis) in pairs and even and None not in split.outs:
-                yield TimeAxes(tuple(pairs[: len(node.ins)]), dict(pairs[len(node.ins) :]))
+        if not ops.rule(node.op).pieces:
+            for split in ops.splits(node, values):
+                pairs = list(zip(node.ends, (*split.ins, *split.outs), strict=True))
+                sliced = [(values[u], a) for u, a in pairs if a is not None and a != ops.SUM]
+                even = all(x.shape[a] % length == 0 and a not in x.sharded for x, a in sliced)
+                if (v, axis) in pairs and even and None not in split.outs:
+                    yield TimeAxes(tuple(pairs[: len(node.ins)]), dict(pairs[len(node.ins) :]))
 
     def _prune(self, cuts: dict[int, TimeAxes], half: Sequence[int], scan: int) -> bool:
         """Drops what must run before all blocks or after them. False if that moves an effect."""

@@ -5,7 +5,8 @@
 
 Each node is looked at once, when the axis first reaches it, and takes the first of its splits that
 agrees with all that is known. That is linear in the nodes, and never revised: a failure says which
-node stood in the way, and why.
+node stood in the way, and why. `ir/following.py` answers the looser question of which nodes can
+share slices, and leaves out the others.
 """
 
 import collections
@@ -72,8 +73,9 @@ class Axes:
                 self.sums.update(v for v, a in pairs if a == SUM)
                 if split.outs == (SUM,) and ops.rule(node.op).extreme:
                     self.extremes.update(node.outs)
-                for v, a in every if self.free else ():
-                    self._wanted[v].add(a)
+                if self.free:
+                    for v, a in every:
+                        self._wanted[v].add(a)
                 return new
         return None
 
@@ -97,7 +99,8 @@ class Axes:
 
     def spread_round_refusals(self, links: Sequence[Node], value: int, axis: int) -> None:
         """Follows an axis through those of `links` that allow it."""
-        collections.deque(self.refusals(links, value, axis), maxlen=0)
+        for _ in self.refusals(links, value, axis):
+            pass
 
     def refusals(self, links: Sequence[Node], value: int, axis: int) -> Iterator[Refusal]:
         """Follows an axis through `links`, and round those that refuse."""

@@ -236,12 +236,13 @@ class BlockSolver:
             return
         chunker = self._chunker(nodes, [*block.after, *block.results])
         own = set(block.forward) - self.derived.nodes
-        for count in tuning.FUSED_LEVELS if chunker.largest and own else ():
-            steps = chunker.steps(chunker.largest / count)
-            ahead = (i for i, step in enumerate(steps) if own.intersection(nodes_of([step])))
-            end = 1 + max(ahead, default=-1)
-            if cotangent_known or can_run_early(graph, nodes_of(steps[:end])):
-                yield Strategy(steps[:end], steps[end:], steps[:end])
+        if chunker.largest and own:
+            for count in tuning.FUSED_LEVELS:
+                steps = chunker.steps(chunker.largest / count)
+                ahead = (i for i, step in enumerate(steps) if own.intersection(nodes_of([step])))
+                end = 1 + max(ahead, default=-1)
+                if cotangent_known or can_run_early(graph, nodes_of(steps[:end])):
+                    yield Strategy(steps[:end], steps[end:], steps[:end])
 
     def _body(self, node: int, body: Body) -> "BlockSolver":
         loop = self.graph.loop(node)
@@ -291,8 +292,9 @@ class BlockSolver:
         length, thorough = node.loop.length, self.settings.thorough
         if not node.paired:
             yield (Segment(length, body.forward),)
-            for count in tuning.SLICE_LEVELS if thorough else ():
-                yield (Segment(length, solver.run(count=count)),)
+            if thorough:
+                for count in tuning.SLICE_LEVELS:
+                    yield (Segment(length, solver.run(count=count)),)
             return
         size = sum(1 for _ in graph.descend(body.nodes))
         depth = {"nests": solver._has_pairs, "nested": self.carried is not None}
@@ -304,9 +306,10 @@ class BlockSolver:
                 yield from segmentations(length, level, plain, size, **depth)
                 continue
             yield from ((Segment(1, each.forward, each.backward),) for each in level)
-            for each in level if plain else ():
-                again = (*barrier(graph, each.last), *each.last, *each.backward)
-                yield (Segment(1, plain[0] if plain else (), again),)
+            if plain:
+                for each in level:
+                    again = (*barrier(graph, each.last), *each.last, *each.backward)
+                    yield (Segment(1, plain[0] if plain else (), again),)
 
     @property
     def _has_pairs(self) -> bool:

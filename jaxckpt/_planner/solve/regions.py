@@ -12,7 +12,7 @@ all slices. That is what keeps batch statistics, contrastive losses and routing 
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from jaxckpt._planner.ir import ops
@@ -23,6 +23,9 @@ from jaxckpt._planner.ir.schedule import Chunk, nodes_of
 from jaxckpt._planner.ir.slicing import DEFERRED_ROUNDING, disagreement, mapped_shards
 from jaxckpt._planner.solve import windows
 from jaxckpt._planner.solve.axes import Axes, Refusal, made_outside
+
+# The nodes before the slices, inside them and after them.
+_Sides = tuple[list[int], set[int], list[int]]
 
 
 def slice_size(units: int, count: float) -> int:
@@ -107,25 +110,9 @@ def attempt(
     """
     if not core:
         return Refusal(graph.nodes[graph.producers[start[0]]], "is not among the nodes", "")
-    axes, links = Axes(graph, tiled=tiled), list(relations(graph, core))
-    loops = [graph.nodes[n] for n in core if graph.nodes[n].loop]
-    if tiled and loops:
-        return Refusal(loops[0], "can't run on tiles that overlap", unsliced.LOOP)
-    axes.free = made_outside(links) - {start[0]} if tiled else set()
-    if refusal := axes.spread(links, *start):
-        # The link of a port is no operation of the user's.
-        return refusal if refusal.node.origin else refusal._replace(node=loops[0])
-    axes.settle()
-    extent = graph.values[start[0]].shape[start[1]]
-    for node in links if towers else ():
-        if node.flops and not axes.touches(node) and node.outs[0] not in axes.whole:
-            shape = graph.values[node.outs[0]].shape
-            if shape[:1] == (extent,) and (refusal := axes.spread(links, node.outs[0], 0)):
-                return refusal if refusal.node.origin else refusal._replace(node=loops[0])
-    for n in core:
-        # What a loop's body reads whole stays whole, whichever neighbours join.
-        for link in relations(graph, [n]) if graph.nodes[n].loop else ():
-            axes.whole.update(v for v in (*link.ins, *link.outs) if v not in axes.of)
+    axes = _axes_of_core(graph, core, start, towers=towers, tiled=tiled)
+    if isinstance(axes, Refusal):
+        return axes
     parts = _part(graph, nodes, set(core), axes, floor)
     if isinstance(parts, Refusal):
         return parts
@@ -138,16 +125,8 @@ def attempt(
         else:
             read_outside.update(node.ins)
     before = [n for n in before if n not in inside]
-    effects = [[n for n in order if graph.nodes[n].effectful] for order in (nodes, before + after)]
-    stacks = [
-        {x.residuals for n in side if (x := graph.nodes[n].loop)}
-        for side in (inside, before + after)
-    ]
-    if effects[0] != effects[1]:
-        return Refusal(graph.nodes[effects[0][0]], *unsliced.EFFECT)
-    if parted := stacks[0] & stacks[1]:
-        loop = graph.nodes[graph.producers[min(parted)]]
-        return Refusal(loop, "has a derivative that can't run in the same slices", unsliced.LOOP)
+    if refusal := _misplaced(graph, nodes, inside, before + after):
+        return refusal
     steps = [n for n in nodes if n in inside]
     chunk = _chunk(graph, steps, axes, read_outside, devices)
     if tiled:
@@ -159,6 +138,52 @@ def attempt(
             node, "keeps the examples in step, for a result that they share", unsliced.LOOP
         )
     return Region(tuple(before), tuple(steps), tuple(after), chunk)
+
+
+def _axes_of_core(
+    graph: Graph, core: Sequence[int], start: tuple[int, int], *, towers: bool, tiled: bool
+) -> Axes | Refusal:
+    """The axis of each sliced value of the `core`. `attempt` describes the arguments."""
+    axes, links = Axes(graph, tiled=tiled), list(relations(graph, core))
+    loops = [n for n in core if graph.nodes[n].loop]
+    if tiled and loops:
+        return Refusal(graph.nodes[loops[0]], "can't run on tiles that overlap", unsliced.LOOP)
+
+    def blamed(refusal: Refusal) -> Refusal:
+        """The link of a port is no operation of the user's, so a loop takes the blame."""
+        return refusal if refusal.node.origin else refusal._replace(node=graph.nodes[loops[0]])
+
+    axes.free = made_outside(links) - {start[0]} if tiled else set()
+    if refusal := axes.spread(links, *start):
+        return blamed(refusal)
+    axes.settle()
+    extent = graph.values[start[0]].shape[start[1]]
+    for node in links:
+        if towers and node.flops and not axes.touches(node) and node.outs[0] not in axes.whole:
+            shape = graph.values[node.outs[0]].shape
+            if shape[:1] == (extent,) and (refusal := axes.spread(links, node.outs[0], 0)):
+                return blamed(refusal)
+    # What a loop's body reads whole stays whole, whichever neighbours join.
+    for link in relations(graph, loops):
+        axes.whole.update(v for v in link.ends if v not in axes.of)
+    return axes
+
+
+def _misplaced(
+    graph: Graph, nodes: Sequence[int], inside: Iterable[int], outside: Sequence[int]
+) -> Refusal | None:
+    """Refuses a division of `nodes` that reorders effects, or parts a loop from its transpose."""
+    written, moved = ([n for n in order if graph.nodes[n].effectful] for order in (nodes, outside))
+    if written != moved:
+        return Refusal(graph.nodes[written[0]], *unsliced.EFFECT)
+    sliced, whole = (
+        {loop.residuals for n in side if (loop := graph.nodes[n].loop)}
+        for side in (inside, outside)
+    )
+    if parted := sliced & whole:
+        node = graph.nodes[graph.producers[min(parted)]]
+        return Refusal(node, "has a derivative that can't run in the same slices", unsliced.LOOP)
+    return None
 
 
 def _too_coarse(graph: Graph, steps: Sequence[int], axes: Axes) -> Refusal:
@@ -205,7 +230,7 @@ def _chunk(graph: Graph, steps: list[int], axes: Axes, wanted: set[int], devices
 
 def _part(
     graph: Graph, nodes: Sequence[int], core: set[int], axes: Axes, floor: float
-) -> tuple[list[int], set[int], list[int]] | Refusal:
+) -> _Sides | Refusal:
     """Places each node before, inside or after the slices."""
     before, inside, after = [], set(), []
     made_inside: set[int] = set()
@@ -249,7 +274,12 @@ def _part(
         else:
             made_after.update(node.outs)
             after.append(n)
-    # What comes after the core stays there if it can. Run early, it would be held all along.
+    return _as_late_as_can_be(graph, nodes, core, (before, inside, after))
+
+
+def _as_late_as_can_be(graph: Graph, nodes: Sequence[int], core: set[int], parts: _Sides) -> _Sides:
+    """What comes after the core stays there if it can. Run early, it would be held all along."""
+    before, inside, after = parts
     last = max((i for i, n in enumerate(nodes) if n in core), default=0)
     fixed = {*nodes[:last], *inside, *(n for n in before if graph.nodes[n].paired)}
     wanted = (v for n in fixed for v in graph.nodes[n].ins)
@@ -298,5 +328,6 @@ def _joins_above(graph: Graph, node: Node, axes: Axes, floor: float) -> bool:
             axes.whole.update(node.ins)
             return True
         return False
+    # An operand that is larger than the thinnest slice of its neighbours would outweigh them.
     large = any(graph.values[v].elements >= floor / 64 for v in node.outs)
     return large and axes.adopt(node) is not None

@@ -51,15 +51,15 @@ class Shallow:
             for half, twin in enumerate(twins):
                 for n, m in zip(own[i][half], own[twin][half], strict=True):
                     self._twins.update(zip(graph.nodes[n].outs, graph.nodes[m].outs, strict=True))
-        sides: tuple[set[int], set[int]] = set(), set()
+        kept, dropped = set[int](), set[int]()
         for i, block in enumerate(blocks):
-            sides[i in gone].update(block.forward, block.backward)
-        self._nodes = sides[1] - sides[0]
+            (dropped if i in gone else kept).update(block.forward, block.backward)
+        self._nodes = dropped - kept
         self._values = {v for n in self._nodes for v in graph.nodes[n].outs}
-        self._read = {v for n in sides[0] for v in graph.nodes[n].ins}
-        self.share = len(sides[0]) / max(len(sides[0] | sides[1]), 1)
+        self._read = {v for n in kept for v in graph.nodes[n].ins}
+        self.share = len(kept) / max(len(kept | dropped), 1)
 
-        forward, backward = (tuple(n for n in half if n in sides[0]) for half in graph.step.halves)
+        forward, backward = (tuple(n for n in half if n in kept) for half in graph.step.halves)
         outputs, gradients = map(self._remaining, (graph.step.outputs, graph.step.gradients))
         nodes = [
             dataclasses.replace(

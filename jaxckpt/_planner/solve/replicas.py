@@ -1,4 +1,9 @@
-"""Following the batch over a mesh, so that a sliced step reduces each gradient once."""
+"""Following the batch over a mesh, so that a sliced step reduces each gradient once.
+
+With `tokens` sharded as P("data"), axis 0 is followed from them to every activation. A chunk along
+that axis can then run on each device alone. If some weight is sharded over "data" too, as in FSDP,
+the axis is at odds with it, and the devices are left to the compiler.
+"""
 
 import dataclasses
 import functools
@@ -103,12 +108,13 @@ class BatchSharding:
     def gathered(self) -> frozenset[int]:
         """The weights that are spread over the batch's devices, as in FSDP, in all their forms."""
         graph, found = self._graph, set(self._tried[0][2] if self._tried else ())
-        for node in self._links if found else ():
-            arrays = [v for v in node.ins if graph.values[v].shape]
-            copies = node.op in ops.FUSIBLE or node.op == "stacked"
-            if copies and arrays and found.issuperset(arrays):
-                most = max(graph.values[v].elements for v in arrays)
-                found.update(v for v in node.outs if graph.values[v].elements <= most)
+        if found:
+            for node in self._links:
+                arrays = [v for v in node.ins if graph.values[v].shape]
+                copies = node.op in ops.FUSIBLE or node.op == "stacked"
+                if copies and arrays and found.issuperset(arrays):
+                    most = max(graph.values[v].elements for v in arrays)
+                    found.update(v for v in node.outs if graph.values[v].elements <= most)
         return frozenset(found)
 
     def reduced_once(self, schedule: Schedule) -> Schedule:

@@ -1,5 +1,8 @@
 """A loop's segments: different strategies for different steps, and nested groups of steps.
 
+    64 steps, each saving its residuals          holds the residuals of 64 steps
+    8 groups of 8 steps                          holds 7 carries, and the residuals of 8 steps
+
 The candidates are each strategy throughout, each two neighbours mixed, and groups of steps that
 save only their first carry, up to a few levels deep. With l levels, n steps hold about
 (l + 1) n^(1 / (l + 1)) carries, for l more forward passes. The segments of each cover the loop.
@@ -58,18 +61,20 @@ def segmentations(
     if plain:
         # A checkpoint on each step. Any other strategy also saves the step's statistics.
         yield (Segment(length, plain[0], (*bodies[0].last, *bodies[0].backward)),)
-    for large, small in itertools.pairwise(bodies) if not (nests or nested) else ():
-        for count in sorted({length * i // tuning.MIXES for i in range(1, tuning.MIXES)} - {0}):
-            yield Segment(count, *small.halves), Segment(length - count, *large.halves)
+    if not (nests or nested):
+        for large, small in itertools.pairwise(bodies):
+            for count in sorted({length * i // tuning.MIXES for i in range(1, tuning.MIXES)} - {0}):
+                yield Segment(count, *small.halves), Segment(length - count, *large.halves)
     if plain is None:
         return
 
     # Just under the memory of a carry for each step, only the first few steps run in groups.
-    for share in tuning.GROUPED_SHARES if not (nests or nested) else ():
-        if groups := int(length * share) // tuning.FEW_STEPS:
-            grouped = _nested(tuning.FEW_STEPS + 1, [tuning.FEW_STEPS], bodies[-1], plain)[0]
-            rest = Segment(length - groups * tuning.FEW_STEPS, *bodies[-1].halves)
-            yield dataclasses.replace(grouped, count=groups), rest
+    if not (nests or nested):
+        for share in tuning.GROUPED_SHARES:
+            if groups := int(length * share) // tuning.FEW_STEPS:
+                grouped = _nested(tuning.FEW_STEPS + 1, [tuning.FEW_STEPS], bodies[-1], plain)[0]
+                rest = Segment(length - groups * tuning.FEW_STEPS, *bodies[-1].halves)
+                yield dataclasses.replace(grouped, count=groups), rest
 
     depth = min(tuning.MOST_LEVELS, int(math.log2(max(2, tuning.MOST_LOOP_NODES / body_nodes))))
     strides: set[tuple[int, ...]] = set()

@@ -156,13 +156,10 @@ class Description:
         makers |= {v: unit for unit in flow.units if isinstance(unit, RowScan) for v in unit.outs}
         present = [(v, flow.local(v)) for v in self._layout.profile.inside.get(peak, ())]
         for group in self._placer.groups:
-            stays = (
-                group.offloaded
-                if group in self._offloaded
-                else ()
-                if group.state
-                else group.resident
-            )
+            is_offloaded = group in self._offloaded
+            if group.state and not is_offloaded:
+                continue  # It is among the arguments and results.
+            stays = group.offloaded if is_offloaded else group.resident
             present += [(group.values[0], s.size) for s in stays if s.first <= peak <= s.last]
         for v, size in present:
             label, value = "slices in use", flow.values[v]
@@ -174,10 +171,12 @@ class Description:
 
 def argument_places(variants: Variants, hosted: frozenset[int]) -> TableRows:
     """Each argument's name, and its bytes on one device's card and on its host."""
-    boundary, found = variants.boundary, {}
+    boundary = variants.boundary
+    card, host = collections.Counter[str](), collections.Counter[str]()
     for i in boundary.arrays:
-        found.setdefault(boundary.names[i], [0, 0])[i in hosted] += boundary.size(i)
-    return tuple((name, *sizes) for name, sizes in found.items())
+        (host if i in hosted else card)[boundary.names[i]] += boundary.size(i)
+    names = dict.fromkeys(boundary.names[i] for i in boundary.arrays)
+    return tuple((name, card[name], host[name]) for name in names)
 
 
 def _line(origin: object) -> str:

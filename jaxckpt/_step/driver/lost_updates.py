@@ -28,11 +28,12 @@ def parameters(arguments: Any) -> dict[str, Any]:
     found = {}
     nodes = jax.tree.leaves_with_path(arguments, is_leaf=lambda x: isinstance(x, nnx.Pytree))
     for start, node in nodes:
-        for path, variable in _params(node) if isinstance(node, nnx.Pytree) else ():
-            for i, x in enumerate(jax.tree.leaves(variable)):
-                found[
-                    f"{jax.tree_util.keystr((*start, *path), simple=True, separator='.')}#{i}"
-                ] = x
+        if isinstance(node, nnx.Pytree):
+            for path, variable in _params(node):
+                for i, x in enumerate(jax.tree.leaves(variable)):
+                    found[
+                        f"{jax.tree_util.keystr((*start, *path), simple=True, separator='.')}#{i}"
+                    ] = x
     return found
 
 

@@ -234,15 +234,7 @@ class Tracing:
         mesh = ambient_mesh()
         seen: dict[str, Any] = {}
 
-        def run(inputs: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-            """The result, and the parameters that it may have lost."""
-            args, kwargs = call.arguments(inputs)
-            given = {
-                labels[key]: args[key] if isinstance(key, int) else kwargs[key] for key in labels
-            }
-            before = lost_updates.parameters(given)
-            result = self.function(*args, **kwargs)
-            return result, lost_updates.unreturned(before, given, result)
+        run = functools.partial(self._watched, call, labels)
 
         def flat(inputs: Sequence[Any]) -> WithPaths:
             result, suspects = run(inputs)
@@ -290,6 +282,16 @@ class Tracing:
             options={key: self.options[key] for key in _PASSED_ON if key in self.options},
         )
         return placed(boundary, setting)
+
+    def _watched(
+        self, call: StepCall, labels: Mapping[int | str, str], inputs: Sequence[Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """The function's result on other leaves, and the parameters that it may have lost."""
+        args, kwargs = call.arguments(inputs)
+        given = {labels[key]: args[key] if isinstance(key, int) else kwargs[key] for key in labels}
+        before = lost_updates.parameters(given)
+        result = self.function(*args, **kwargs)
+        return result, lost_updates.unreturned(before, given, result)
 
     def _may_forward(self, path: Sequence[Any], out: Asked, given: Asked) -> bool:
         return bool(self.forwards) and path[0].idx in self.forwards and out in (Asked(), given)

@@ -122,13 +122,14 @@ class Iterations:
         """Fetches the rows that the first iteration uses at once, and those that it `stores`."""
         stacks, late = dict(state.stacks), dict(state.late)
         early = {read.row: self._read(read, stacks, self._env, zero) for read in self._early}
-        for write in self._late if stores else ():
-            if not self._is_overwritten(write):
-                at = self._how.veiled(zero + self._before(write))
-                row = fetch(take(stacks[write.out], at, write.rows.size, write.rows.axis))
-                late[write.out], stacks[write.out] = lax.optimization_barrier(
-                    (row, stacks[write.out])
-                )
+        if stores:
+            for write in self._late:
+                if not self._is_overwritten(write):
+                    at = self._how.veiled(zero + self._before(write))
+                    row = fetch(take(stacks[write.out], at, write.rows.size, write.rows.axis))
+                    late[write.out], stacks[write.out] = lax.optimization_barrier(
+                        (row, stacks[write.out])
+                    )
         return State(state.carry, stacks, early, late)
 
     def closing(self, zero: Any, state: State) -> State:

@@ -153,9 +153,10 @@ class _Scheduler:
         self.sunk.append(work)
         for v in self._ins[id(work)]:
             self._readers[v].discard(id(work))
-            for loop in loops if v not in at_hand[0] else ():
-                self._ins[id(loop)].add(v)
-                self._readers[v].add(id(loop))
+            if v not in at_hand[0]:
+                for loop in loops:
+                    self._ins[id(loop)].add(v)
+                    self._readers[v].add(id(loop))
 
 
 def _overwritten(unit: Unit) -> Iterable[int]:

@@ -1,5 +1,9 @@
 """Choosing what waits on the host.
 
+    room for 10 GiB, of which 3 are needed with everything offloaded
+    weights, 4 GiB, moved three times a step:    they come back first, and 3 GiB are left
+    moments, 8 GiB, moved twice:                 they don't fit, and stay on the host
+
 Values that share a buffer are placed together: a stack and its later versions, and an argument with
 the result that replaces it. Each such group has one footprint on the card if it stays there, and
 another if it is offloaded. From everything offloaded, groups come back while they fit, first those
@@ -86,12 +90,7 @@ class Placer:
         for group in movable:
             group.offloaded = [stay for v in group.values for stay in transfers.stays[v]]
             group.moves = [move for v in group.values for move in transfers.moves[v]]
-        # Transfers overlap the work of their own loop, or of a short period between loops.
-        clock, loops = profile.uses.clock, [isinstance(unit, RowScan) for unit in flow.units]
-        self._periods, start = np.zeros(len(loops), int), 0
-        for i in range(1, len(loops)):
-            new = loops[i] or loops[i - 1] or clock[i] - clock[start] > tuning.NEAR * clock[-1]
-            self._periods[i], start = self._periods[i - 1] + new, i if new else start
+        self._periods = _periods(flow, profile.uses.clock)
         self._work = np.bincount(self._periods, profile.seconds, 1)
         self._movable = movable
 
@@ -146,15 +145,16 @@ class Placer:
         """
         offloaded = set(self._movable)
         timeline, lanes = self.timeline(offloaded), self._lanes(self._movable)
-        exposed = (lanes > lanes[0]) * np.where(
-            lanes == lanes.max(0), 1, 0.5
-        ) + tuning.HIDDEN_WEIGHT
+        # A transfer counts in full on its period's busiest lane, and half if it only outlasts the
+        # arithmetic.
+        weights = np.where(lanes == lanes.max(0), 1, 0.5)
+        exposed = np.where(lanes > lanes[0], weights, 0) + tuning.HIDDEN_WEIGHT
 
         def merit(group: Group) -> float:
             if lean:
                 return group.size
-            weights = (exposed[1:, self._periods[move.position]] @ move[1:] for move in group.moves)
-            return sum(weights) / max(group.size, 1)
+            costs = (exposed[1:, self._periods[move.position]] @ move[1:] for move in group.moves)
+            return sum(costs) / max(group.size, 1)
 
         for group in sorted(self._movable, key=merit, reverse=True):
             changed = timeline + self._added(group.resident) - self._added(group.offloaded)
@@ -164,21 +164,40 @@ class Placer:
         return self.estimate(offloaded)
 
 
-def _groups(flow: Flow, profile: Profile, ends: Ends) -> list[Group]:
-    """Every value that takes memory, in its group."""
+def _periods(flow: Flow, clock: Sequence[float]) -> np.ndarray:
+    """For each unit, the number of its period: a loop, or a short while between two loops.
+
+    Transfers overlap the work of their own period.
+    """
+    loops = [isinstance(unit, RowScan) for unit in flow.units]
+    periods, period, start = np.zeros(len(loops), int), 0, 0
+    for i in range(1, len(loops)):
+        if loops[i] or loops[i - 1] or clock[i] - clock[start] > tuning.NEAR * clock[-1]:
+            period, start = period + 1, i
+        periods[i] = period
+    return periods
+
+
+def _sharing_buffers(flow: Flow, profile: Profile, ends: Ends) -> list[list[int]]:
+    """Every value that takes memory, in one list with those that share its buffer."""
     links: list[Sequence[int]] = [
         (flow.outputs[o], flow.inputs[i]) for o, i in (*ends.feeds.items(), *ends.reuses.items())
     ]
     writes = [w for unit in flow.units if isinstance(unit, RowScan) for w in unit.writes]
     stacks = {write.out for write in writes}
     links += ((w.out, w.base) for w in writes if w.base in stacks or w.base in flow.inputs)
-    lives = by_value((life, [life.value]) for life in profile.lives)
-    sets = {v: [v] for v in (*flow.inputs, *flow.outputs, *lives, *stacks, *profile.waiting)}
+    stored = (life.value for life in profile.lives)
+    sets = {v: [v] for v in (*flow.inputs, *flow.outputs, *stored, *stacks, *profile.waiting)}
     for a, b in links:
         if sets[a] is not sets[b]:
             sets[a] += sets[b]
             sets.update(dict.fromkeys(sets[b], sets[a]))
+    return list({id(values): values for values in sets.values()}.values())
 
+
+def _groups(flow: Flow, profile: Profile, ends: Ends) -> list[Group]:
+    """Every value that takes memory, in its group."""
+    lives = by_value((life, [life.value]) for life in profile.lives)
     end, held, stuck = len(flow.units), collections.Counter[int](), set[int]()
     held.update(flow.inputs)
     held.update(v for o, v in enumerate(flow.outputs) if o not in ends.reuses)
@@ -186,7 +205,7 @@ def _groups(flow: Flow, profile: Profile, ends: Ends) -> list[Group]:
     stuck.update(v for o, v in enumerate(flow.outputs) if o not in (*ends.feeds, *ends.pinned[1]))
     pinned = {flow.inputs[i] for i in ends.pinned[0]} | {flow.outputs[o] for o in ends.pinned[1]}
     groups = []
-    for values in {id(values): values for values in sets.values()}.values():
+    for values in _sharing_buffers(flow, profile, ends):
         if state := any(held[v] for v in values):
             resident = [Stay(0, end, held[v] * flow.local(v)) for v in values]
         else:

@@ -122,7 +122,9 @@ class Profile:
         lives = []
         for buffer in used.buffers:
             born, dies = positions[buffer.born], positions[max(buffer.dies, buffer.born)]
-            lives.append(Life(buffer.value, born, dies - ((buffer.value, dies) in taken)))
+            if (buffer.value, dies) in taken:
+                dies -= 1  # A loop takes its buffer over, as a carry or a stack.
+            lives.append(Life(buffer.value, born, dies))
         loops = sum(
             self._costs.speeds.fusion(sum(map(self._flow.local, (*unit.ins, *unit.outs))))
             for unit in units

@@ -1,4 +1,9 @@
-"""When each value that waits on the host is fetched, streamed, stored and dropped."""
+"""When each value that waits on the host is fetched, streamed, stored and dropped.
+
+h = x @ w       `h` is stored after this unit, and dropped from the card
+...             it is fetched here, as long before its use as the transfer takes
+dw = h.T @ g    a loop that reads only its rows would stream them instead
+"""
 
 import collections
 from collections.abc import Collection

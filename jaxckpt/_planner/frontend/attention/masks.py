@@ -1,5 +1,9 @@
 """Proving what a mask hides, without making it.
 
+    key = (1, [0 0 0])      query = (1, [-1 0 1])      query >= key is (0, [no yes yes])
+
+Those are (slope, table), for two queries and two keys.
+
 A causal or windowed mask depends only on the distance `query - key`. So each value on the way to it
 is evaluated as `slope * key + table[distance]`, in NumPy, in time linear in the length. A part of a
 mask that has no such form, such as padding, is a condition that the kernel reads as an array.

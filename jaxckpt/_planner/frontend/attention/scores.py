@@ -1,5 +1,7 @@
 """Reading the steps from a product of queries and keys to the operand of a softmax.
 
+    softmax(where(mask, q @ k.T / 8, -1e30) + bias)     a scale of 1/8, a select, and then a term
+
 The walk goes backward. Each node on the way must change the layout or the float dtype, scale by a
 constant, add a term, or put a constant in some places. Whatever else touches the scores ends it.
 """
@@ -74,13 +76,14 @@ def _scores(
     if view.op == "tanh":
         raise UnprovenError("its scores have a soft cap")
     errors = []
-    for source, stage in _stages(view, later, scalars) if steps else ():
-        try:
-            found = _scores(source, later, keys, scalars, steps - 1)
-        except UnprovenError as error:
-            errors.append(error)
-        else:
-            return found._replace(stages=(*found.stages, stage))
+    if steps:
+        for source, stage in _stages(view, later, scalars):
+            try:
+                found = _scores(source, later, keys, scalars, steps - 1)
+            except UnprovenError as error:
+                errors.append(error)
+            else:
+                return found._replace(stages=(*found.stages, stage))
     errors.append(UnprovenError(f"its scores go through {view.op or 'a loop or a call'}"))
     raise errors[0]
 

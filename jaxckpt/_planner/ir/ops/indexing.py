@@ -74,8 +74,9 @@ def _addressed(site: Site) -> list[int]:
 
 def _gather_slides(site: Site) -> Iterator[Slide]:
     """Each window of the table gives the rows that it has, and zeros for the others."""
-    for t in _addressed(site) if site.results[0].is_float else ():
-        yield Slide((t, None), (SUM,), site.ins[0][t], (Tap(),) * 3, placed=True)
+    if site.results[0].is_float:
+        for t in _addressed(site):
+            yield Slide((t, None), (SUM,), site.ins[0][t], (Tap(),) * 3, placed=True)
 
 
 def _scatter_slides(site: Site) -> Iterator[Slide]:

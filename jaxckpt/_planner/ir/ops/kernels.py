@@ -64,7 +64,8 @@ def _ragged(site: Site) -> Iterator[Split]:
     prefix = order[: order.index(ragged)] if len(site.ins[2]) > 1 else []
     free = [*zip(batch, paired, strict=True), *((d, None) for d in left)]
     free += [(None, d) for d in right]
-    results = [(pair, d + (ragged in contracted)) for d, pair in enumerate(free)]
+    # If the ragged axis is summed over, the result has a first axis for the groups.
+    results = [(pair, d) for d, pair in enumerate(free, 1 if ragged in contracted else 0)]
     for (a, b), d in (*results, *((pair, SUM) for pair in zip(contracted, theirs, strict=True))):
         if a != ragged:
             yield Split((a, b, prefix.index(a) if a in prefix else None), (d,))

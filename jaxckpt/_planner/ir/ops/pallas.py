@@ -95,8 +95,9 @@ def _is_blind(eqn: Any, g: int) -> bool:
 
 def _equations(value: Any) -> Iterator[Any]:
     """Those of each program in a parameter, at any depth."""
-    for item in value if isinstance(value, tuple | list) else ():
-        yield from _equations(item)
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _equations(item)
     for eqn in getattr(value, "eqns", ()):
         yield eqn
         yield from _equations(tuple(eqn.params.values()))

@@ -56,11 +56,12 @@ def _window_taps(site: Site, fill: EdgeFill) -> Iterator[tuple[int, Tap]]:
     params, ones = site.params, [1] * len(site.ins[0])
     # Integers and most floats of 8 bits have no infinity to fill with.
     fillable = site.operands[0].is_float and site.operands[0].itemsize > 1
-    for d in _windowed(site) if fillable else ():
-        span = (params["window_dimensions"][d] - 1) * params.get("window_dilation", ones)[d] + 1
-        if params.get("base_dilation", ones)[d] == 1:
-            offset, stride = -int(params["padding"][d][0]), int(params["window_strides"][d])
-            yield d, Tap(offset, stride, int(span), fill=fill)
+    if fillable:
+        for d in _windowed(site):
+            span = (params["window_dimensions"][d] - 1) * params.get("window_dilation", ones)[d] + 1
+            if params.get("base_dilation", ones)[d] == 1:
+                offset, stride = -int(params["padding"][d][0]), int(params["window_strides"][d])
+                yield d, Tap(offset, stride, int(span), fill=fill)
 
 
 def _pooling(fill: EdgeFill) -> Callable[[Site], Iterator[Slide]]:
