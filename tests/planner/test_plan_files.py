@@ -14,6 +14,7 @@ from jaxckpt._planner.driver import planning
 from jaxckpt._planner.driver.budget import Options, Request
 from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.store import identity, planfile
+from jaxckpt._planner.store.hashes import hash_of_package
 from tests.planner.checks import assert_close, compiled_step, memory, normal
 
 ARGS = normal(0, 6, 16, 16) / 4, 20 * normal(1, 512, 16)
@@ -148,3 +149,15 @@ def test_a_restarted_job_does_not_plan_again(tmp_path, monkeypatch, compiles):
     for damage in (b"{", b"[" * 200_000, b"\xff\xfe\x00"):
         entry.write_bytes(damage)
         assert job(str(tmp_path / "plans")) == (plan, work)
+
+
+@pytest.mark.parametrize(
+    "name", ["_planner/emit/step.py", "layers/_attention/tiles.py", "_sliceable.py"]
+)
+def test_a_change_to_any_emitter_is_another_version(tmp_path, name):
+    path = tmp_path / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("TILE = 64")
+    before = hash_of_package(tmp_path)
+    path.write_text("TILE = 128")
+    assert hash_of_package(tmp_path) != before

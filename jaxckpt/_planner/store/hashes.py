@@ -18,7 +18,11 @@ def digest_bytes(contents: bytes) -> str:
 @functools.cache
 def source_hash() -> str:
     """A hash of the code that chooses and emits plans. A plan's figures hold for that code only."""
-    package = Path(__file__).parents[2]
-    folders = (package / name for name in ("_base", "_planner", "_step"))
-    paths = sorted(path for folder in folders for path in folder.rglob("*.py"))
-    return digest_bytes(b"".join(path.read_bytes() for path in paths))[:12]
+    return hash_of_package(Path(__file__).parents[2])
+
+
+def hash_of_package(package: Path) -> str:
+    # Fused attention is emitted by `layers`, and a declared kernel by `_sliceable`.
+    folders = (package / name for name in ("_base", "_planner", "_step", "layers"))
+    paths = [*package.glob("_sliceable.py"), *(p for f in folders for p in f.rglob("*.py"))]
+    return digest_bytes(b"".join(path.read_bytes() for path in sorted(paths)))[:12]
