@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxckpt._planner.ir.graph import Node
 from jaxckpt._planner.masks.algebra import EVERYWHERE, Kind, Mask, Term, both, long_axes
-from jaxckpt._planner.masks.softmax import Filled, bias_fill, least_fill
+from jaxckpt._planner.masks.softmax import Filled, bias_fill, is_followed, least_fill
 from jaxckpt._planner.masks.sources import Sources
 
 # Those of jaxckpt's own kernel, which can be told its live queries.
@@ -63,13 +63,16 @@ def _ours(sources: Sources, node: Node) -> Pass:
     deep = kernel.fill is None or kernel.fill.value <= least_fill(sources.graph.values[x.q])
     if deep and sources.known.issuperset(x.masks):
         pairs = zip(x.biases, kernel.biases, strict=True)
-        scaled = ((v, how.factor) for v, how in pairs if abs(how.factor) >= 0.01)
-        fills = [bias_fill(sources, v, subtracted=factor < 0) for v, factor in scaled]
+        fills = [
+            bias_fill(sources, v, subtracted=how.factor < 0) if abs(how.factor) >= 0.01 else None
+            for v, how in pairs
+        ]
+        followed = (is_followed(sources, *pair) for pair in zip(x.biases, fills, strict=True))
         spreads = kernel.empty is not None and kernel.empty.name not in ("ZERO", "NAN")
         shown = [_band(sources, node, kernel.left, kernel.right)]
         shown += (sources.test(v, "ne") for v in x.masks)
         # A mask that is one boolean has no factor, and yet may hide every key.
-        if all(shown[1:]):
+        if all(shown[1:]) and all(followed):
             seen = _seen(sources, both(*shown), fills, spreads=spreads)
     operands = (*_QKV, *(Operand(3 + i, _SCORES) for i in range(len(x.biases))))
     if x.cotangent is None:

@@ -53,6 +53,14 @@ def bias_fill(sources: Sources, v: int, *, subtracted: bool) -> Filled | None:
     return Filled(hidden, shown, depth)
 
 
+def is_followed(sources: Sources, v: int, found: Filled | None) -> bool:
+    """Whether a value has no fill but what was `found`.
+
+    Any other might hide all the keys that a query is shown, and so give the hidden ones weight.
+    """
+    return found is not None or v not in sources.filled
+
+
 class Softmaxes:
     """Follows fills through a step's nodes, which it must be shown in order."""
 
@@ -96,11 +104,13 @@ class Softmaxes:
             return None
         kept = depths.index(min(depths))
         seen = sources.test(chooser, "ne" if kept else "eq")
-        own = Filled(seen, seen, max(depths))
-        return _joined(own, self._of_operand(node, 1 + kept))
+        own, earlier = Filled(seen, seen, max(depths)), self._of_operand(node, 1 + kept)
+        return _joined(own, earlier) if is_followed(sources, cases[kept], earlier) else None
 
     def _added(self, node: Node) -> Filled | None:
         found = [self._of_term(node, i) for i in (0, 1)]
+        if not all(is_followed(self._sources, *pair) for pair in zip(node.ins, found, strict=True)):
+            return None
         first, *others = [each._replace(added=True) for each in found if each] or [None]
         return first and _joined(first, *others)
 

@@ -24,6 +24,8 @@ _REPEATABLE = frozenset({
 }) | (ops.FUSIBLE - ops.ELEMENTWISE)  # fmt: skip
 # A slice picks rows, as a classifier does, if it keeps at most this share of a value.
 _FEW_ROWS = 0.25
+# No score is as large as this, and any fill that hides one is, even in float16.
+_LARGE = 1e4
 _SAME_VALUES = ("convert_element_type", "pvary", "reshard", "sharding_constraint")
 
 
@@ -45,6 +47,7 @@ class Sources:
         computed: The values that follow a matmul, and so might be skipped.
         backward: The nodes of the backward half.
         features: Each (value, axis) that is one of features.
+        filled: The floats that may hold a mask's fill, such as -1e9, in any form.
         picks: The shapes before and after each slice that keeps a few rows of a value.
     """
 
@@ -67,6 +70,7 @@ class Sources:
         self.data = {v for v in graph.inputs if self._has_features(v)}
         for n in own:
             self._learn(graph.nodes[n])
+        self.filled = self._may_be_filled(links)
         self.picks = self._picks(forward)
         self._last = self._after_the_matmuls(forward)
         # The masks on attention's scores. They decide what padding reaches, and are not padding.
@@ -109,6 +113,16 @@ class Sources:
         shape = self.graph.values[node.outs[0]].shape
         whole = (v in self._varying and self.graph.values[v].shape == shape for v in node.ins)
         return node.op in ("add", "sub") and all(whole)
+
+    def _may_be_filled(self, links: Sequence[Node]) -> set[int]:
+        """What follows from a large constant, or from an argument that might be a bias."""
+        values = self.graph.values
+        floats = {v for v, value in enumerate(values) if value.is_float}
+        given = {v for v in self.graph.inputs if values[v].shape and v not in self.data}
+        large = {v for v in self.graph.literals if abs(self.number(v) or 0) >= _LARGE}
+        # A fill goes into an exponential, and scores begin at a matmul.
+        light = [n for n in links if n.op != "exp" and not is_heavy(n) and floats & {*n.outs}]
+        return dependents(light, (given | large) & floats)
 
     def _picks(self, forward: Sequence[Node]) -> set[tuple[tuple[int, ...], tuple[int, ...]]]:
         # Several slices of one value, such as the steps of an unrolled loop, take all of its rows.
