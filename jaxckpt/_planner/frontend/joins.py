@@ -119,12 +119,16 @@ def _candidates(
 def _joins(graph: Graph, step: Halves) -> Iterator[tuple[int, _RowOrder]]:
     """The values whose leading axis joins several results of the model's products."""
     computed: set[int] = set()
+    # A roll joins two slices of one value. Tiles can follow that, if its rows stay in order.
+    sliced_from: dict[int, int] = {}
     for node in (graph.nodes[n] for n in step.nodes[: step.boundary]):
+        if node.op == "slice":
+            sliced_from[node.outs[0]] = node.ins[0]
         if node.flops or not computed.isdisjoint(node.ins):
             computed.update(node.outs)
         sizes: Sequence[int] = ()
         if node.op == "concatenate" and node.params["dimension"] == 0:
-            if len(computed.intersection(node.ins)) > 1:
+            if len({sliced_from.get(v, v) for v in node.ins if v in computed}) > 1:
                 sizes = [graph.values[v].shape[0] for v in node.ins]
         elif node.op == "reshape" and node.ins[0] in computed:
             sizes = _merged_layers(graph, node, step)
