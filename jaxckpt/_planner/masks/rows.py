@@ -65,8 +65,11 @@ class Rows:
             return
         for place, v in enumerate((*node.ins, *node.outs)):
             shape = graph.values[v].shape
-            for factor in sorted(liveness.live.get(v, ())):
-                axes = [d for d in sorted(factor.axes) if shape[d] > 1]
+            factors = sorted(liveness.live.get(v, ()))
+            # A pair of residues is live if both of them are, and each has a factor of its own.
+            joint = {d for f in factors if liveness.algebra.of_batch([f]) for d in f.axes}
+            for own in (*(factor.axes for factor in factors), joint):
+                axes = [d for d in sorted(own) if shape[d] > 1]
                 extents = tuple(shape[d] for d in axes)
                 cut = tuple((d, math.prod(extents[i + 1 :])) for i, d in enumerate(axes))
                 rows = cls(graph, liveness, extents, in_blocks=True)
@@ -104,6 +107,10 @@ class Rows:
         """Whether a matmul's work divides among these rows, in trips of this kind."""
         node = self.graph.nodes[member.node]
         if not ops.rule(node.op).multiplicative:
+            return False
+        left, right = ({stride for _, stride in cut} for cut in member.ins[:2])
+        if self.in_blocks and not (left ^ right) <= {1}:
+            # Each query would be an example of its own, and a trip would multiply one vector.
             return False
         has_all = any(map(self.covers, node.ins, member.ins))
         return has_all and _is_per_example(self.graph, member) == self.in_blocks
