@@ -58,7 +58,7 @@ def measure_checkpoints(inspected: Inspection) -> tuple[tuple[Checkpoint, ...], 
     )
     bare = compiled(*order)
     least = flops(jax.make_jaxpr(step(sites))(*forward.in_avals).jaxpr)
-    return found, max(program.flops - least, 0) / max(least, 1), bare.predicted
+    return found, max(program.flops - least, 0) / max(least, 1), bare.forecast()
 
 
 def _body(eqn: JaxprEqn) -> Jaxpr | None:

@@ -146,6 +146,12 @@ def test_a_jaxpr_lets_go_of_its_consts():
     assert not any(isinstance(x, jax.Array) for x in getattr(bare, "consts", ()))
 
 
+def test_a_jaxpr_takes_other_outputs():
+    jaxpr = jax.make_jaxpr(lambda x: (x, lax.sin(x)))(X).jaxpr
+    fewer = equations.with_outputs(jaxpr, jaxpr.outvars[1:])
+    assert len(fewer.debug_info.result_paths) == len(fewer.outvars) == 1
+
+
 def test_the_callback_of_equinoxs_assertion_is_found():
     assert any(map(equations.equinox_raiser, eqns_of(lambda x: eqx.error_if(x, x[0] < 0, "no"))))
     assert not any(map(equations.equinox_raiser, eqns_of(lambda x: jax.pure_callback(abs, x, x))))

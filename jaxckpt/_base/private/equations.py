@@ -78,3 +78,9 @@ def without_consts(jaxpr: Jaxpr) -> Jaxpr:
     if not getattr(jaxpr, "consts", ()):
         return jaxpr
     return jaxpr.replace(consts=[var.aval for var in jaxpr.constvars])
+
+
+def with_outputs(jaxpr: Jaxpr, outputs: list[Any]) -> Jaxpr:
+    """The same equations with other outputs, of which its debugging names must have as many."""
+    info = jaxpr.debug_info._replace(result_paths=("",) * len(outputs))
+    return jaxpr.replace(outvars=outputs, debug_info=info)

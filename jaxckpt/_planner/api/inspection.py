@@ -80,11 +80,8 @@ def inspect_step(
         record, program = None, latest.program
         flat = AsWritten(program.step, program.outputs, target.quirks)
         schedule, plain = in_order(flat.graph), planner.baseline
-        memory, seconds, baseline = (
-            plain.memory,
-            plain.compiled.forecast(),
-            plain.compiled.forecast(),
-        )
+        memory, seconds = plain.memory, plain.compiled.forecast()
+        baseline = seconds
     survey = Survey(flat.graph, schedule, flat.names)
     points = timeline(flat.graph, schedule, cost_model(flat.graph, target, "time"))
     # The planner's own graph, as the one that is written has the user's checkpoints as barriers.

@@ -28,7 +28,7 @@ class Compiled(NamedTuple):
         refused: Whether it is too large for the compiler to finish. Its memory is then a lower
             bound, and its time is that of its FLOPs.
         workload: Its kernels, to time them at other speeds.
-        calibrate: Gives the speeds for `predicted`.
+        calibrate: Gives the speeds for `forecast`.
         executable: The program itself, if it was compiled to run.
     """
 
@@ -44,13 +44,8 @@ class Compiled(NamedTuple):
     calibrate: Callable[[], Speeds]
     executable: Executable | None = None
 
-    @property
-    def predicted(self) -> float:
-        """Its time at the attached device's own speeds. The first use may measure those."""
-        return self.forecast()
-
     def forecast(self) -> float:
-        """`predicted`, as a function to call later."""
+        """Its time at the attached device's own speeds. The first call may measure those."""
         return self.workload.timing(self.calibrate()).seconds
 
 

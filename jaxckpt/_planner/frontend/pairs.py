@@ -119,59 +119,93 @@ def _may_copy(graph: Graph, nodes: Sequence[int], values: set[int]) -> bool:
 
 def _distributed(builder: Builder, step: Halves) -> Halves:
     """`step`, with the terms of a large sum kept apart if no one axis suits them both."""
-    graph = builder.graph
-    allowed = _searches_for_maxima(graph, step.nodes)
-    if len(allowed) < 2:
-        return step
-    writer, terms, adder = Writer(builder, step), dict[int, list[int]](), dict[int, Node]()
+    allowed = _searches_for_maxima(builder.graph, step.nodes)
+    return _Distributor(builder, step, allowed).rewritten() if len(allowed) > 1 else step
 
-    def follow(node: Node, ins: Sequence[int], result: int) -> None:
-        """Notes the long axes along which a result can be cut, if an operand limits them."""
-        limits = [(i, allowed[v]) for i, v in enumerate(ins) if v in allowed]
-        if limits and len(_long_axes(graph, result)) > 1 and not node.flops:
-            splits = ops.splits(node, graph.values)
-            fits = (s.outs[0] for s in splits if all(s.ins[i] in axes for i, axes in limits))
-            allowed.setdefault(result, {d for d in fits if d in _long_axes(graph, result)})
 
-    def added(node: Node, like: int, a: int, b: int) -> int:
-        (total,) = writer.copy(dataclasses.replace(node, outs=(like,)), (a, b))
-        if limits := [allowed[v] for v in (a, b) if v in allowed]:
-            allowed[total] = limits[0] & limits[-1]
+class _Distributor:
+    """Writes a step again, with `f(a + b)` as `f(a) + f(b)` where `a` and `b` clash.
+
+    `allowed` has, for some values, the long axes along which they can be cut. Two clash if they
+    have none in common.
+    """
+
+    def __init__(self, builder: Builder, step: Halves, allowed: dict[int, set[int]]) -> None:
+        self._graph, self._step, self._allowed = builder.graph, step, allowed
+        self._writer = Writer(builder, step)
+        # For each sum that is kept apart: its terms, and a node that adds two of them.
+        self._terms: dict[int, list[int]] = {}
+        self._adders: dict[int, Node] = {}
+
+    def rewritten(self) -> Halves:
+        writer = self._writer
+        for n, node in writer:
+            ins, apart = writer.operands(node), {v for v in node.ins if v in self._terms}
+            if node.op == "add_any" and (apart or self._clash(*ins)):
+                self._set_terms(node, node, self._regrouped(node, ins))
+            elif len(apart) == len(node.outs) == 1 and is_linear(self._graph, node, apart):
+                (v,) = apart
+                self._set_terms(node, self._adders[v], self._on_each_term(node, ins, v))
+            else:
+                self._keep(n, node, ins)
+        return writer.finished() if self._adders else self._step
+
+    def _clash(self, a: int, b: int) -> bool:
+        ours, theirs = self._allowed.get(a), self._allowed.get(b)
+        return bool(ours and theirs and ours.isdisjoint(theirs))
+
+    def _regrouped(self, add: Node, ins: Sequence[int]) -> list[int]:
+        """The terms of a sum, each added to the first of the others that it doesn't clash with."""
+        parts: list[int] = []
+        for v, now in zip(add.ins, ins, strict=True):
+            for term in self._terms.get(v, [now]):
+                i = next((i for i, part in enumerate(parts) if not self._clash(part, term)), None)
+                if i is None:
+                    parts.append(term)
+                else:
+                    parts[i] = self._added(add, term, parts[i], term)
+        return parts
+
+    def _on_each_term(self, node: Node, ins: Sequence[int], v: int) -> list[int]:
+        """The results of a linear node on each term of its operand `v`."""
+        parts: list[int] = []
+        for term in self._terms[v]:
+            own = [term if u == v else now for u, now in zip(node.ins, ins, strict=True)]
+            parts += self._writer.copy(node, own)
+            self._note_axes(node, own, parts[-1])
+        return parts
+
+    def _set_terms(self, node: Node, add: Node, parts: list[int]) -> None:
+        """Their total is dead code, unless it is small or meets a node that needs it."""
+        result, total = node.outs[0], parts[0]
+        for part in parts[1:]:
+            total = self._added(add, result, total, part)
+        self._writer.now[result], self._adders[result] = total, add
+        if len(parts) > 1 and all(self._allowed.get(part) for part in parts):
+            self._terms[result] = parts
+
+    def _keep(self, n: int, node: Node, ins: Sequence[int]) -> None:
+        self._writer.keep(n, ins)
+        if node.outs:
+            old = node.outs[0]
+            new = self._writer.now.get(old, old)
+            if old in self._allowed:
+                self._allowed[new] = self._allowed[old]
+            self._note_axes(node, ins, new)
+
+    def _added(self, add: Node, like: int, a: int, b: int) -> int:
+        (total,) = self._writer.copy(dataclasses.replace(add, outs=(like,)), (a, b))
+        if limits := [self._allowed[v] for v in (a, b) if v in self._allowed]:
+            self._allowed[total] = limits[0] & limits[-1]
         return total
 
-    def clash(a: int, b: int) -> bool:
-        return bool(allowed.get(a) and allowed.get(b)) and allowed[a].isdisjoint(allowed[b])
-
-    for n, node in writer:
-        ins, apart = writer.operands(node), {v for v in node.ins if v in terms}
-        parts: list[int] = []
-        if node.op == "add_any" and (apart or clash(*ins)):
-            for term in (t for v, u in zip(node.ins, ins, strict=True) for t in terms.get(v, [u])):
-                i = next((i for i, part in enumerate(parts) if not clash(part, term)), len(parts))
-                parts[i : i + 1] = [added(node, term, parts[i], term) if parts[i:] else term]
-            adder[node.outs[0]] = node
-        elif len(apart) == len(node.outs) == 1 and is_linear(graph, node, apart):
-            (v,) = apart
-            for term in terms[v]:
-                own = [term if u == v else w for u, w in zip(node.ins, ins, strict=True)]
-                parts += writer.copy(node, own)
-                follow(node, own, parts[-1])
-            adder[node.outs[0]] = adder[v]
-        if parts:
-            # The total is dropped as dead code, unless it is small or meets a node that needs it.
-            result, total = node.outs[0], parts[0]
-            for part in parts[1:]:
-                total = added(adder[result], result, total, part)
-            writer.now[result] = total
-            if parts[1:] and all(allowed.get(part) for part in parts):
-                terms[result] = parts
-        else:
-            writer.keep(n, ins)
-            for v in node.outs[:1]:
-                if v in allowed:
-                    allowed[writer.now.get(v, v)] = allowed[v]
-                follow(node, ins, writer.now.get(v, v))
-    return writer.finished() if adder else step
+    def _note_axes(self, node: Node, ins: Sequence[int], result: int) -> None:
+        """Notes the long axes along which a result can be cut, if an operand limits them."""
+        limits = [(i, self._allowed[v]) for i, v in enumerate(ins) if v in self._allowed]
+        if limits and not node.flops and len(long := _long_axes(self._graph, result)) > 1:
+            splits = ops.splits(node, self._graph.values)
+            fits = (s.outs[0] for s in splits if all(s.ins[i] in axes for i, axes in limits))
+            self._allowed.setdefault(result, {d for d in fits if d in long})
 
 
 def _searches_for_maxima(graph: Graph, nodes: Sequence[int]) -> dict[int, set[int]]:

@@ -19,7 +19,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxckpt._base.costs import flops
 from jaxckpt._base.jaxprs import has_effects, held, held_consts
 from jaxckpt._base.modules import naming_modules
-from jaxckpt._base.private.equations import without_consts
+from jaxckpt._base.private.equations import with_outputs, without_consts
 from jaxckpt._planner.frontend.attention.readings import Readings, readings_of
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.flatten import BodyRewrite, flatten
@@ -170,8 +170,7 @@ def trace(
         forward = captured.jaxpr
         passed = _passed_through(forward.jaxpr, parameters)
         computed = [var for var, i in zip(forward.jaxpr.outvars, passed, strict=True) if i is None]
-        info = forward.jaxpr.debug_info._replace(result_paths=("",) * len(computed))
-        jaxpr = without_consts(forward.jaxpr.replace(outvars=computed, debug_info=info))
+        jaxpr = without_consts(with_outputs(forward.jaxpr, computed))
         program, rules_read = differentiate(jaxpr, parameters, with_value=with_value)
         if closed_over := _closed_over([*forward.consts, *rules_read], len(traced), given):
             program = dataclasses.replace(program, readings=readings_of(closed_over))
