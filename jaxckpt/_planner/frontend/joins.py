@@ -16,7 +16,6 @@ Values that enter those nodes are interleaved too, and values that leave are put
 Stacked layers that are merged by a reshape, and masks that are tiled, are joins as well.
 """
 
-import collections
 import functools
 import itertools
 import math
@@ -30,7 +29,7 @@ from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.rewriting import Halves, Writer
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.following import Followed, cut_values, follow
-from jaxckpt._planner.ir.graph import Graph, Node
+from jaxckpt._planner.ir.graph import Graph, Node, by_value
 
 # A value that has to be put back in order is whole. It may have this share of the join's bytes.
 _LEFT_WHOLE = 1 / 8
@@ -89,10 +88,8 @@ def _candidates(
 ) -> Iterator[tuple[_RowOrder, Followed]]:
     """The joins that are worth interleaving, each with the nodes that are indifferent to it."""
     joins = [(v, order) for v, order in _joins(graph, step) if v not in tried]
-    touching = collections.defaultdict(list)
-    for n in graph.needed(step.nodes, step.results) if joins else ():
-        for v in (*graph.nodes[n].ins, *graph.nodes[n].outs):
-            touching[v].append(n)
+    live = graph.needed(step.nodes, step.results) if joins else ()
+    touching = by_value((n, graph.nodes[n].ends) for n in live)
     for v, order in joins:
         if v in tried or not touching[v]:
             continue
