@@ -108,6 +108,7 @@ def test_memory_of_a_uniform_chain_is_about_its_root():
     assert 4 * memory(sequential(), [32] * 50) <= memory(plain, [32] * 50)
 
 
+@pytest.mark.slow
 def test_cuts_by_cost_beat_every_even_split():
     widths = [8, *[128, 128, 8] * 3, *[8] * 14]
     by_cost = memory(sequential(), widths)

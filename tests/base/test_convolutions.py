@@ -32,6 +32,7 @@ def test_values_and_gradients_are_those_of_any_layout(name):
     assert_close(step(lambda *args: convolve(*args, params)), step(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("planned", [False, True])
 def test_every_compiled_convolution_has_the_fast_layout(planned):
     def block(x, kernel):

@@ -88,6 +88,7 @@ def gradients(wrap):
     return jax.jit(jax.grad(wrap(loss), (0, 1)))(*ARGS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy", [dots, names("attn_*"), ~names("mlp"), offload(dots) | smaller_than(50)], ids=label
 )

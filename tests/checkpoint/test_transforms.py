@@ -95,6 +95,7 @@ for policy in (None, ~jaxckpt.policies.dots):
 """
 
 
+@pytest.mark.slow
 def test_shard_map_and_explicit_sharding_on_two_devices():
     env = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, "-c", SHARDED], env=env, capture_output=True, text=True)

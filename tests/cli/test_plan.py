@@ -66,6 +66,7 @@ def test_the_largest_batch_is_found_and_its_plan_is_saved():
         jaxckpt.plan(*make(planned + 1), budget=budget)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_for_a_whole_step():
     # The weights, their two moments and their gradients take 49,152 bytes.
     status, printed = run("plan", "mine:make", "--memory", 20_000, "--largest-batch", 1)

@@ -79,6 +79,7 @@ def assert_reaches(loss, reference, *args):
     assert_close(planned(*args), by_hand(*args), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_budget_reaches_gradient_accumulation(name):
     layer, own = LAYERS[name]
@@ -94,6 +95,7 @@ def test_a_budget_reaches_gradient_accumulation(name):
     assert_reaches(loss, accumulated, *args)
 
 
+@pytest.mark.slow
 def test_a_budget_slices_what_makes_the_points_of_a_diagram():
     def embed(weights, x):
         return jnp.tanh(x @ weights[0]) @ weights[1]

@@ -18,6 +18,7 @@ def test_matches_the_concatenation(lead, widths):
     assert_same(concat_linear, plain, pieces, normal(sum(widths), 5), normal(5))
 
 
+@pytest.mark.slow
 def test_a_dense_stack_takes_under_half_the_memory():
     def memory(layer, depth):
         def chain(x, kernels):

@@ -47,6 +47,7 @@ def test_no_convolution_is_repeated():
     assert count(dense_block) == count(plain.dense_block)
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_depth():
     def memory(block, depth):
         layers = dense_layers(16, depth, growth=16, bottleneck=None)

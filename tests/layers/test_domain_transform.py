@@ -26,6 +26,7 @@ def test_each_direction_follows_its_formula(direction):
     assert_close(domain_transform(X, w, directions=direction), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "directions", "chunk_size"),
     [

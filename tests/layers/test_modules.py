@@ -66,6 +66,7 @@ def test_linen_dense_block_matches_flax_layers(train):
     )
 
 
+@pytest.mark.slow
 def test_nnx_dense_block_follows_train_and_eval():
     rngs = nnx.Rngs(jax.random.key(0, impl="unsafe_rbg"))  # It compiles faster than the default.
     block = our_nnx.DenseBlock(3, 2, 2, momentum=0.0, rngs=rngs)

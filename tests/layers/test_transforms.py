@@ -13,6 +13,7 @@ from tests.layers.checks import assert_close, value_and_vjp
 each_layer = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
+@pytest.mark.slow
 @each_layer
 def test_finite_differences_to_second_order(case):
     assert jaxckpt.gradcheck(jax.jit(case.layer), case.x, case.params, order=2)
@@ -47,6 +48,7 @@ def loss_of(case):
     return lambda params, x: jnp.sin(case.layer(jnp.tanh(x), params)).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dense_block", "rips"])
 def test_a_budget_on_a_layer_that_cannot_be_sliced(name):
     loss, args = loss_of(CASES[name]), (CASES[name].params, CASES[name].x)

@@ -156,6 +156,7 @@ def test_infinite_derivatives_that_are_not_needed_stay_out(derivative):
     assert jax.jit(derivative(settle))(3.0) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("around", [jax.checkpoint, jaxckpt.checkpoint, lambda f: f])
 def test_inside_a_scan_with_a_key_in_the_carry(around):
     key = jax.random.key(0, impl="unsafe_rbg")  # It compiles faster than the default.

@@ -50,6 +50,7 @@ def rows_run(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_one_program_skips_a_padded_batch_and_runs_a_full_one_whole(rows_run):
     planned, plain = jaxckpt.jit(step, memory="1GiB"), jax.jit(step)
     for padding in "right", "scattered", "empty", "full":
@@ -62,6 +63,7 @@ def test_one_program_skips_a_padded_batch_and_runs_a_full_one_whole(rows_run):
     assert "skips the rows that the mask at pieces.py:" in said
 
 
+@pytest.mark.slow
 def test_a_nan_in_a_live_row_spreads_and_one_in_the_padding_does_not():
     def on_features(w, x, batch):
         return pieces.product(pieces.mlp(x @ w["a"], w, batch), w, batch)
@@ -82,6 +84,7 @@ def test_a_matmul_that_sums_over_the_padded_axis():
     assert_close(jaxckpt.jit(step)(*args), jax.jit(step)(*args))
 
 
+@pytest.mark.slow
 def test_it_can_be_turned_off_and_leaves_a_step_with_no_mask_as_it_is():
     def unmasked(w, batch):
         return jax.grad(lambda w: model([pieces.mlp], lambda x, *_: x.var())(w, batch)[0])(w)

@@ -27,6 +27,7 @@ def saved(variables, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_new_adapter_changes_nothing(variables):
     params, adapter = variables["params"], MODEL.init_adapter(jax.random.key(0, impl="rbg"))
     first, second = adapter["layers"]["mlp"]["up_proj"]["lora_A"]["kernel"]

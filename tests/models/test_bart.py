@@ -100,12 +100,14 @@ def test_checkpointing_changes_no_gradient_or_dropout_mask(params):
     assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_cached_decoding_equals_uncached(params):
     model = Bart(CONFIG, checkpoint=True)
     expected = jit(model.apply)({"params": params}, SOURCE, TARGET, attention_mask=SOURCE != 1)
     assert_close(decoded_in_pieces(model, params, SOURCE, TARGET, [1, 3]), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_checkpointed_layer_keeps_its_signature_and_cache(params, masked):
     checkpointed = jaxckpt.linen.checkpoint(BartDecoderLayer)

@@ -25,11 +25,13 @@ def variables_of(model, images):
     return jax.tree.map_with_path(draw, shapes_of(model, *images.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "count"), [(DenseNet(), 7_978_856), (DenseNet.bc(), 769_162)])
 def test_published_parameter_counts(model, count):
     assert sum(x.size for x in jax.tree.leaves(shapes_of(model, 1, 32, 32, 3)["params"])) == count
 
 
+@pytest.mark.slow
 def test_matches_a_plain_densenet():
     images, sizes = normal(3, 18, 21, 3), (5, (2, 1), 2)
 

@@ -40,6 +40,7 @@ def contents(tree):
     return jax.tree.structure(tree), jax.tree.leaves(tree)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -58,6 +59,7 @@ def test_same_as_nnx(call):
     assert_same(run(ROOMY), run(nnx.value_and_grad))
 
 
+@pytest.mark.slow
 def test_the_budget_is_kept_and_the_step_is_the_same():
     graph, state = nnx.split(Model(width=32, depth=6))
     x = jnp.linspace(-1, 1, 512 * 32).reshape(512, 32)
@@ -76,6 +78,7 @@ def test_the_budget_is_kept_and_the_step_is_the_same():
     assert_same(contents(planned(state, x)), contents(plain(state, x)))
 
 
+@pytest.mark.slow
 def test_a_budget_that_cannot_be_kept_leaves_the_model_as_it_was():
     model = Model()
     with pytest.raises(jaxckpt.BudgetError):

@@ -41,6 +41,7 @@ def trained(jit, value_and_grad, wrt, **options):
     return model, (value, nnx.state((model, optimizer), nnx.Not(nnx.RngKey))), step, optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("wrt", "donated"), [(nnx.Param, (0, 1)), (nnx.LoRAParam, ())])
 def test_modules_and_optimizers_change_as_under_nnx_jit(wrt, donated):
     _, expected, *_ = trained(nnx.jit, nnx.value_and_grad, wrt)

@@ -121,6 +121,7 @@ COUPLED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", INDEPENDENT + COUPLED, ids=lambda head: head.__name__)
 def test_sliced_steps_give_the_whole_steps_result(head):
     def loss(weights, x, y, key):
@@ -140,6 +141,7 @@ def test_sliced_steps_give_the_whole_steps_result(head):
         assert_close(run_schedule(graph, schedule, *args), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [False, True])
 def test_two_towers_under_a_contrastive_loss_run_in_two_passes(scanned):
     def tower(weights, x):
@@ -176,6 +178,7 @@ def test_a_function_of_a_mean_runs_in_two_passes():
     assert_close(planned(*args), compiled_step(loss, *args)(*args))
 
 
+@pytest.mark.slow
 def test_attention_with_dropout_is_sliced_at_batch_one_with_a_short_last_slice():
     def loss(w, x, key):
         q, k, v = jnp.split(x @ w, 3, -1)
@@ -218,6 +221,7 @@ def test_only_a_pick_among_elements_ties_a_comparison_to_them(layer, tied):
     assert any(product in tie.forks and len(tie.between) > 1 for tie in found) == tied
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weight", "batch"), [((2, 32), (512, 16, 2)), ((96, 192), (256, 96))])
 def test_a_large_batch_of_long_runs_is_cut_into_single_examples(weight, batch):
     def loss(w, x):

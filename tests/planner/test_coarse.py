@@ -1,5 +1,6 @@
 """A few very large layers are planned as one block, so that they are sliced together."""
 
+import pytest
 from jax import numpy as jnp
 
 from jaxckpt._planner.solve.bodies import SolvedBody, solved
@@ -9,6 +10,7 @@ from tests.planner.fuzz.pieces.encoders import an_encoder_of_many_edges
 from tests.planner.test_control_flow import graph_of
 
 
+@pytest.mark.slow
 def test_no_array_of_edges_is_whole_in_a_graph_network_s_encoder():
     def loss(weights, x):
         return jnp.mean(an_encoder_of_many_edges(x, x, weights, None) ** 2)

@@ -59,6 +59,7 @@ def graph_of(loss, *args):
     return prepare(loss, args, None, 0, False, None)[0].program.graph
 
 
+@pytest.mark.slow
 def test_a_cond_that_skips_a_layer_is_sliced_through():
     def loss(weights, x, keep):
         for i, layer in enumerate(weights * 2):
@@ -72,6 +73,7 @@ def test_a_cond_that_skips_a_layer_is_sliced_through():
     assert_reaches(loss, reference, layers(2, 8, 256), rows(0, 1024, 8), keep)
 
 
+@pytest.mark.slow
 def test_a_deep_branch_is_planned_inside():
     def loss(weights, x, which, wrap=lambda f: f):
         def deep(x):
@@ -87,6 +89,7 @@ def test_a_deep_branch_is_planned_inside():
     assert_reaches(loss, reference, layers(6, 8, 256), rows(0, 256, 8), jnp.int32(0))
 
 
+@pytest.mark.slow
 def test_a_while_loop_of_each_example_is_sliced_through():
     def example(weights, x):
         def update(weights, z):
@@ -153,6 +156,7 @@ def test_dropout_in_a_branch_in_a_scan_is_sliced_through():
     assert separable(graph, Settings()).chunk.units == 32
 
 
+@pytest.mark.slow
 def test_diffrax_runs_in_micro_batches():
     diffrax = pytest.importorskip("diffrax")
 
@@ -178,6 +182,7 @@ def test_diffrax_runs_in_micro_batches():
     assert_close(planned, compiled_step(loss, *args)(*args))
 
 
+@pytest.mark.slow
 def test_an_error_in_one_micro_batch_is_still_raised():
     def loss(weights, x):
         def example(x):
@@ -214,6 +219,7 @@ def test_a_stock_while_loop_points_to_ours():
         jaxckpt.grad(loss, budget="min")(2.0)
 
 
+@pytest.mark.slow
 def test_a_scan_of_inner_steps_over_many_examples():
     def regression(weights, x, y):
         return jnp.mean((mlp(weights, x) - y) ** 2)
@@ -235,6 +241,7 @@ def test_a_scan_of_inner_steps_over_many_examples():
     assert_reaches(loss, reference, layers(1, 4, 64), rows(0, 2048, 4), rows(1, 2048, 4))
 
 
+@pytest.mark.slow
 def test_forces_through_a_scan_replay_its_steps():
     def loss(weights, x):
         def energy(x):
@@ -252,6 +259,7 @@ def test_forces_through_a_scan_replay_its_steps():
     assert_close(run_schedule(graph, best.build(), *args), compiled_step(loss, *args)(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
 def test_a_selective_scan_runs_in_time_blocks(wrap):
     def scan(weights, state, x):
@@ -276,6 +284,7 @@ def test_a_selective_scan_runs_in_time_blocks(wrap):
     assert_reaches(loss, reference, [normal(i, 16, 32) for i in range(3)], rows(3, 512, 16))
 
 
+@pytest.mark.slow
 def test_a_plan_in_time_blocks_is_explained_and_saved(tmp_path):
     def loss(rate, x):
         def advance(state, decay):

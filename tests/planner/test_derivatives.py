@@ -28,6 +28,7 @@ def reverse_over_reverse(gradient):
     return jax.grad(lambda w, x: optax.tree.vdot(gradient(w, x), DIRECTION))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "product, applied",
     [(forward_over_reverse, False), (forward_over_reverse, True), (reverse_over_reverse, False)],
@@ -41,6 +42,7 @@ def test_a_hessian_vector_product_keeps_the_plans_share(product, applied):
     assert_close(ours(WEIGHTS, X), plain(WEIGHTS, X))
 
 
+@pytest.mark.slow
 def test_third_derivatives_and_batches_keep_stopped_gradients():
     def loss(scale, x):
         h = jnp.tanh(x @ WEIGHTS[0] * scale[0])
@@ -53,6 +55,7 @@ def test_third_derivatives_and_batches_keep_stopped_gradients():
     assert_close(third(ours), third(jax.grad(loss, has_aux=True)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "product, inside",
     [(forward_over_reverse, False), (forward_over_reverse, True), (reverse_over_reverse, False)],

@@ -83,6 +83,7 @@ def test_a_plan_needs_a_budget():
         jaxckpt.plan(loss, *ARGS, budget=None)
 
 
+@pytest.mark.slow
 def test_a_budget_that_cant_be_kept_gives_a_minimum_that_can():
     with pytest.raises(
         jaxckpt.BudgetError, match=r'"1KiB".*f32\[.*test_errors.py:1[67].*Raise'

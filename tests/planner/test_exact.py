@@ -86,6 +86,7 @@ def test_outer_loss_scale_prevents_underflow(narrow):
     assert_close(*planned_and_plain(loss, WEIGHTS, X, scale=2.0**24), tolerance=1e-2)
 
 
+@pytest.mark.slow
 def test_infinite_cotangent_leaves_unused_rows_at_zero():
     def loss(table, ids):
         return jnp.mean(jnp.tanh(table[ids] @ WEIGHTS[0]) ** 2)
@@ -190,6 +191,7 @@ jaxckpt.plan(mlp, weights, x, budget="100%").save(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_loaded_plan_checks_the_sharding(tmp_path):
     python(SAVE_FOR_TWO_DEVICES, tmp_path / "plan.json").check_returncode()
     plan = jaxckpt.Plan.load(tmp_path / "plan.json")
@@ -197,6 +199,7 @@ def test_loaded_plan_checks_the_sharding(tmp_path):
         memory(jax.value_and_grad(plan.apply(mlp)), WEIGHTS, X)
 
 
+@pytest.mark.slow
 def test_printed_maximum_in_each_layer_reaches_a_checkpoint_per_layer():
     def layer(w, x):
         hidden = jnp.tanh(x @ w[0])

@@ -144,6 +144,7 @@ def ups(model):
     return eqx.tree_at(lambda m: [b.mlp.up.weight for b in m.layers], nothing, [True] * DEPTH)
 
 
+@pytest.mark.slow
 def test_a_plan_for_a_diff_state_is_made_from_shapes_saved_and_applied(shapes, tmp_path):
     abstract = shapes["nnx"][1]
     jaxckpt.plan(loss, abstract, X, budget="60%", argnums=LORA).save(tmp_path / "plan")
@@ -171,6 +172,7 @@ def test_a_plan_for_a_diff_state_is_made_from_shapes_saved_and_applied(shapes, t
         plan.apply(loss)(nnx.eval_shape(lambda: NnxMLP(nnx.Rngs(0))), X)
 
 
+@pytest.mark.slow
 def test_an_equinox_model_is_trained_through_a_filter(shapes):
     model = filled(shapes["equinox"][1])
     trained, frozen = eqx.partition(model, ups(model))
@@ -197,6 +199,7 @@ def test_without_a_filter_all_of_an_equinox_models_weights_are_trained(shapes):
     assert select([like], None, 0).paths == select([like], None, 0, eqx.is_array).paths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "path"),
     [("nnx", "layers/{}/mlp"), ("equinox", "layers/{}/mlp"), ("linen", "LinenNet/layers_{}/mlp")],

@@ -34,6 +34,7 @@ def normalized(weights, x):
     return jnp.sin(network(weights, x, lambda h: jnp.tanh(h - h.mean(0)) * h)).mean()
 
 
+@pytest.mark.slow
 def test_it_plans_once_for_each_shape_eagerly_and_under_jit(compiles):
     gradient = jaxckpt.value_and_grad(lambda w, x: 3 * loss(w, x), budget="50%")
     expected = jax.value_and_grad(lambda w, x: 3 * loss(w, x))
@@ -63,6 +64,7 @@ def test_value_and_grad_keeps_the_budget_under_jit():
     assert memory(step) == plan.memory <= 0.75 * plan.baseline_memory
 
 
+@pytest.mark.slow
 def test_argnums_aux_and_python_arguments():
     @dataclasses.dataclass
     class Options:
@@ -94,6 +96,7 @@ def test_argnums_aux_and_python_arguments():
     assert log["calls"] == 1
 
 
+@pytest.mark.slow
 def test_a_plan_with_aux_and_keywords_has_the_compilers_figure():
     def function(weights, batch, *, scale):
         out = network(weights, batch["x"][:, :16])
@@ -126,6 +129,7 @@ def test_closures_and_rules_are_never_stale():
         assert_close(gradient(WEIGHTS), [expected[0] + state["k"], *expected[1:]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [loss, normalized])
 def test_a_planned_loss_composes(function):
     planned = jaxckpt.plan(function, WEIGHTS, X, budget="75%").apply(function)
@@ -139,6 +143,7 @@ def test_a_planned_loss_composes(function):
     assert_close(jax.jit(lambda: uses(planned))(), jax.jit(lambda: uses(function))())
 
 
+@pytest.mark.slow
 def test_second_derivatives_keep_custom_rules_and_stopped_gradients():
     rounded = jax.custom_jvp(lambda x: jnp.round(x))
     rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
@@ -171,6 +176,7 @@ def test_a_nonlinear_rule_sees_the_true_cotangent():
     assert_close(actual, expected)
 
 
+@pytest.mark.slow
 def test_a_loss_scale_from_outside_still_protects_float16():
     def function(weights, x):
         half = [w.astype(jnp.float16) for w in weights]
@@ -189,6 +195,7 @@ def test_gradients_that_were_not_planned_are_right():
     assert_close(jax.grad(planned, (0, 1))(WEIGHTS, X), jax.grad(loss, (0, 1))(WEIGHTS, X))
 
 
+@pytest.mark.slow
 def test_effects_happen_once():
     seen, counter = [], jax.new_ref(0)
 

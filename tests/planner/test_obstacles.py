@@ -88,6 +88,7 @@ def test_what_can_be_sliced_has_none():
     assert lines_for(with_layers(lambda h: h[1:] * h[:-1]), *ARGS) == ()
 
 
+@pytest.mark.slow
 def test_the_error_the_plan_and_the_report_say_the_same(tmp_path):
     loss, cause = with_layers(spectrum), f"fft at {line_of(spectrum)} mixes the elements"
     with pytest.raises(jaxckpt.BudgetError, match="the least possible is") as refused:

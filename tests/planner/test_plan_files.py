@@ -36,6 +36,7 @@ def saved(plan, tmp_path):
     return tmp_path / "plan.json"
 
 
+@pytest.mark.slow
 def test_a_saved_plan_is_used_without_planning(plan, saved, monkeypatch, compiles):
     planning.forget()
     loaded = jaxckpt.Plan.load(saved)
@@ -45,6 +46,7 @@ def test_a_saved_plan_is_used_without_planning(plan, saved, monkeypatch, compile
     assert_close(step(*ARGS), jax.value_and_grad(loss)(*ARGS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"device": "another card"}, {"_toolchain": "jax 0.9"}])
 def test_a_plan_from_elsewhere_is_verified_again(plan, change, tmp_path, compiles):
     planning.forget()
@@ -132,6 +134,7 @@ def test_an_interrupted_save_leaves_the_old_file(plan, saved, monkeypatch):
     assert list(saved.parent.iterdir()) == [saved] and saved.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_restarted_job_does_not_plan_again(tmp_path, monkeypatch, compiles):
     def job(folder):
         planning.forget()

@@ -140,6 +140,7 @@ def test_a_checkpoint_with_an_effect_still_runs_it_twice():
     assert [outline(graph, half) for half in graph.step[:2]] == ["scan(m)", "scan(m) scan(m m)"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "piece", [repeats.two_way_scans_with_a_rule, repeats.forces_through_a_scan]
 )

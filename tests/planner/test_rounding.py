@@ -47,6 +47,7 @@ def test_a_saved_count_may_not_meet_a_recomputed_search(pool):
         check(graph, Schedule(forward, (*uncounted, *backward)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", [over_rows, over_segments])
 def test_equal_maxima_are_counted_as_they_are_found_in_blocks(pool, monkeypatch):
     graph, loss, args = pooled(pool, 2048)

@@ -15,6 +15,7 @@ def rate(speeds, m, n, k, dtype="bfloat16"):
     return 2 * m * n * k / speeds.matmul(1, m, n, k, dtype)
 
 
+@pytest.mark.slow
 @given(devices, st.tuples(st.integers(1, 64), sides, sides, sides), st.integers(0, 3), sides)
 def test_a_larger_matmul_is_never_faster_and_none_passes_the_peak(speeds, shape, axis, more):
     larger = [side + more * (i == axis) for i, side in enumerate(shape)]

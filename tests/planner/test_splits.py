@@ -143,6 +143,7 @@ def test_every_rule_is_tried():
     assert [op for op in RULES if rule(op).splits not in tried and op not in elsewhere] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_halves_make_the_whole(name):
     x, graph, target = traced(name)

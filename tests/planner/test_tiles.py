@@ -158,6 +158,7 @@ def tiled_step(case, seed=0):
     return loss, (*args, *target.constants.values()), graph, region
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
 def test_tiles_give_the_whole_steps_result(case, seed=0):
     loss, args, graph, region = tiled_step(case, seed)

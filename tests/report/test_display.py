@@ -30,6 +30,7 @@ def frontier():
     return jaxckpt.frontier(loss, *ARGS, points=2)
 
 
+@pytest.mark.slow
 def test_the_stock_policies_are_measured(frontier):
     nothing, dots, _ = frontier.alternatives
     policy = jax.checkpoint_policies.dots_saveable

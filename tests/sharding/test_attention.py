@@ -22,6 +22,7 @@ def test_a_batch_that_is_spread(kind):
         assert_same_step(fusion, call)
 
 
+@pytest.mark.slow
 def test_inside_a_shard_map():
     def mapped(mesh):
         specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}

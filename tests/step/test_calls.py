@@ -39,6 +39,7 @@ def test_a_change_in_jax_s_options_is_traced_again():
         assert step(np.float32(0)).dtype == np.float64
 
 
+@pytest.mark.slow
 def test_effects_happen_once_and_in_order():
     seen, ref = [], jax.new_ref(0.0)
 
@@ -80,6 +81,7 @@ def test_errors_name_the_argument(call, error, message):
         call()
 
 
+@pytest.mark.slow
 def test_state_is_created_saved_and_restored_where_it_lives(tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     like, batch = steps.decoder(scanned=True)
@@ -110,6 +112,7 @@ def test_state_is_created_saved_and_restored_where_it_lives(tmp_path):
         assert part in plan._repr_html_()
 
 
+@pytest.mark.slow
 def test_plans_are_saved_loaded_and_cached(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXCKPT_CACHE_DIR", str(tmp_path / "cache"))
     sgd = OPTIMIZERS["sgd"]

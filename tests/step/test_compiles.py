@@ -40,6 +40,7 @@ def test_a_step_that_is_sure_to_fit_is_compiled_once(compiled):
     assert compiled() == 1
 
 
+@pytest.mark.slow
 def test_a_plain_step_that_is_far_too_large_is_compiled_only_for_the_report(
     compiled, monkeypatch, tmp_path, caplog
 ):

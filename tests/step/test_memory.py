@@ -26,6 +26,7 @@ def kept(function, args, memory, **options):
     return plan
 
 
+@pytest.mark.slow
 def test_a_step_that_fits_is_left_as_it_is():
     optimizer, traces = OPTIMIZERS["clipped"], []
     args = steps.arguments(optimizer, *steps.decoder(scanned=True))
@@ -39,6 +40,7 @@ def test_a_step_that_fits_is_left_as_it_is():
     assert steps.kinds(plan.in_shardings) == {"device"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [True, False])
 def test_it_reaches_accumulation_with_a_checkpoint_for_each_block(scanned):
     optimizer = OPTIMIZERS["clipped"]
@@ -56,6 +58,7 @@ def test_it_reaches_accumulation_with_a_checkpoint_for_each_block(scanned):
     kept(steps.training(optimizer), args, steps.total(by_hand), offload=False)
 
 
+@pytest.mark.slow
 def test_the_whole_gradient_never_exists_if_layers_update_alone():
     params, batch = steps.decoder(scanned=True, layers=24, width=64, hidden=128, batch=1)
     args, size = steps.arguments(SGD, params, batch), sum(x.nbytes for x in jax.tree.leaves(params))
@@ -90,6 +93,7 @@ def with_metrics(params, batch):
     return (value, (logits.argmax(-1) == batch[1]).mean(), jnp.square(logits).mean()), grads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gradient", "scanned", "sizes"),
     [
@@ -106,6 +110,7 @@ def test_other_programs_run_in_a_quarter(gradient, scanned, sizes):
     assert plan.memory <= plan.baseline_memory / 4
 
 
+@pytest.mark.slow
 def test_several_gradients_in_one_step_and_in_a_loop():
     def sharpness_aware(params, batch):
         first = jaxckpt.grad(steps.loss)(params, batch)
@@ -118,6 +123,7 @@ def test_several_gradients_in_one_step_and_in_a_loop():
     kept(steps.training(SGD, sharpness_aware), args, "25%")
 
 
+@pytest.mark.slow
 def test_a_refusal_names_the_least_and_consumes_nothing():
     params, batch = steps.decoder(scanned=False, layers=1, batch=1)
     args = jax.tree.map(jnp.asarray, steps.arguments(SGD, params, batch))
@@ -131,6 +137,7 @@ def test_a_refusal_names_the_least_and_consumes_nothing():
     assert jaxckpt.jit(function, memory=least, **DONATE).plan(*args).memory == least
 
 
+@pytest.mark.slow
 def test_the_host_has_a_limit_too():
     args = steps.arguments(SGD, *steps.decoder(scanned=True))
     limited = functools.partial(jaxckpt.jit, steps.training(SGD), offload=True, **DONATE)

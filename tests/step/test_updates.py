@@ -14,6 +14,7 @@ PER_LEAF = ("lamb", "adafactor")
 LAYOUTS = pytest.mark.parametrize("scanned", [True, False], ids=["scanned", "unrolled"])
 
 
+@pytest.mark.slow
 @LAYOUTS
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "sgd"])
 def test_any_optimizer_gives_what_it_gives_under_jit(name, scanned):
@@ -38,6 +39,7 @@ def test_any_optimizer_gives_what_it_gives_under_jit(name, scanned):
     assert bool(updated) == (name in ("adamw", "multi-steps") or (name in PER_LEAF and not scanned))
 
 
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_is_skipped():
     optimizer = OPTIMIZERS["if finite"]
     params, batch = steps.decoder(scanned=True)

@@ -90,6 +90,7 @@ def check(kernel, x, cotangent, tolerance, live=None):
     assert_close(*quickly(results, x, cotangent)(x, cotangent), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", ["causal padding", "too large to absorb", "below the fill", "bias after the fill"]
 )

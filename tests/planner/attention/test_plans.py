@@ -26,6 +26,7 @@ def planned():
     return loss, args, jaxckpt.plan(loss, *args, budget="50%", fuse_attention=True)
 
 
+@pytest.mark.slow
 def test_the_plan_says_so_and_survives_a_file(planned, tmp_path, compiles):
     loss, args, plan = planned
     assert plan.actions[0].startswith(SAYS) and "causal, a mask" in plan.actions[0]
@@ -95,6 +96,7 @@ def test_a_budget_that_the_plain_step_meets_changes_nothing(planned):
     assert plan.actions == ("runs the plain step",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["bare", "jitted"])
 def test_losses_that_close_over_other_masks_share_no_plan(wrap):
     def loss_with(mask):
@@ -131,6 +133,7 @@ def test_the_check_passes_a_right_kernel_and_fails_a_wrong_one(written_cudnn, mo
     assert "is off by" in check(small, jax.devices()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", kernels.ATTENTION)
 def test_random_programs(layer):
     drawn = programs.program(3, layers=[layer], modules=["dense"])

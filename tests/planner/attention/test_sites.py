@@ -39,6 +39,7 @@ def assert_same_step(fusion, call, tolerance=1e-5):
     assert_close(*quickly(both, *inputs)(*inputs), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", PROVED)
 def test_it_is_proved_and_gives_the_same_gradients(style):
     attend, words = PROVED[style]
@@ -88,6 +89,7 @@ def test_a_result_that_stays_in_float32_is_not_rounded():
     assert not fusion.kernels and "float32" in fusion.left()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes", [{"batch": 1}, {"shared": 1}, {"heads": 1, "shared": 1}, {"length": 2, "size": 5}]
 )
@@ -118,6 +120,7 @@ def in_a_branch(q, k, v, real):
     return lax.cond(real[0, 0], lambda: attend(q, k, v, real), lambda: q) + attend(-q, k, v, real)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attend", "words"),
     [(in_a_scan, "causal, a mask)"), (in_a_branch, "causal), in 2 places")],
@@ -135,6 +138,7 @@ def test_a_custom_rule_is_kept():
     assert_same_step(*fusion_of(*problem(lambda q, k, v, real: attend(q, k, v))))
 
 
+@pytest.mark.slow
 def test_a_rule_beside_it_still_reads_what_it_closes_over():
     signs = np.resize(np.float32([1, -1, 2]), 8)
     flip = jax.custom_vjp(lambda x: x)

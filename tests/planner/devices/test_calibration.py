@@ -84,6 +84,7 @@ def test_a_device_with_no_room_for_the_probes_keeps_the_reference_speeds(probes,
     assert in_a_new_process().half == 2 * CPU.half
 
 
+@pytest.mark.slow
 def test_hosts_that_measure_other_speeds_reach_the_same_plan(monkeypatch):
     model, plans = zoo.mlp(batch=2048, width=16, layers=2), []
     for figures in ({"launch": 1.0}, {"single": 1e3}):
