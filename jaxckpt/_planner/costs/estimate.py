@@ -142,7 +142,30 @@ def _op_of(graph: Graph, node: Node | None) -> str:
     # An outer product, such as one example's part of a weight's gradient, sums nothing.
     if node.op == "dot_general" and node.flops <= 2 * graph.values[node.outs[0]].elements:
         return "mul"
+    # The transpose of a dynamic slice. It is nearly always added to a total, and so never stored.
+    if _is_window_in_zeros(graph, node):
+        return "pad"
     return node.op
+
+
+def _is_window_in_zeros(graph: Graph, node: Node) -> bool:
+    return node.op == "dynamic_update_slice" and graph.values[node.ins[0]].zero
+
+
+def _window(graph: Graph, node: Node, in_zeros: dict[int, int]) -> int | None:
+    """The value that a node writes over a part of its operand, if it leaves the rest in place.
+
+    XLA turns `total + update(zeros, part, i)` into `update(total, slice(total, i) + part, i)`. So a
+    loop that takes a few rows of a large array in each step pays only for those, in both passes.
+    `in_zeros` collects the `part` of each such update.
+    """
+    if _is_window_in_zeros(graph, node):
+        in_zeros[node.outs[0]] = node.ins[1]
+    elif node.op == "dynamic_update_slice":
+        return node.ins[1]
+    elif in_zeros and node.op in ("add", "add_any"):
+        return next((in_zeros[v] for v in node.ins if v in in_zeros), None)
+    return None
 
 
 def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: CostModel) -> int:
@@ -175,6 +198,7 @@ def _kernels(graph: Graph, rows: Sequence[_Row], costs: CostModel) -> float:
     values, sizes, total = graph.values, graph.sizes, 0.0
     # For each value that is not stored: the stored ones behind it, and its costly nodes' results.
     fused: dict[int, tuple[set[int], set[int]]] = {}
+    in_zeros: dict[int, int] = {}
     reads = collections.Counter(v for _, _, ins, _, _ in rows for v in ins)
     for _, node, ins, _, made in rows:
         sources, costly = set[int](), set[int]()
@@ -199,8 +223,12 @@ def _kernels(graph: Graph, rows: Sequence[_Row], costs: CostModel) -> float:
             else:
                 shared = len(made) > 1
                 fused[buffer.value] = (set(sources), set(costly)) if shared else (sources, costly)
+        window = node and _window(graph, node, in_zeros)
         if node and (written or node.flops):
-            if node.op in ops.FUSIBLE:
+            if window is not None:
+                written = sizes[window]
+                read = sum(min(sizes[v], written) for v in sources)
+            elif node.op in ops.FUSIBLE:
                 # A slice or a gather reads no more elements than it writes.
                 most = max(values[v].elements for v in node.outs) * len(node.outs)
                 read = sum(min(sizes[v], most * values[v].itemsize) for v in sources)
