@@ -15,7 +15,8 @@ from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.budget import Request
 from jaxckpt._planner.driver.judging import Trial
 from jaxckpt._planner.driver.planning import forget
-from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN
+from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
+from jaxckpt._step.driver.offloading import Offloading
 from jaxckpt._step.driver.planning import StepPlanner
 from jaxckpt._step.driver.rivals import rivals
 from jaxckpt._step.driver.search import REWRITTEN, StepSearch
@@ -87,6 +88,17 @@ def test_every_limit_from_the_least_is_kept_and_only_what_must_go_is_offloaded(c
         assert plan.memory <= limit and plan.host_memory >= card.state - limit
     assert plans[-1].host_memory < plans[1].host_memory / 2
     assert card.plan(card.real.memory)._choice == PLAIN
+
+
+def test_no_offloading_is_compiled_that_does_not_promise_to_beat_a_plan_that_fits(card):
+    """The compiles of a large model take minutes each."""
+    search = StepSearch(card.variants, always=False)
+    search.fronts = card.fronts
+    fastest = Choice(card.fronts.any_batch[0].schedules)
+    offloading, limit = Offloading(search, card.variants, card.fronts), card.state // 2
+    assert offloading.fastest(limit, math.inf, card.compile(fastest)) is None
+    assert not search.trials
+    assert offloading.fastest(limit, math.inf).memory <= limit
 
 
 def test_a_refusal_names_a_limit_that_is_kept(card):

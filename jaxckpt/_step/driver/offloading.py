@@ -64,11 +64,20 @@ class Offloading:
     def _mode(self, limit: int) -> str:
         return TABLES if self._fronts.table >= tuning.TABLE_SHARE * limit else STREAMED
 
-    def fastest(self, limit: int, host: float) -> Trial | None:
-        """As `placed`, and then with the schedules that another one's error may have hidden."""
-        best, mode = self.placed(limit, host), self._mode(limit)
+    def fastest(self, limit: int, host: float, rival: Trial | None = None) -> Trial | None:
+        """As `placed`, and then with the schedules that another one's error may have hidden.
+
+        A `rival` fits with nothing offloaded. What does not promise to beat it is not compiled, and
+        after a miss that must be by a wide margin, as a large model's compiles take minutes.
+        """
+        mode, to_beat = self._mode(limit), math.inf
+        if rival:
+            placer = self._variants.layout(rival.choice.schedules, mode).placer(True)
+            to_beat = placer.estimate(placer.offloaded(())).seconds
+        best = self.placed(limit, host, to_beat=to_beat)
         tried = {choice.schedules for choice in self._search.trials if choice.mode == mode}
-        bar = self._fronts.cost(best.choice.schedules) if best else math.inf
+        kept = (self._fronts.cost(trial.choice.schedules) for trial in (best, rival) if trial)
+        bar = min(kept, default=math.inf)
         hopeful = [
             point
             for point in self._fronts.offloaded[-tuning.MOST_LAYOUTS :]
@@ -78,17 +87,26 @@ class Offloading:
         ]
         hopeful.sort(key=lambda point: self._least_of(point, mode, ahead=False))
         for point in hopeful[: tuning.MOST_FALLBACKS]:
-            found = self.placed(limit, host, only=point)
+            found = self.placed(limit, host, only=point, to_beat=to_beat)
             if found and (best is None or found.seconds < best.seconds):
                 return found
         return best
 
     def placed(
-        self, limit: int, host: float, *, lean: bool = False, only: Point | None = None
+        self,
+        limit: int,
+        host: float,
+        *,
+        lean: bool = False,
+        only: Point | None = None,
+        to_beat: float = math.inf,
     ) -> Trial | None:
-        """The fastest program with values on the host, or with `lean`, the one with fewest."""
+        """The fastest program with values on the host, or with `lean`, the one with fewest.
+
+        `to_beat` is the estimated time of a program that is known to fit.
+        """
         mode = self._mode(limit)
-        best, room, too_much, promised = None, float(limit), math.inf, math.inf
+        best, room, too_much, promised = None, float(limit), math.inf, to_beat
         estimates, tried = dict[Choice, Placement](), set[Choice]()
 
         def merit(found: Placement | Trial) -> float:
@@ -127,6 +145,7 @@ class Offloading:
                 promised = merit(estimate)
             else:
                 too_much = min(too_much, estimate.memory)
+                promised = min(promised, to_beat / (1 + tuning.WORTH_ANOTHER_SEARCH))
             room = min(estimate.memory + limit - trial.memory, too_much) - margin
         return best
 

@@ -160,7 +160,7 @@ class StepSearch(Search):
                 found.append(self._descend(self.fronts.any_batch, ORDERED, limit))
         with self.dropping():
             if self._offloads and self._may_gain(fitting(found)):
-                found.append(self._offloading.fastest(limit, host))
+                found.append(self._offloading.fastest(limit, host, fitting(found)))
         return (
             fitting(found)
             or fitting([self.leanest(limit)] if host < math.inf else [])
