@@ -19,6 +19,9 @@ from jaxckpt._planner.emit.attention import lowerable
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.replicas import DEVICE_SUM
+from jaxckpt.layers._attention.tiles import less_the_peak
+
+_MASKING = ("add", "min", "select_n", "sub")
 
 
 def bind(
@@ -68,10 +71,12 @@ def _results(
         apply = functools.partial(convolve, params=node.params)
     if quirks.slow_fused_transposes and quirks.barriers_hold and _transposes_shared(graph, node):
         operands = [lax.optimization_barrier(operands[0]), operands[1]]
+    if _shifts_scaled_fills(graph, node):
+        apply = less_the_peak
     if ops.rule(node.op).unit == "attention":
         apply = lowerable(graph, node, apply)
     if graph.wide.isdisjoint(node.ends):
-        outs = apply(*operands)
+        outs: Any = apply(*operands)
     else:
         outs = _in_float32(graph, node, apply, operands, quirks)
     guarded = node.op == "scatter-add" and looped and quirks.miscompiles_scatter_sums
@@ -79,6 +84,23 @@ def _results(
         # XLA then can't scatter straight into a running total, the form that it gets wrong.
         outs = lax.optimization_barrier(outs)
     return outs if node.eqn.primitive.multiple_results else [outs]
+
+
+def _shifts_scaled_fills(graph: Graph, node: Node) -> bool:
+    """Whether a node is `x - x.max()`, for scores that may have been masked and then scaled."""
+
+    def makers(values: Sequence[int]) -> list[Node]:
+        return [graph.nodes[graph.producers[v]] for v in values if v in graph.producers]
+
+    if node.op != "sub" or not graph.values[node.outs[0]].is_float:
+        return False
+    scalings = (each for each in makers(node.ins[:1]) if each.op in ("mul", "div"))
+    if not any(m.op in _MASKING for each in scalings for m in makers(each.ins)):
+        return False
+    shifts = makers(node.ins[1:])
+    while len(shifts) == 1 and (shifts[0].op in ops.VIEWS or shifts[0].op == "max"):
+        shifts = makers(shifts[0].ins)
+    return any(each.op == "reduce_max" and each.ins == node.ins[:1] for each in shifts)
 
 
 def _transposes_shared(graph: Graph, node: Node) -> bool:

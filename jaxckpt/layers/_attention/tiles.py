@@ -221,6 +221,21 @@ def _scores(kernel: Kernel, products: jax.Array, biases: list[jax.Array], visibl
     return biased(scores, slice(after, None))
 
 
+def less_the_peak(scores: jax.Array, peak: jax.Array) -> jax.Array:
+    """`scores - peak`, for scores that were masked and then scaled.
+
+    XLA may fuse the subtraction with the product, which it then does not round. In a row that is
+    all -1e30, the difference would be about 1e22, and its exponential 0 or infinite.
+    """
+    return jnp.where(scores == peak, peak - peak, scores - peak)
+
+
+def _exponentials(kernel: Kernel, scores: jax.Array, peak: jax.Array) -> jax.Array:
+    additions = (*kernel.biases, kernel.fill and kernel.fill.addition)
+    is_scaled = any(how and abs(how.factor) != 1 for how in additions)
+    return jnp.exp(less_the_peak(scores, peak) if is_scaled else scores - peak)
+
+
 def _by_position(x: jax.Array) -> jax.Array:
     """Back to (batch, length, heads, features)."""
     return x.reshape(len(x), -1, *x.shape[3:]).swapaxes(1, 2)
@@ -240,7 +255,7 @@ def forward(kernel: Kernel, x: Operands, skipping: TileSkipping) -> list[jax.Arr
     def step(carry: Any, tile: _ScoreTile, scores: jax.Array, _: Any) -> Any:
         out, peak, total = (tile.of(each, tile.rows) for each in carry)
         new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(4, keepdims=True)))
-        decay, exp = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
+        decay, exp = jnp.exp(peak - new_peak), _exponentials(kernel, scores, new_peak)
         out = out * decay + grid.dot("bkgts,bksf->bkgtf", exp, tile.of(v, tile.columns)[:, :, 0])
         parts = out, new_peak, total * decay + exp.sum(4, keepdims=True)
         return tuple(tile.put(a, b, tile.rows) for a, b in zip(carry, parts, strict=True))
@@ -285,7 +300,7 @@ def backward(kernel: Kernel, x: Operands, skipping: TileSkipping) -> list[jax.Ar
     def step(carry: Any, tile: _ScoreTile, scores: jax.Array, visible: Any) -> Any:
         (dq, dk, dv, *dbiases), (_, rows, columns) = carry, tile
         g = tile.of(cotangent, rows)
-        weights = jnp.exp(scores - tile.of(peak, rows)) * tile.of(share, rows)
+        weights = _exponentials(kernel, scores, tile.of(peak, rows)) * tile.of(share, rows)
         dweights = grid.dot("bkgtf,bksf->bkgts", g, tile.of(v, columns)[:, :, 0])
         dscores = weights * (dweights - tile.of(expected, rows))
         dproducts = jnp.where(visible, dscores, 0) if replaces and visible is not None else dscores
