@@ -1,29 +1,20 @@
-"""Random models on random padding, against plain JAX: `python -m tests.masks.fuzz 200 [FIRST]`."""
+"""Random models on random padding, against plain JAX: `python -m tests.masks.fuzz 200`."""
 
-import collections
 import dataclasses
+import functools
 import random
-import sys
 from unittest import mock
 
 import jax
 import numpy as np
 from jax import numpy as jnp
 
-from jaxckpt._planner import tuning
-from jaxckpt._planner.driver.fusing import XLA
-from jaxckpt._planner.driver.planning import Planning
-from jaxckpt._planner.emit.step import PlannedStep
-from jaxckpt._planner.frontend.program import trace
-from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.masks import needs, skipping
 from jaxckpt._planner.masks.sources import Sources
 from jaxckpt._planner.masks.zeros import Zeros
-from jaxckpt._planner.solve.front import all_candidates
-from jaxckpt._planner.solve.settings import Settings
 from tests.masks import pieces
-from tests.planner.checks import normal, quickly
-from tests.planner.fuzz import programs
+from tests.planner.checks import normal
+from tests.planner.fuzz import attention, campaign, compare, drawing, programs
 
 WIDTH, VOCABULARY = programs.WIDTH, programs.VOCABULARY
 PADDINGS = "right", "left", "scattered", "empty", "full"
@@ -71,32 +62,61 @@ def model(layers, head, *, metric=None):
     return loss
 
 
-def _of_the_main_fuzzer(piece):
-    def layer(x, w, batch):
-        return piece(x, jnp.tanh(x), w, jax.random.key(0))
+def of_the_main_fuzzer(piece, *, masked=False):
+    """One of its layers. If it is `masked`, its input is zero in the padding."""
 
-    layer.__name__ = piece.__name__
+    @functools.wraps(piece)
+    def layer(x, w, batch):
+        own = x * batch["real"][..., None] if masked else x
+        is_attention = piece.__name__.startswith("attention[")
+        return piece(own, x, w, batch["real"] if is_attention else jax.random.key(0))
+
     return layer
 
 
-@dataclasses.dataclass(frozen=True)
-class Verdict:
-    """The share of a model's arithmetic that can skip, and whether it could be compared."""
-
-    share: float
-    ill_conditioned: bool
+def _layer(draw, seed):
+    kind = draw.choice(["ours"] * 3 + ["operation"] * 4 + ["attention"] * 2 + ["piece"])
+    if kind == "ours":
+        return drawing.in_turn(pieces.LAYERS, seed)
+    if kind == "attention":
+        return of_the_main_fuzzer(attention.layer_of(*attention.drawn(seed)))
+    if kind == "piece":
+        piece = drawing.in_turn(programs.pieces("LAYERS"), seed)
+    else:
+        site = draw.choice([drawing.on_activations] * 4 + [drawing.under_vmap])
+        piece = drawing.layer_of(drawing.in_turn(drawing.PURE, seed), site, seed)
+    return of_the_main_fuzzer(piece, masked=draw.random() < 0.4)
 
 
 def drawn(seed):
     """The layers and the head of a seed."""
-    rng, layers = random.Random(seed), []
-    exact = [piece for piece in programs.pieces("LAYERS") if not hasattr(piece, "epsilon")]
-    for _ in range(rng.choice([1, 2, 2, 3])):
-        ours = rng.random() < 0.75
-        layer = rng.choice(pieces.LAYERS) if ours else _of_the_main_fuzzer(rng.choice(exact))
-        loops = ours and rng.random() < 0.3
-        layers.append(pieces.scanned(layer, remat=rng.random() < 0.5) if loops else layer)
-    return layers, rng.choice(pieces.HEADS)
+    draw = random.Random(f"model {seed}")
+    layers = [_layer(draw, seed + 7 * i) for i in range(draw.choice([0, *[1] * 10, 2]))]
+    if layers and draw.random() < 0.2:
+        layers[0] = pieces.scanned(layers[0], remat=draw.random() < 0.5)
+    return layers, draw.choice([draw.choice(pieces.HEADS), *[pieces.drawn_head(seed)] * 2])
+
+
+_METRICS = {"top": lambda x, _: x.max(), "hits": lambda x, b: (x.argmax(-1) * b["real"]).sum()}
+
+
+def program(seed, layers, head, shape=None):
+    """A model on each kind of padding."""
+    draw = random.Random(seed)
+    metrics = draw.choice([()] * 6 + [("top",), ("hits",)])
+    loss = model(layers, head, metric=lambda *xs: {m: _METRICS[m](*xs) for m in metrics} or None)
+    shape = shape or draw.choice([(4, 12), (4, 24), (3, 17), (1, 24), (2, WIDTH)])
+    first, *others = (batch_of(padding, seed, *shape) for padding in PADDINGS)
+    chosen = (*layers, head)
+    return programs.Program(
+        f"seed {seed}: {', '.join(piece.__name__ for piece in chosen)} on {list(shape)}",
+        lambda w, batch, key: loss(w, batch),
+        (weights(seed), first, jax.random.key(0)),
+        (1.0, -0.37, 2.0**-20),
+        max(getattr(piece, "epsilon", 2.0**-23) for piece in chosen),
+        metrics,
+        tuple(others),
+    )
 
 
 def poisoned(graph):
@@ -113,72 +133,22 @@ def poisoned(graph):
     return dataclasses.replace(needs.liveness(graph), guards=guards)
 
 
-def compared(seed, layers, head, *, sliced=True, poison=False):
-    """Runs a model on each kind of padding, by a schedule that is drawn from the solver's."""
+def compared(check, program, seed, *, poison=False, **options):
+    """Runs one of the checks in `compare`, by a schedule that skips rows."""
     with mock.patch.object(skipping, "liveness", poisoned if poison else needs.liveness):
-        return _compared(seed, layers, head, sliced)
+        return check(program, seed, skips=True, **options)
 
 
-def _compared(seed, layers, head, sliced):
-    rng = random.Random(seed)
-    metrics = [None] * 4 + [lambda x, _: x.max(), lambda x, b: (x.argmax(-1) * b["real"]).sum()]
-    loss, w = model(layers, head, metric=rng.choice(metrics)), weights(seed)
-    shape = rng.choice([(4, 12), (4, 24), (3, 17), (1, 24)])
-    batches = {padding: batch_of(padding, seed, *shape) for padding in PADDINGS}
-    call = trace(loss, (w, batches["full"]), {}, 0, True, arrays=(jax.Array,))
-    call.capture.discard()
-    graph = Planning(call.program).variant(rng.choice(["", XLA])).program.graph
-    names = "MICROBATCHES", "SLICE_LEVELS", "FUSED_LEVELS"
-    settings = Settings(smallest=0) if sliced else Settings(thorough=False, microbatches=False)
-    with mock.patch.multiple(tuning, **{n: (rng.choice(getattr(tuning, n)),) for n in names}):
-        schedule = rng.choice(all_candidates(graph, settings)).build()
-    padded = Padded(schedule, rng.choice([1, 2]), always=seed % 4 > 0)
-
-    def inputs(batch):
-        given = jax.tree.leaves((w, batch))
-        return *given, *call.inputs[len(given) :]
-
-    ours = quickly(PlannedStep(graph, schedule, padded=padded).whole, *inputs(batches["full"]))
-    plain = quickly(jax.value_and_grad(loss, has_aux=True), w, batches["full"])
-    names, ill = ", ".join(piece.__name__ for piece in (*layers, head)), False
-    for padding, batch in batches.items():
-        expected = plain(w, batch)
-        if (error := _distance(ours(*inputs(batch)), expected)) > 2e-4:
-            noise = max(_distance(plain(_nudged(w, i), batch), expected) for i in range(8))
-            assert error <= 2 * noise, f"seed {seed}: {names} on {padding} {shape}: {error:.2g}"
-            ill = True
-    return Verdict(skipping.skipping_of(graph, padded).share, ill)
-
-
-def _nudged(w, seed):
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: x * (1 + 2e-7 * rng.uniform(-1, 1, x.shape)).astype("f4"), w)
-
-
-def _distance(actual, expected):
-    """The largest error of an array. A NaN in plain JAX's may have come from discarded work."""
-    pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-    pairs = [(np.asarray(a, "f8")[np.isfinite(e)], np.asarray(e)[np.isfinite(e)]) for a, e in pairs]
-    floor = 1e-3 * max(np.linalg.norm(e) for _, e in pairs[-4:]) + 1e-9
-    errors = (np.linalg.norm(a - e) / max(np.linalg.norm(e), floor) for a, e in pairs)
-    return max(np.nan_to_num(error, nan=np.inf) for error in errors)
-
-
-def main(count, first=0):
-    found = collections.Counter()
-    for seed in range(first, first + count):
-        try:
-            verdict = compared(seed, *drawn(seed), poison=seed % 3 > 0)
-        except Exception as error:
-            print(f"seed {seed}: {type(error).__name__}: {error}"[:400], flush=True)
-            found["failed"] += 1
-        else:
-            found["ill-conditioned" if verdict.ill_conditioned else "equal"] += 1
-            found["with rows to skip"] += verdict.share > 0
-        jax.clear_caches()
-    print(dict(found))
-    return found["failed"]
+def case_of(seed):
+    draw, own = random.Random(f"check {seed}"), program(seed, *drawn(seed))
+    kind = draw.choice(["whole"] * 4 + ["stock"] * 4 + ["forced", "forward"])
+    options = {"poison": draw.random() < 0.5, "sliced": draw.random() < 0.5}
+    if len(own.args[1]["tokens"]) % 2 == 0 and draw.random() < 0.2:
+        options["mesh"] = campaign.two_devices()
+    name = " ".join([kind, *(option for option, value in options.items() if value)])
+    check = functools.partial(compared, getattr(compare, kind), own, seed, **options)
+    return f"{name} | {own.name}", check
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*map(int, sys.argv[1:]))))
+    campaign.main(case_of)

@@ -26,6 +26,13 @@ WIDTH, VOCABULARY = 8, 40
 # A loss that is not linear in its mean needs two passes.
 _FINISHES = (lambda x: x, lambda x: x, jnp.square, lambda x: jnp.sqrt(1 + x * x))
 _COTANGENTS = (3.0, -0.37, 0.0, 2.0**-20, 2.0**12, 2.0**24, 2.0**40, np.inf)
+# In the order of a pytree's leaves.
+_METRICS = {
+    "odd": lambda x, tokens: (tokens % 2).sum(),
+    "rows": lambda x, tokens: jnp.square(x).mean(-1),
+    "top": lambda x, tokens: x.max(),
+    "weakly typed": lambda x, tokens: jnp.where(jnp.isfinite(x[..., 0]) & (tokens > 9), 1.0, 0.5),
+}
 
 
 def rounds_to(dtype):
@@ -48,13 +55,19 @@ def pieces(kind, *modules):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A loss of (params, tokens, key) to (value, aux), with arguments and cotangents to try."""
+    """A loss of (params, tokens, key) to (value, aux), with arguments and cotangents to try.
+
+    `aux` is a dict with these keys, or None if there are none. Each of `batches` is tried in the
+    place of the tokens too.
+    """
 
     name: str
     loss: object
     args: tuple
     cotangents: tuple
     epsilon: float
+    aux: tuple
+    batches: tuple = ()
 
 
 def program(seed, *, layers=None, head=None, modules=(), length=None):
@@ -66,6 +79,7 @@ def program(seed, *, layers=None, head=None, modules=(), length=None):
     # Each layer reads the last value and any earlier one, and one of two sets of weights.
     wiring = [(rng.randint(0, i), rng.randint(0, 1)) for i in range(len(layers))]
     decay, finish, has_aux = rng.choice([0, 0, 0.01]), rng.choice(_FINISHES), rng.random() < 0.4
+    metrics = _METRICS if has_aux else {}
 
     def loss(params, tokens, key):
         values = [params["embed"][tokens] + params["place"]]
@@ -76,8 +90,7 @@ def program(seed, *, layers=None, head=None, modules=(), length=None):
         value = finish(head(x, params["sets"][0] | {"embed": params["embed"]}, tokens))
         if decay:
             value += decay * jnp.sum(params["embed"] ** 2)
-        aux = {"rows": jnp.square(x).mean(-1), "top": x.max(), "odd": (tokens % 2).sum()}
-        return value, aux if has_aux else None
+        return value, {name: metric(x, tokens) for name, metric in metrics.items()} or None
 
     def weight(i, *shape):
         return normal(100 * seed + i, *shape)
@@ -100,4 +113,5 @@ def program(seed, *, layers=None, head=None, modules=(), length=None):
         (params | {"sets": sets}, jnp.asarray(tokens), jax.random.key(seed)),
         (1.0, *rng.sample(_COTANGENTS, 5)),
         max(getattr(piece, "epsilon", 2.0**-23) for piece in chosen),
+        tuple(metrics),
     )

@@ -1,6 +1,7 @@
 """A random step under a random schedule, order and placement, against `jax.jit`."""
 
 import random
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +11,9 @@ from jax import numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
 from jaxckpt._step.driver.describe import Description
-from jaxckpt._step.driver.fronts import Fronts
-from jaxckpt._step.driver.variants import AS_WRITTEN, ORDERED, STREAMED, TABLES, Choice
+from jaxckpt._step.driver.variants import AS_WRITTEN, ORDERED, STREAMED, TABLES
+from tests.planner.fuzz import schedules
+from tests.planner.fuzz.compare import EQUAL
 from tests.step import steps
 from tests.step.fuzz.programs import WIDTH, random_step
 
@@ -33,7 +35,7 @@ def _plain(x):
 def _observed(step, function, arguments, place):
     """Runs two steps. `place` puts arguments where `function` wants them."""
     step.log.clear()
-    *state, others = jax.tree.map(lambda x: x.copy(), arguments)
+    *state, others = jax.device_put(arguments, may_alias=False)
     for _ in range(2):
         given = place((*state, others))
         *state, values = function(*given)
@@ -51,9 +53,7 @@ def _observed(step, function, arguments, place):
 
 
 def _spread(rng, arguments):
-    """The arguments on two devices, if there are two: with the batch or the weights divided."""
-    if jax.device_count() < 2:
-        return jax.device_put(arguments, jax.devices()[0])
+    """The arguments on two devices, with the batch or the weights divided."""
     mesh, weights = Mesh(np.array(jax.devices()[:2]), ("d",)), rng.random() < 0.5
 
     def place(x):
@@ -65,25 +65,31 @@ def _spread(rng, arguments):
     return jax.tree.map(place, arguments)
 
 
-def _random_choice(rng, variants):
-    front = getattr(Fronts(variants), rng.choice(["offloaded", "whole_batch", "any_batch"]))
-    schedules = rng.choice(front).schedules
-    mode = rng.choice([AS_WRITTEN, *[ORDERED] * 3, *[STREAMED] * 2, *[TABLES] * 4])
-    if mode == AS_WRITTEN:
-        return Choice(schedules)
+def _placed(rng, variants, choice):
+    """The choice with some values on the host."""
+    if choice.mode == AS_WRITTEN:
+        return choice
     ahead, share = rng.random() < 0.7, rng.choice([0, 0.5, 1, 1])
-    groups = variants.layout(schedules, mode).placer(ahead).groups
+    groups = variants.layout(choice.schedules, choice.mode).placer(ahead).groups
     hosted = tuple(group.values[0] for group in groups if group.movable and rng.random() < share)
-    return Choice(schedules, mode, hosted, ahead)
+    return choice._replace(hosted=hosted, ahead=ahead)
 
 
-def check(seed):
-    """Compares one step, and returns what its plan does."""
+def check(seed, *, sharded=False):
+    """Compares one step. Any difference fails it: no step counts as ill-conditioned."""
     step, rng = random_step(seed), random.Random(~seed)
-    arguments = _spread(rng, (step.params, jax.jit(step.optimizer.init)(step.params), step.others))
+    arguments = step.params, jax.jit(step.optimizer.init)(step.params), step.others
+    arguments = _spread(rng, arguments) if sharded else jax.device_put(arguments, jax.devices()[0])
     options = {"donate_argnums": rng.choice([(0, 1), (0, 1), (1,), ()])}
-    variants = steps.variants_of(step.function, arguments, **options)
-    choice = _random_choice(rng, variants)
+    boundary = steps.variants_of(step.function, arguments, **options).boundary
+    mode = rng.choice([AS_WRITTEN, *[ORDERED] * 3, *[STREAMED] * 2, *[TABLES] * 4])
+    front = rng.choice(["offloaded", "whole_batch", "whole_batch", "any_batch", None])
+    with schedules.step(rng, boundary, mode, skips=True, front=front) as (variants, choice):
+        _compare(step, arguments, options, variants, _placed(rng, variants, choice))
+    return EQUAL
+
+
+def _compare(step, arguments, options, variants, choice):
     wanted = variants.boundary.in_shardings(variants.program(choice).hosted)
 
     def onto(shardings):
@@ -101,7 +107,7 @@ def check(seed):
     said = Description(variants, choice)
     assert all(held.label for held in said.temporaries())
     assert sum(row[1] for row in said.timeline()) == pytest.approx(1, 0.1)
-    return list(said.actions())
+    schedules.met.update({re.split(r" \S*\d", action)[0] for action in said.actions()})
 
 
 def _assert_placed_alike(arguments, found, expected):

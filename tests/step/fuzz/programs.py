@@ -11,6 +11,7 @@ from jax import numpy as jnp
 from jax.experimental import io_callback
 
 import jaxckpt
+from tests.planner.fuzz import attention
 from tests.step.fuzz import pieces
 
 WIDTH = 6
@@ -39,6 +40,8 @@ def random_loss(rng, seed):
     draw = np.random.default_rng(seed).standard_normal
     depth, vocab = rng.choice([2, 3, 5, WIDTH]), rng.choice([WIDTH, 37, 200])
     looped, tied = rng.random() < 0.7, rng.random() < 0.5
+    # Layers that are written out are compiled one by one.
+    depth = depth if looped else min(depth, 3)
     reverse, noisy, peeks, aux = (rng.random() < 0.3 for _ in range(4))
     shapes = {"w": (depth, WIDTH, WIDTH), "b": (depth, WIDTH), "table": (vocab, WIDTH)}
     params = {name: draw(shape, np.float32) / 3 for name, shape in shapes.items()}
@@ -46,12 +49,18 @@ def random_loss(rng, seed):
     if not looped:
         params["w"], frozen = list(params["w"]), list(frozen)
     wrap, mode = rng.choice([jax.checkpoint, lambda f: f]), rng.choice(["clip", "fill"])
-    unroll, repeats = rng.choice([1, 1, 2]), rng.choice([1, 1, 1, 2, 3])
+    unroll, repeats = rng.choice([1, 1, 2]), rng.choice([1, 1, 1, 1, 1, 2, 3])
+    attends, masked, taught = (rng.random() < p for p in (0.15, 0.3, 0.15))
+    rule = attention.CHANGES[rng.choice(["clipped", "normalized", "shifted", "reversed"])]
+    rule, attend = rng.choice([rule, lambda y: y, lambda y: y]), attention.drawn(seed, {})[1]
 
-    def loss(params, frozen, key, tokens):
+    def features(params, frozen, key, tokens):
         def block(x, layer):
             w, b, fixed, key = layer
-            y = jnp.tanh(x @ (w + fixed) + b)
+            y = rule(jnp.tanh(x @ (w + fixed) + b))
+            if attends and looped and tokens.shape[1] > 3:
+                q, k, v = (each.reshape(*tokens.shape, 2, -1) for each in (y, x, x * y))
+                y = attend(q, k, v, tokens % 3 > 0).reshape(x.shape)
             y = y * jax.random.bernoulli(key, 0.8, y.shape) if noisy else y
             y = y + 0.1 * x @ params["w"][0] if peeks else y
             return x + y / 2, y.mean(0)
@@ -63,8 +72,14 @@ def random_loss(rng, seed):
                 x, means = lax.scan(wrap(block), x, layers, reverse=reverse, unroll=unroll)
             for i in () if looped else range(depth):
                 x, means = wrap(block)(x, [each[i] for each in layers])
-        logits = x @ params["table"].T if tied else x
-        return jax.nn.logsumexp(logits, -1).mean(), means if aux else None
+        return x, means
+
+    def loss(params, frozen, key, tokens):
+        x, means = features(params, frozen, key, tokens)
+        if taught:
+            x -= features(lax.stop_gradient(params), frozen[::-1], key, tokens)[0]
+        terms = jax.nn.logsumexp(x @ params["table"].T if tied else x, -1)
+        return (terms * (tokens % 3 == 1) if masked else terms).mean(), means if aux else None
 
     tokens = np.random.default_rng(seed).integers(-2, vocab + 2, (3, 4, 2), dtype=np.int32)
     return loss, params, (frozen, jax.random.key(seed), tokens)
@@ -98,15 +113,15 @@ def accumulated(rng, gradient):
             total = jax.tree.map(add, total, gradient(params, frozen, key, batch)[1])
         return values, total
 
-    return rng.choice([at_once] * 5 + [in_a_scan] * 2 + [in_a_while_loop, written_out])
+    return rng.choice([at_once] * 10 + [in_a_scan] * 2 + [in_a_while_loop, written_out])
 
 
 def random_step(seed):
     rng, log = random.Random(seed), []
     loss, params, others = random_loss(rng, seed)
-    chain = optax.chain(*rng.sample(pieces.TRANSFORMS, rng.randint(1, 3)), optax.scale(-0.05))
+    chain = optax.chain(*rng.sample(pieces.TRANSFORMS, rng.randint(1, 2)), optax.scale(-0.05))
     optimizer = rng.choice(pieces.WRAPPERS)(chain)
-    one_gradient = rng.choice([jaxckpt, jax]).value_and_grad(loss, has_aux=True)
+    one_gradient = rng.choice([jaxckpt, jax, jax]).value_and_grad(loss, has_aux=True)
     swapped, logs, repeats, ordered = (rng.random() < p for p in (0.3, 0.3, 0.15, 0.5))
 
     def update(params, state, others):
@@ -114,7 +129,7 @@ def random_step(seed):
         rng = random.Random(seed + 0.5)
         values, grads = accumulated(rng, one_gradient)(params, *others)
         leaves = list(zip(jax.tree.leaves(grads), jax.tree.leaves(params), strict=True))
-        chosen = rng.choices(pieces.METRICS, k=rng.randint(1, 3))
+        chosen = rng.choices(pieces.METRICS, k=rng.randint(1, 2))
         metrics = [metric(rng, *rng.choice([leaves[-1], rng.choice(leaves)])) for metric in chosen]
         for g, _ in leaves[-2:] if logs else ():
             io_callback(lambda x: log.append(np.array(x)), None, jnp.abs(g).sum(), ordered=ordered)
