@@ -7,7 +7,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --dist worksteal
 
-.PHONY: demo setup test test-all test-accelerators gpu-check lint format bench bench-h100 bench-step docs clean
+.PHONY: demo setup test test-all fuzz test-accelerators gpu-check lint format bench bench-h100 bench-step docs clean
 
 demo: $(VENV)/.core
 	$(BIN)/jaxckpt train --budget 25%
@@ -19,6 +19,13 @@ test: $(VENV)/.test
 
 test-all: $(VENV)/.test
 	$(PYTEST) $(ARGS)
+
+# Takes hours. Each fuzzer gets ARGS, such as --seconds 300.
+fuzz: $(VENV)/.test
+	$(BIN)/coverage run -m tests.planner.fuzz 1400 $(ARGS)
+	$(BIN)/coverage run --append -m tests.masks.fuzz 300 $(ARGS)
+	$(BIN)/coverage run --append -m tests.step.fuzz 300 $(ARGS)
+	$(BIN)/coverage report --show-missing --skip-covered
 
 # Compiles for GPU and TPU, and needs neither. Their compilers are a download of about 7 GB.
 test-accelerators: $(VENV)/.test $(VENV)/.gpu $(VENV)/.tpu
