@@ -1,7 +1,6 @@
 """The fuzzer's seeded sample, in which each piece and each drawn operation runs once."""
 
 import collections
-import functools
 import itertools
 import random
 
@@ -69,9 +68,8 @@ def test_scores_that_are_masked_whole_and_then_scaled_can_be_recomputed(monkeypa
         scores += jnp.where(real[:, None, None], 0, -1e9)
         return styles.mixed(scores * 0.4, q, v)
 
-    # With its own fusions, plain JAX may be NaN here too.
-    unfused = functools.partial(compare._reference, xla_disable_hlo_passes="fusion")
-    monkeypatch.setattr(compare, "_reference", unfused)
+    # Once compiled, plain JAX may be NaN here too. So it runs one operation at a time.
+    monkeypatch.setattr(compare, "_reference", lambda function, *_: function)
     # The first is fused, and the second is recomputed as it is written.
     for drawn in ("scaled last", attend), attention.drawn(4, {"values": "stopped"}):
         assert compare.stock(small(4, [attention.layer_of(*drawn)]), 4) == compare.EQUAL
