@@ -21,6 +21,8 @@ def run_replicated(graph: Graph, chunk: Chunk, env: Env, start: Env, machine: Ma
         return _run_deferring(graph, chunk, env, start, machine)
     replicas, reads = Replicas(*chunk.replicas), chunk.reads(graph)
     axes = dict(replicas.axes)
+    # A loop over rows may make a constant anew, from a literal that the slice around it never read.
+    env.update((v, graph.literals[v]) for v in reads if v not in env)
     operands = {v: env[v] for v in reads if v in axes or v not in graph.literals}
     mesh, names = _mesh_of(replicas, operands.values())
     manual = {*names, *(name for name, size in mesh.shape.items() if size == 1)}
@@ -117,7 +119,9 @@ def _retyped(graph: Graph, chunk: Chunk, manual: Collection[str]) -> Graph:
         return value
 
     nodes, avals = list(graph.nodes), list(graph.avals)
-    for n in set(graph.descend(chunk.nodes())):
+    # A loop over rows may make a constant anew, with a node from outside the chunk.
+    makers = (graph.producers[v] for v in chunk.reads(graph) if v in graph.producers)
+    for n in {*graph.descend(chunk.nodes()), *makers}:
         params = {key: local(value) for key, value in nodes[n].params.items()}
         nodes[n] = dataclasses.replace(nodes[n], params=params)
     for v, aval in enumerate(avals):

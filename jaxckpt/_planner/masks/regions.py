@@ -224,7 +224,7 @@ class _Growth:
             return None
         node = graph.nodes[n]
         is_constant = node.op == "broadcast_in_dim" and node.ins[0] in graph.literals
-        # A node from elsewhere still names the mesh axes that a `shard_map` here has taken.
+        # A sharded constant is read, as a `shard_map` here may have taken its mesh axes.
         if place < 0 and (not is_constant or node.tiles or graph.values[v].sharded):
             return None
         if not (self._rows.covers(v, cut) or node.op in ops.VIEWS):
