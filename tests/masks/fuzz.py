@@ -12,7 +12,7 @@ from jax import numpy as jnp
 from jaxckpt._planner.masks import needs, skipping
 from jaxckpt._planner.masks.sources import Sources
 from jaxckpt._planner.masks.zeros import Zeros
-from tests.masks import pieces
+from tests.masks import mixers, pieces
 from tests.planner.checks import normal
 from tests.planner.fuzz import attention, campaign, compare, drawing, programs
 
@@ -77,7 +77,7 @@ def of_the_main_fuzzer(piece, *, masked=False):
 def _layer(draw, seed):
     kind = draw.choice(["ours"] * 3 + ["operation"] * 4 + ["attention"] * 2 + ["piece"])
     if kind == "ours":
-        return drawing.in_turn(pieces.LAYERS, seed)
+        return drawing.in_turn([*pieces.LAYERS, *mixers.LAYERS], seed)
     if kind == "attention":
         return of_the_main_fuzzer(attention.layer_of(*attention.drawn(seed)))
     if kind == "piece":
@@ -94,7 +94,8 @@ def drawn(seed):
     layers = [_layer(draw, seed + 7 * i) for i in range(draw.choice([0, *[1] * 10, 2]))]
     if layers and draw.random() < 0.2:
         layers[0] = pieces.scanned(layers[0], remat=draw.random() < 0.5)
-    return layers, draw.choice([draw.choice(pieces.HEADS), *[pieces.drawn_head(seed)] * 2])
+    written = draw.choice([*pieces.HEADS, *mixers.HEADS])
+    return layers, draw.choice([written, *[pieces.drawn_head(seed)] * 2])
 
 
 _METRICS = {"top": lambda x, _: x.max(), "hits": lambda x, b: (x.argmax(-1) * b["real"]).sum()}
