@@ -160,7 +160,8 @@ class Sources:
             # A conversion to an integer would change it.
             return found if self.graph.values[v].is_float or found in (0, 1) else None
         value = self.graph.values[v]
-        is_real = not value.dtype.startswith(("complex", "key"))
+        # An integer's cotangent, a float0, has no bytes and so no value.
+        is_real = value.itemsize and not value.dtype.startswith(("complex", "key"))
         if v in self.graph.literals and not value.shape and is_real:
             return float(self.graph.literals[v])
         return None
