@@ -11,6 +11,7 @@ keeps accounts, so a test can fill it with `hold` and run a small step in what i
 | Tuning allocates a matmul's operands and two results | `backends/autotuner/config_runner.cc` |
 """
 
+import gc
 import math
 import os
 import re
@@ -159,6 +160,8 @@ class StandIn:
 
     def _count_arrays(self):
         """Brings the accounts of the real arrays up to date."""
+        # A CPU's array may be a view of another, which JAX lets go of at the next collection.
+        gc.collect(0)
         foreign = set(map(id, self._foreign))
         arrays = (x for x in jax.live_arrays("cpu") if id(x) not in foreign)
         live = {(x.unsafe_buffer_pointer(), x.nbytes, x.sharding.memory_kind) for x in arrays}

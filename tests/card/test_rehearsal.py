@@ -174,7 +174,7 @@ def test_a_run_whose_state_is_on_the_host_resumes(tmp_path, monkeypatch):
         with pytest.MonkeyPatch.context() as patch:
             card = crowded(patch, 1000 << 10, version=(0, 11, 2))
             status, printed = train(*run, *more)
-        assert card.ran and len(card.pinned.regions) == 1, printed
+        assert status in (0, 130) and card.ran and len(card.pinned.regions) == 1, printed
         return status, losses(0, printed)
 
     with monkeypatch.context() as patch:
