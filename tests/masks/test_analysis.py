@@ -2,6 +2,7 @@
 
 import linecache
 import re
+from unittest import mock
 
 import jax
 import optax
@@ -9,8 +10,15 @@ import pytest
 from jax import numpy as jnp
 
 from jaxckpt._planner.api.plans import prepare
+from jaxckpt._planner.costs.model import FLOPS
+from jaxckpt._planner.driver import fusing
+from jaxckpt._planner.driver.planning import Planning
+from jaxckpt._planner.frontend.attention import rewrite
+from jaxckpt._planner.ir.schedule import Chunk, directives
 from jaxckpt._planner.masks.describe import skipped
 from jaxckpt._planner.masks.skipping import Skipping
+from jaxckpt._planner.solve.front import all_candidates
+from jaxckpt._planner.solve.settings import Settings
 from tests.masks import pieces
 from tests.masks.fuzz import VOCABULARY, batch_of, model, weights
 
@@ -90,3 +98,28 @@ def test_the_plan_names_the_line_that_keeps_rows_alive(layer, code):
 def test_a_metric_of_all_rows_keeps_the_forward_pass_alone_alive():
     found = share([pieces.mlp] * 3, pieces.product, metric=lambda x, batch: x.max())
     assert 0.6 < found < 0.85
+
+
+@pytest.mark.parametrize(("layers", "is_replaced"), [(1, True), (3, False)])
+def test_loops_over_rows_replace_the_slices_of_one_layer_of_attention_only(layers, is_replaced):
+    def loss(w, x, batch):
+        for _ in range(layers):
+            x = pieces.causal(x, w, batch)
+        return jnp.mean(x.var(-1) * batch["scored"])
+
+    batch = batch_of("right", 0, 4, 64)
+    args = weights(), weights()["embed"][batch["tokens"]], batch
+    program = prepare(loss, args, None, 0, False, None)[0].program
+    with mock.patch.object(rewrite, "_SHORTEST_ON_CPU", 2):
+        graph = Planning(program).variant(fusing.CPU).program.graph
+    schedules = (each.build() for each in all_candidates(graph, Settings(FLOPS, 1, smallest=0)))
+    chunks = {
+        chunk
+        for schedule in schedules
+        for chunk in directives((*schedule.forward, *schedule.backward))
+        if isinstance(chunk, Chunk)
+        and [graph.nodes[n].op for n in set(chunk.nodes())].count("attention_backward") == layers
+    }
+    assert chunks
+    skipping = Skipping(graph, cost=1)
+    assert any(skipping.replaces(graph, chunk, apart=False) for chunk in chunks) == is_replaced

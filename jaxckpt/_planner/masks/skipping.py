@@ -133,7 +133,8 @@ class Skipping:
     def replaces(self, graph: Graph, chunk: Chunk, *, apart: bool) -> bool:
         """Whether loops over all of a chunk's rows would need no more memory than its slices do.
 
-        They can then fill each trip from the whole batch. That is the case for a sliced loss head.
+        They can then fill each trip from the whole batch. That is the case for a sliced loss head,
+        and for one sliced layer whose attention is fused.
         """
         return (apart or not self.spread) and bool(self._loops_for(graph, chunk))
 
@@ -143,13 +144,18 @@ class Skipping:
             return []
         cut = dict(chunk.axes)
         room = max(graph.sizes[v] for v in (*chunk.reads(graph), *chunk.outputs))
+        # A fused kernel holds little beside its operands. But those of many layers add up, so
+        # micro-batches of a whole model stay as they are.
+        used = [graph.nodes[n].op for n in set(nodes_of(chunk.steps))]
+        kernels = [op for op in attention.OURS if used.count(op) == 1]
 
         def is_harmless(step: Step) -> bool:
             is_small = all(v not in cut or graph.sizes[v] <= room for v in ends(graph, step)[1])
             if not isinstance(step, int):
                 return isinstance(step, Barrier) or (isinstance(step, RowLoop) and is_small)
             node = graph.nodes[step]
-            return node.op in ops.VIEWS or (is_small and not is_heavy(node) and not node.loop)
+            is_light = node.op in kernels or not (is_heavy(node) or node.loop)
+            return node.op in ops.VIEWS or (is_small and is_light)
 
         steps = self._in_loops(graph, chunk.steps, chunk.results)
         loops = [step.rows for step in steps if isinstance(step, RowLoop)]
