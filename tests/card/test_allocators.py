@@ -1,9 +1,12 @@
 """The limits of a card and its host, and the README's steps replayed against their allocators."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -14,6 +17,7 @@ from jaxckpt._planner.devices import capacity, pinned, processes, runtime
 from jaxckpt._planner.devices.target import Target, target_of
 from tests.card.stand_in import GiB, MiB, StandIn
 
+ROOT = Path(__file__).resolve().parents[2]
 RTX, H100, L4 = "NVIDIA GeForce RTX 4090", "NVIDIA H100 80GB HBM3", "NVIDIA L4"
 OLD, NEW = (0, 11, 2), (0, 12, 1)
 
@@ -37,11 +41,29 @@ def llama(table, wide, square, narrow):
 
 
 SMALL, LARGE = llama(0.98, 3.5, 1, 0.25), llama(1.96, 35, 10, 1.25)
+F32 = [2 * size for size in SMALL]
+README = (ROOT / "README.md").read_text("utf-8")
+RECORDED = json.loads((ROOT / "bench/measured/steps.json").read_text("utf-8"))
+
+
+def readmes_step(name, row, title, card, pinned):
+    """A row's limit and host, with these arguments. Its other recorded bytes are temporaries."""
+    (line,) = (line for line in README.splitlines() if line.startswith("|") and row in line)
+    _, memory, host = (int(size.replace(",", "")) for size in re.findall(r"([\d,]+) GiB", line))
+    total = {side: size / GiB for side, size in RECORDED[name]["bytes"].items()}
+    card, pinned = [*card, total["card"] - sum(card)], [*pinned, total["host"] - sum(pinned)]
+    return Step(title, memory, card, pinned, host)
+
+
 STEPS = {
-    "8B": Step(RTX, 22, [*SMALL[:5], 1, 10.9], [*SMALL[5:], *SMALL * 2, 48.75], 120),
-    "70B": Step(H100, 74, [1.96, 1.96, 10, 10, 49.2], [35, 35, 35, *LARGE * 2, 512], 1024),
-    "8B, LoRA, 131k": Step(RTX, 22, [0.98, 0.25, 18.4], [*SMALL[1:8], 101.7], 144),
-    "8B, LoRA, 512k": Step(H100, 74, [0.98, 0.98, 68], [*SMALL[2:], 242.9], 320),
+    name: readmes_step(name, *others)
+    for name, *others in [
+        ("8B", "| 8B, all weights |", RTX, [*SMALL[:5], 1], [*SMALL[5:], *SMALL * 2]),
+        ("8B-f32", "f32 master weights", RTX, F32[:2], [*F32[2:], *F32 * 2]),
+        ("70B", "| 70B", H100, [1.96, 1.96, 10, 10], [35, 35, 35, *LARGE * 2]),
+        ("8B-lora-131k", "131,072", RTX, [0.98, 0.25], SMALL[1:8]),
+        ("8B-lora-512k", "512,000", H100, [0.98, 0.98], SMALL[2:]),
+    ]
 }
 
 
@@ -88,7 +110,7 @@ def test_a_late_import_is_told_the_cap_with_which_they_run(monkeypatch):
 
 
 def test_the_users_own_cap_is_kept_and_its_rounding_is_planned_for(monkeypatch):
-    """Under a cap that the host can't give, 83 GiB would pin 128."""
+    """Under a cap that the host can't give, 80 GiB would pin 128."""
     with pytest.raises(jaxckpt.BudgetError, match="powers of two"):
         replay(STEPS["8B"], monkeypatch, **{pinned.CAP: "500"})
     assert os.environ[pinned.CAP] == "500"
