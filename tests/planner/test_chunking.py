@@ -8,8 +8,10 @@ from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._planner import tuning
 from jaxckpt._planner.ir.decisions import ties
 from jaxckpt._planner.ir.schedule import Chunk
+from jaxckpt._planner.solve.blocks import Derived, cut
 from jaxckpt._planner.solve.microbatches import separable
 from jaxckpt._planner.solve.settings import Settings
 from tests.planner.checks import (
@@ -219,6 +221,20 @@ def test_only_a_pick_among_elements_ties_a_comparison_to_them(layer, tied):
     product = next(node.outs[0] for node in graph.nodes if node.flops)
     found = ties(graph, graph.step.forward)
     assert any(product in tie.forks and len(tie.between) > 1 for tie in found) == tied
+
+
+@pytest.mark.parametrize("gap", range(1, 9))
+def test_the_search_for_a_maximum_is_in_one_block_with_its_count(gap, monkeypatch):
+    def loss(w, x):
+        return jnp.cos((jnp.tanh(x @ w) @ w.T).mean(-1).max())
+
+    # A long run of light nodes is cut too, and this moves that cut through the maximum.
+    monkeypatch.setattr(tuning, "LONGEST_GAP", gap)
+    graph, _ = forced_front(loss, normal(0, 8, 32), normal(1, 64, 8))
+    (tie,) = ties(graph, graph.step.backward)
+    counting = {*map(graph.producers.get, tie.forks), *tie.between.intersection(graph.step.forward)}
+    blocks = cut(graph, graph.step, Derived(graph, graph.step))
+    assert any(counting <= {*block.forward} for block in blocks)
 
 
 @pytest.mark.slow

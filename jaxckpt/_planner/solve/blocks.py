@@ -18,7 +18,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxckpt._planner import tuning
-from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir import decisions, ops
 from jaxckpt._planner.ir.graph import Body, Graph
 
 # A value that waits across more gaps than this, only to be concatenated, is a skip connection. The
@@ -222,10 +222,25 @@ def _forward_cuts(graph: Graph, lives: _Lifetimes) -> list[int]:
         # A cut in a bulge would split a layer, and hold its widest value between the halves.
         if narrow or dip or (largest[i] >= tuning.ONE_VALUE * widths[i] and not bulge):
             cuts.add(place)
+    cuts.difference_update(_before_counts(graph, lives))
     for i, n in enumerate(lives.forward):
         if graph.nodes[n].paired:  # Its segments are its options, so it is a block by itself.
             cuts |= {i, i + 1}
     return sorted(cuts - {0, len(lives.forward)})
+
+
+def _before_counts(graph: Graph, lives: _Lifetimes) -> Iterator[int]:
+    """The places between a search, as for a maximum's elements, and the count of what it found.
+
+    The chain may repeat the block before a cut and not the one after it. The count would then be
+    that of another copy.
+    """
+    places = {n: i for i, n in enumerate(lives.forward)}
+    for tie in decisions.ties(graph, lives.backward):
+        last = max((places[n] for n in tie.between if n in places), default=0)
+        for v in tie.forks:
+            if v in lives.made and not graph.values[v].is_float:
+                yield from range(lives.made[v] + 1, last + 1)
 
 
 def _backward_cuts(graph: Graph, lives: _Lifetimes, cuts: Sequence[int]) -> list[tuple[int, int]]:
