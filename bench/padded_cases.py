@@ -60,6 +60,8 @@ def _written(q, k, v, seen, causal):
 
 
 def _cudnn(q, k, v, seen, causal):
+    if seen is not None:  # cuDNN takes no mask that is broadcast along the queries.
+        seen = jnp.broadcast_to(seen, (len(q), 1, q.shape[1], k.shape[1]))
     return jax.nn.dot_product_attention(
         q, k, v, mask=seen, is_causal=causal, implementation="cudnn"
     )
