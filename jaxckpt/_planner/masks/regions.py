@@ -245,7 +245,7 @@ class _Growth:
             node, member = order.node(place), whole.get(place)
             if place in before or read.isdisjoint(node.outs):
                 continue
-            stored = member and (member.sums or not _is_free(self._graph, node))
+            stored = member and (member.sums or not is_free(self._graph, node))
             if member and stored and (own := rows.wanted(member)) is not None:
                 pairs = zip(node.outs, member.outs, strict=True)
                 given += ((v, cut, member.sums) for v, cut in pairs if v in read)
@@ -293,7 +293,7 @@ class _Growth:
         return found[::-1]
 
 
-def _is_free(graph: Graph, node: Node) -> bool:
+def is_free(graph: Graph, node: Node) -> bool:
     """Whether XLA computes a node inside each of its readers, so that storing it would be waste."""
     if node.op == "convert_element_type":
         return graph.values[node.outs[0]].itemsize >= graph.values[node.ins[0]].itemsize
@@ -304,4 +304,4 @@ def _rounds(graph: Graph, n: int) -> bool:
     node = graph.nodes[n]
     moves = node.op in ops.FUSIBLE - ops.ELEMENTWISE or node.op == "select_n"
     is_float = any(graph.values[v].is_float for v in node.outs)
-    return is_float and not moves and not _is_free(graph, node)
+    return is_float and not moves and not is_free(graph, node)

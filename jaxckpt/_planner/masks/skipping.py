@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxckpt._planner.ir import ops, replicas
+from jaxckpt._planner.ir import replicas
 from jaxckpt._planner.ir.graph import Graph
 from jaxckpt._planner.ir.padded import Padded
 from jaxckpt._planner.ir.replicas import Replicas
@@ -22,7 +22,7 @@ from jaxckpt._planner.ir.schedule import (
 )
 from jaxckpt._planner.masks import attention
 from jaxckpt._planner.masks.needs import Liveness, liveness
-from jaxckpt._planner.masks.regions import finest_starts, with_row_loops
+from jaxckpt._planner.masks.regions import finest_starts, is_free, with_row_loops
 from jaxckpt._planner.masks.rows import RowLoop, Rows, Wanted
 from jaxckpt._planner.masks.spaces import is_heavy
 from jaxckpt._planner.masks.trips import trip_size
@@ -155,7 +155,7 @@ class Skipping:
                 return isinstance(step, Barrier) or (isinstance(step, RowLoop) and is_small)
             node = graph.nodes[step]
             is_light = node.op in kernels or not (is_heavy(node) or node.loop)
-            return node.op in ops.VIEWS or (is_small and is_light)
+            return is_free(graph, node) or (is_small and is_light)
 
         steps = self._in_loops(graph, chunk.steps, chunk.results)
         loops = [step.rows for step in steps if isinstance(step, RowLoop)]
