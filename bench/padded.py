@@ -18,7 +18,7 @@ from bench.padded_cases import Transformer
 from bench.tables import Table, spread
 from bench.timing import ratio, round_times
 from bench.trips import trips_of
-from jaxckpt._planner.devices.pricing import ControlFlow, KernelWork, workload_of
+from jaxckpt._planner.devices.pricing import with_attention_share, workload_of
 
 OPTIMIZER = optax.adamw(1e-4)
 
@@ -148,7 +148,7 @@ def modelled(case, compile_recipe, speeds, verbose=False):
     work = workload_of(compiled, trips)
     if trips and case.real.ndim == 2:
         # cuDNN is told each example's length, and its work goes with the square of that.
-        work = work._replace(body=_with_lengths(work.body, (case.real.mean(1) ** 2).mean()))
+        work = work._replace(body=with_attention_share(work.body, (case.real.mean(1) ** 2).mean()))
     workloads = {
         "recipe": recipe.workload,
         "packed": packed.workload,
@@ -162,18 +162,6 @@ def modelled(case, compile_recipe, speeds, verbose=False):
     return {"real": float(case.real.mean()), "memory": recipe.total, "planning": planning} | {
         "times": {name: [each.timing(speeds).seconds] for name, each in workloads.items()}
     }
-
-
-def _with_lengths(body, share):
-    def scaled(work):
-        if isinstance(work, ControlFlow):
-            return work._replace(bodies=tuple(_with_lengths(each, share) for each in work.bodies))
-        if isinstance(work, KernelWork) and [p.kind for p in work.products] == ["attention"]:
-            flops, *others = (product := work.products[0]).sizes
-            return work._replace(products=(product._replace(sizes=(share * flops, *others)),))
-        return work
-
-    return tuple(event._replace(work=scaled(event.work)) for event in body)
 
 
 def for_a_card(measure):

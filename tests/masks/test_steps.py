@@ -1,5 +1,6 @@
 """`skip_masked` through the entry points."""
 
+import dataclasses
 import logging
 
 import jax
@@ -8,6 +9,9 @@ import pytest
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._planner.costs.speeds import REFERENCE
+from jaxckpt._planner.devices import trials
+from jaxckpt._planner.devices.pricing import break_even, read
 from jaxckpt._planner.emit import machine, rows
 from tests.masks import pieces
 from tests.masks.fuzz import batch_of, model, weights
@@ -124,3 +128,38 @@ def test_it_composes_with_offloading():
     assert skips(plan)
     assert plan.host_memory > 0
     assert_close(planned(weights(), args[1]), jax.jit(step)(*args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("even", "skipped"), [(0.9, {0.4, 0.7}), (0.52, {0.4}), (0.1, set())])
+def test_no_batch_skips_beyond_the_share_at_which_that_pays(even, skipped, rows_run, monkeypatch):
+    def with_break_even(*figures, real=trials.Compiled):
+        return real(*figures)._replace(break_even=even)
+
+    monkeypatch.setattr(trials, "Compiled", with_break_even)
+    # Another shape for each case, as plans are remembered.
+    batch = batch_of("full", 0, 4, 100 + round(100 * even))
+    planned, found = jaxckpt.jit(step, memory="1GiB"), set()
+    for share in 0.4, 0.7:
+        length = batch["scored"].shape[1]
+        args = (
+            weights(),
+            batch | {"scored": batch["scored"] & (jnp.arange(length) < share * length)},
+        )
+        rows_run.clear()
+        assert_close(planned(*args), jax.jit(step)(*args))
+        jax.effects_barrier()
+        found.update([share] if rows_run else [])
+    assert found == skipped
+
+
+@pytest.mark.slow
+def test_skipping_breaks_even_sooner_where_moving_rows_is_dearer():
+    args = weights(), batch_of("right", 1, 4, 256)
+    text = jaxckpt.jit(step, memory="1GiB").lower(*args).compile().as_text()
+    usual = REFERENCE["cpu"]
+    slow_sums = dataclasses.replace(usual, single=usual.single / 1e4)
+    slow_memory = dataclasses.replace(usual, bandwidth=usual.bandwidth / 1e4)
+    late, soon = (break_even(text, read(text), each) for each in (slow_sums, slow_memory))
+    assert late == pytest.approx(1, abs=0.15)
+    assert 0 < soon < late - 0.1

@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -139,6 +139,37 @@ def read(text: str, trips: Trips | None = None) -> Events:
             "Plan on a CPU, GPU or TPU device."
         )
     return _body(module, module.entry, trips)
+
+
+def with_attention_share(body: Events, share: float) -> Events:
+    """The same events, if fused attention does only a `share` of its arithmetic."""
+
+    def scaled(work: KernelWork | Collective | ControlFlow | None) -> Any:
+        if isinstance(work, ControlFlow):
+            return work._replace(bodies=tuple(with_attention_share(b, share) for b in work.bodies))
+        if isinstance(work, KernelWork) and [p.kind for p in work.products] == ["attention"]:
+            flops, *others = (product := work.products[0]).sizes
+            return work._replace(products=(product._replace(sizes=(int(share * flops), *others)),))
+        return work
+
+    return tuple(event._replace(work=scaled(event.work)) for event in body)
+
+
+def break_even(text: str, full: Events, speeds: Speeds) -> float:
+    """The share of live rows at which a program's branch for padded batches stops being faster.
+
+    If it takes 4 s with no rows and 14 s with all, and the `full` branch takes 10 s, that is 0.6.
+    """
+    if FULL_OR_PADDED not in text:
+        return math.inf
+
+    def seconds(share: float) -> float:
+        # A loop's last trip is half empty on average.
+        body = read(text, lambda _, most: min(share * most + 0.5, most))
+        return _time(with_attention_share(body, share), speeds).seconds
+
+    empty, filled = seconds(0), seconds(1)
+    return (_time(full, speeds).seconds - empty) / (filled - empty) if filled > empty else math.inf
 
 
 def _body(module: Module, name: str, trips: Trips | None) -> Events:

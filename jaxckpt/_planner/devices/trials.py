@@ -1,5 +1,6 @@
 """Compiling a program only to learn its memory and its time."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jaxckpt._base.memory import footprint, refused_memory
 from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.devices.kernels import KernelWork, Product
 from jaxckpt._planner.devices.placement import bytes_per_device
-from jaxckpt._planner.devices.pricing import Event, Timing, Workload, read
+from jaxckpt._planner.devices.pricing import Event, Timing, Workload, break_even, read
 from jaxckpt._planner.devices.running import Executable
 
 
@@ -30,6 +31,7 @@ class Compiled(NamedTuple):
         workload: Its kernels, to time them at other speeds.
         calibrate: Gives the speeds for `forecast`.
         executable: The program itself, if it was compiled to run.
+        break_even: The share of live rows beyond which its branch for padded batches is the slower.
     """
 
     memory: int
@@ -43,6 +45,7 @@ class Compiled(NamedTuple):
     workload: Workload
     calibrate: Callable[[], Speeds]
     executable: Executable | None = None
+    break_even: float = math.inf
 
     def forecast(self) -> float:
         """Its time at the attached device's own speeds. The first call may measure those."""
@@ -61,7 +64,7 @@ def trial(
     devices: int,
 ) -> Compiled:
     """Compiles and measures a program, even if it needs more memory than the device has."""
-    executable = None
+    executable, even = None, math.inf
     try:
         compiled = build()
     except jax.errors.JaxRuntimeError as error:
@@ -77,12 +80,15 @@ def trial(
             executable, compiled = compiled, compiled.compiled
         sizes = executable.footprint if executable else footprint(compiled, platform)
         memory, total, host, refused = sizes.working, sizes.total, sizes.host, False
-        workload = Workload(read(compiled.as_text() or ""), sizes.temporaries)
+        text = compiled.as_text() or ""
+        workload = Workload(read(text), sizes.temporaries)
+        # A CPU's arithmetic is so slow that moving rows costs any model little beside it.
+        if platform != "cpu":
+            even = break_even(text, workload.body, speeds)
     timing = workload.timing(speeds)
     seconds, sent = timing.seconds, round(timing.sent)
-    return Compiled(
-        memory, jaxpr, seconds, sent, total, host, timing, refused, workload, calibrate, executable
-    )
+    figures = memory, jaxpr, seconds, sent, total, host, timing, refused, workload
+    return Compiled(*figures, calibrate, executable, even)
 
 
 def _ends(lowered: jax.stages.Lowered, arguments: Sequence[Any]) -> int:

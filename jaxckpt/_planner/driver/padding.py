@@ -15,7 +15,7 @@ from jaxckpt._planner.driver.judging import Search, Trial
 from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.ir.choice import PLAIN, Choice
 from jaxckpt._planner.ir.graph import Graph
-from jaxckpt._planner.ir.padded import Padded
+from jaxckpt._planner.ir.padded import MOST_LIVE, Padded
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.masks.skipping import Skipping, in_scheduled_form
 from jaxckpt._planner.masks.trips import WORTH_SKIPPING, trip_cost
@@ -29,6 +29,8 @@ _WHOLE_BATCH_GAIN = 1.35
 _SLOWER = 1.05
 # A branch at each loop cuts some of XLA's kernels in two, and may slow a full batch this much.
 MOST_SLOWER = 1.15
+# A batch seldom needs less than this share of the arithmetic, so a branch that pays only then goes.
+_LEAST_LIVE = 0.25
 
 
 class Option(Protocol):
@@ -127,6 +129,8 @@ class Padding:
                 run_in=search.early(limit),
             )
             if trial and trial.fits(limit, host):
+                trial = _only_where_faster(search, trial, limit)
+            if trial and trial.fits(limit, host):
                 return trial
         return found
 
@@ -144,3 +148,18 @@ class Padding:
         smaller = [each for each in front if each.cost <= _SLOWER * usual.cost]
         if smaller[-1].memory < usual.memory:
             yield Choice(smaller[-1].schedules, padded=self.padded(smaller[-1].schedules))
+
+
+def _only_where_faster(search: Search, trial: Trial, limit: int) -> Trial | None:
+    """The trial, changed so that no batch takes its branch for padding and is slower for that.
+
+    In a narrow model on a card, moving a row costs as much as its matmuls do.
+    """
+    # Rounded, so that a branch that nearly breaks even as usual is not compiled again.
+    most = round(min(trial.compiled.break_even, 1), 1)
+    if most >= MOST_LIVE:
+        return trial
+    if most < _LEAST_LIVE:
+        return None
+    padded = tuple(each and each._replace(most_live=most) for each in trial.choice.padded)
+    return search.attempt(lambda: trial.choice._replace(padded=padded), run_in=search.early(limit))

@@ -38,7 +38,7 @@ def run_padded(graph: Graph, full: Schedule, padded: Padded, env: Env, quirks: Q
     if axes := tuple(sorted(buffers.varying(share))) or _unchecked_axes():
         # Either branch may have sums over the devices, so all of them must take the same.
         share = lax.pmax(share, axes)
-    found = full_or_padded(share, lambda: run(full, None), skip)
+    found = full_or_padded(share <= padded.most_live, lambda: run(full, None), skip)
     return dict(zip(results, found, strict=True))
 
 

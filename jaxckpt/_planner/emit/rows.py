@@ -20,9 +20,10 @@ from jaxckpt._planner.emit.nodes import bind
 from jaxckpt._planner.emit.trips import AllRows, Blocks, Gathers, Trip
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.ir.padded import MOST_LIVE
 from jaxckpt._planner.masks.algebra import Factor
 from jaxckpt._planner.masks.rows import Cut, Member, RowLoop, Rows, Wanted
-from jaxckpt._planner.masks.trips import MOST_LIVE, trip_size
+from jaxckpt._planner.masks.trips import trip_size
 
 T = TypeVar("T")
 
@@ -92,17 +93,17 @@ def run_rows(
 
     # Trips that stand for a chunk's slices are needed for the memory that they save.
     if masks.skipping.branches and share == 1:
-        found = full_or_padded(live.mean(dtype=jnp.float32), at_once, in_trips)
+        found = full_or_padded(live.mean(dtype=jnp.float32) <= MOST_LIVE, at_once, in_trips)
     else:
         found = in_trips()
     env.update((v, x) for v, x in found.items() if v not in start)
     return {v: found[v] for v in start}
 
 
-def full_or_padded(share: Any, full: Callable[[], T], padded: Callable[[], T]) -> T:
-    """The result of whichever is faster, when this `share` of the rows is live."""
+def full_or_padded(skips: Any, full: Callable[[], T], padded: Callable[[], T]) -> T:
+    """The result of `padded` if the batch `skips` its dead rows, and otherwise that of `full`."""
     with jax.named_scope(FULL_OR_PADDED):
-        return lax.cond(_unless_mapped(share <= MOST_LIVE), padded, full)
+        return lax.cond(_unless_mapped(skips), padded, full)
 
 
 @custom_vmap

@@ -16,9 +16,6 @@ ROWS_PER_TRIP_ON_A_CARD = 512
 # A step gets loops if this share of its arithmetic has rows to skip. With half of them dead, that
 # is worth a tenth of its time.
 WORTH_SKIPPING = 0.2
-# A batch takes them if it needs at most this share of the arithmetic. Gathering and scattering rows
-# makes a live one about a quarter dearer.
-MOST_LIVE = 0.78
 
 
 def trip_cost(platform: str) -> int:
