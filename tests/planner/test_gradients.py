@@ -290,3 +290,24 @@ def test_integer_inputs_and_holomorphic_losses(options):
     both({"w": jnp.arange(3.0) * 1j, "n": 1 + 2j}, 0.5, 0.3 - 1j, holomorphic=True)
     with pytest.raises(TypeError, match="complex"):
         jaxckpt.grad(jnp.sin, holomorphic=True, **options)(1.0)
+
+
+def test_a_ref_that_both_the_loss_and_a_backward_rule_write():
+    log = jax.new_ref(jnp.zeros(2))
+
+    def backward(_, cotangent):
+        log[1] = log[0] + cotangent.sum()
+        return (cotangent,)
+
+    watched = jax.custom_vjp(lambda x: x)
+    watched.defvjp(lambda x: (x, None), backward)
+
+    def loss(w, x):
+        log[0] += 1
+        return jnp.tanh(jax.checkpoint(lambda x: watched(x @ w))(x) @ w.T).mean()
+
+    def observed(gradient):
+        log[...] = jnp.zeros(2)
+        return jax.jit(gradient)(normal(0, 4, 32), normal(1, 64, 4)), log[...]
+
+    assert_close(observed(jaxckpt.grad(loss, budget="min")), observed(jax.grad(loss)))

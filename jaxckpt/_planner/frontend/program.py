@@ -171,7 +171,9 @@ def trace(
         passed = _passed_through(forward.jaxpr, parameters)
         computed = [var for var, i in zip(forward.jaxpr.outvars, passed, strict=True) if i is None]
         jaxpr = without_consts(with_outputs(forward.jaxpr, computed))
-        program, rules_read = differentiate(jaxpr, parameters, with_value=with_value)
+        program, rules_read = differentiate(
+            jaxpr, parameters, forward.consts, with_value=with_value
+        )
         if closed_over := _closed_over([*forward.consts, *rules_read], len(traced), given):
             program = dataclasses.replace(program, readings=readings_of(closed_over))
     except BaseException:
@@ -284,11 +286,12 @@ def _describe(value: Any) -> str:
 
 
 def differentiate(
-    jaxpr: Jaxpr, parameters: int, *, with_value: bool = True
+    jaxpr: Jaxpr, parameters: int, consts: Sequence[Any] = (), *, with_value: bool = True
 ) -> tuple[Program, list[Any]]:
     """The program of a loss, and the values that its derivative rules close over.
 
-    The program's inputs are the jaxpr's own, then its consts, then those values.
+    The program's inputs are the jaxpr's own, then its consts, then those values. One that is among
+    the loss's last inputs, which are `consts`, is not given again: JAX refuses a ref that is.
     """
     explicit = len(jaxpr.invars)
     avals = [var.aval for var in (*jaxpr.invars, *jaxpr.constvars)]
@@ -308,14 +311,17 @@ def differentiate(
     cotangent = jaxpr.outvars[0].aval
     with explained(jaxpr):
         joint = closed = jax.make_jaxpr(step)(*avals, cotangent)
+    places = {id(x): i for i, x in enumerate(consts, used - len(consts))}
+    pairs = zip(closed.consts, closed.jaxpr.constvars, strict=True)
+    new = [(x, var.aval) for x, var in pairs if id(x) not in places]
     if closed.consts:
+        places |= {id(x): i for i, (x, _) in enumerate(new, used)}
         inside = held_consts(closed.jaxpr.eqns)
 
         def opened(*inputs: Any) -> list[Any]:
-            pairs = zip(closed.consts, inputs[used:-1], strict=True)
-            consts = [held(const) if id(const) in inside else x for const, x in pairs]
-            return eval_jaxpr(closed.jaxpr, consts, *inputs[:used], inputs[-1])
+            own = [held(x) if id(x) in inside else inputs[places[id(x)]] for x in closed.consts]
+            return eval_jaxpr(closed.jaxpr, own, *inputs[:used], inputs[-1])
 
-        joint = jax.make_jaxpr(opened)(*avals, *(v.aval for v in closed.jaxpr.constvars), cotangent)
+        joint = jax.make_jaxpr(opened)(*avals, *(aval for _, aval in new), cotangent)
     lean, _ = dce_jaxpr(joint.jaxpr, [True] * len(joint.out_avals), instantiate=True)
-    return Program(loss, lean, parameters, flops(joint.jaxpr), jaxpr), list(closed.consts)
+    return Program(loss, lean, parameters, flops(joint.jaxpr), jaxpr), [x for x, _ in new]
