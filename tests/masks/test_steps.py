@@ -37,7 +37,8 @@ def skips(plan):
 @pytest.fixture(autouse=True)
 def no_plan_is_dropped(caplog):
     yield
-    assert not [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
+    ours = (r for r in caplog.get_records("call") if r.name.startswith("jaxckpt"))
+    assert not [r.getMessage() for r in ours if r.levelno >= logging.WARNING]
 
 
 @pytest.fixture

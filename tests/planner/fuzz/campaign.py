@@ -60,7 +60,11 @@ def _tried(check):
         verdict = check()
     except RefusedByJax as error:
         return REFUSED, str(error).partition("\n")[0][:160]
-    except Exception:
+    except Exception as error:
+        # On a CPU, XLA can't fuse a matmul that rounds to fp16 inside, yet tries to once a slice
+        # makes it thin. A search drops such a plan.
+        if "Algorithm not supported by the ElementalIrEmitter" in str(error):
+            return REFUSED, str(error).partition("\n")[0]
         return FAILED, "\n" + traceback.format_exc(limit=-4)
     finally:
         log.removeHandler(faults)
