@@ -18,6 +18,7 @@ from jaxckpt._base.private import stacks
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = os.path.join(_PACKAGE, "models", "")
+_COMMAND = os.path.join(_PACKAGE, "_cli", "")
 _LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, sysconfig.get_path("stdlib"))
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}", "<frozen")
 _TRACER = os.path.join(_PACKAGE, "_planner", "")
@@ -60,8 +61,12 @@ def user_line(origin: Any) -> Line | None:
 
 
 def source_line(origin: Any) -> Line | None:
-    """The user's line or, in a model that is all from a library, the library's."""
-    outside = (f for f in _frames(origin) if not f.file_name.startswith(_LIBRARIES[:2]))
+    """The user's line or, in a step that is all from a library or our command, that one's."""
+    outside = (
+        f
+        for f in _frames(origin)
+        if f.file_name.startswith(_COMMAND) or not f.file_name.startswith(_LIBRARIES[:2])
+    )
     return user_line(origin) or next((Line(f.file_name, f.line_num) for f in outside), None)
 
 

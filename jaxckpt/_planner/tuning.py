@@ -226,6 +226,8 @@ WORTH_FUSING = 0.1
 
 # Compiles for one scheme. Each corrects the estimate that chooses the next.
 MOST_TRIALS = 4
+# If none of those fits, so many more are tried, each with half the memory of the last.
+LATE_TRIALS = 2
 # A plan must promise this share less time to be worth a compile. Less is the model's own error.
 WORTH_COMPILING = 0.015
 # Once one schedule has been compiled, another must promise this share less time, or memory.

@@ -229,7 +229,7 @@ class StepSearch(Search):
             return None
         run_in = None if self._skips else self.early(limit)
         best, low, high, slope, aim = None, 0, len(front), 1.0, float(limit)
-        for _ in range(tuning.MOST_TRIALS):
+        for count in range(1, tuning.MOST_TRIALS + tuning.LATE_TRIALS + 1):
             fits = (i for i in range(low, high) if offset + slope * front[i].memory <= aim)
             index = next(fits, high - 1 if best is None and low < high else None)
             if index is None:
@@ -245,6 +245,12 @@ class StepSearch(Search):
             if trial:
                 slope = float(np.clip((trial.memory - offset) / max(point.memory, 1), 0.5, 2))
                 offset = trial.memory - slope * point.memory
+            if count >= tuning.MOST_TRIALS:
+                # All have missed, as they do if the compiler adds a large array to each. If a
+                # smaller point may yet fit, that beats the smallest, which is far slower.
+                if best or not trial or trial.memory - point.memory > limit:
+                    break
+                slope, offset = 1.0, aim - point.memory / 2
         return best
 
     def _all_offloaded(self, limit: int) -> Trial | None:
