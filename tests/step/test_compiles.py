@@ -72,3 +72,21 @@ def test_a_cached_plan_that_needs_more_as_it_runs_is_replaced(compiled, monkeypa
     step = jaxckpt.jit(jax.grad(loss), memory="50%")
     plan = step.plan(*ARGS)
     assert first.memory != plan.memory == total(step.lower(*ARGS).compile()) <= first.budget
+
+
+@pytest.mark.slow
+def test_if_each_trial_misses_a_smaller_plan_is_tried_before_the_smallest(compiled, monkeypatch):
+    plain = total(jax.jit(jax.grad(loss)).lower(*ARGS).compile())
+    least = jaxckpt.jit(jax.grad(loss), memory="min").plan(*ARGS)
+    forget()
+    measure = Target.measure
+
+    def with_a_large_array(*args, **kwargs):
+        found = measure(*args, **kwargs)
+        return found._replace(total=found.total + plain // 2)
+
+    monkeypatch.setattr(Target, "measure", with_a_large_array)
+    monkeypatch.setattr(tuning, "MOST_TRIALS", 1)
+    plan = jaxckpt.jit(jax.grad(loss), memory=plain).plan(*ARGS)
+    assert least.memory + plain // 2 < plan.memory <= plain
+    assert plan.seconds < least.seconds
