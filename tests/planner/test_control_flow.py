@@ -333,3 +333,21 @@ def test_unrolled_branches_are_solved_once():
         graph = graph_of(loss, layers(depth, 4, 8), rows(0, 8, 4), jnp.ones(depth, bool))
         counts.append(SolvedBody(graph, graph.step, Settings()).distinct_blocks)
     assert counts[0] == counts[1]
+
+
+@pytest.mark.slow
+def test_a_key_that_only_one_branch_saves():
+    def noisy(w, x, key):
+        def layer(state, w):
+            key, draw = jax.random.split(state[1])
+            return (jnp.tanh(state[0] @ w) * jax.random.uniform(draw, x.shape), key), None
+
+        return lax.scan(jax.checkpoint(layer), (x, key), w)[0][0]
+
+    def loss(w, x, key):
+        return lax.cond(x[0, 0] < 9, noisy, lambda w, x, key: x @ w[0], w, x, key).sum()
+
+    args = normal(0, 3, 8, 8), normal(1, 4, 8), jax.random.key(0)
+    graph, expected = graph_of(loss, *args), compiled_step(loss, *args)(*args)
+    for candidate in all_candidates(graph, Settings(smallest=0, microbatches=False)):
+        assert_close(run_schedule(graph, candidate.build(), *args), expected)

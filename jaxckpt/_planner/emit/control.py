@@ -130,7 +130,7 @@ class _ControlPass:
             closed = traced[part][0]
             flat = eval_jaxpr(closed.jaxpr, closed.consts)
             own = dict(zip(places[part], flat[len(outs) :], strict=True))
-            filled = [own[i] if i in own else zeros_like_aval(a) for i, a in enumerate(slots)]
+            filled = [own[i] if i in own else _unused(a) for i, a in enumerate(slots)]
             return flat[: len(outs)], filled
 
         outputs, filled = self._switch(index, padded)
@@ -207,6 +207,15 @@ class _ControlPass:
         found = {buffers.varying(aval) for aval in avals if aval is not None}
         sets = {(), *(tuple(name for name in manual if name in axes) for axes in found)}
         return sorted(sets, key=str)
+
+
+def _unused(aval: Any) -> Any:
+    """What a branch puts in another's slot. A PRNG key must stay one, unlike its zero tangent."""
+    if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+        key = buffers.varied(jnp.zeros((), aval.dtype), buffers.varying(aval))
+        return lax.broadcast_in_dim(key, aval.shape, (), out_sharding=sharding)
+    return zeros_like_aval(aval)
 
 
 def _placed(avals: Sequence[Any], slots: list[Any]) -> tuple[int, ...]:
