@@ -9,3 +9,8 @@ from tests.step.fuzz.compare import check
 @pytest.mark.parametrize("seed", range(6))
 def test_random_steps(seed):
     check(seed)
+
+
+@pytest.mark.slow
+def test_a_masked_matmul_that_nothing_reads_gets_no_loop():
+    check(7012)

@@ -126,7 +126,9 @@ class _Order:
         """The loop that starts from a matmul: of those with the finest rows, the longest."""
         starts = finest_starts(self.graph, self.liveness, self.number(start), least)
         grown = (self._grown(start, waiting, rows, first) for rows, first in starts)
-        return max(grown, key=lambda region: region.flops, default=None)
+        # Work whose results nothing reads makes an empty loop. XLA drops it as it is written.
+        useful = (region for region in grown if region.loop.members)
+        return max(useful, key=lambda region: region.flops, default=None)
 
     def _grown(self, start: int, waiting: list[int], rows: Rows, first: Member) -> _LoopRegion:
         # Two copies of some arithmetic may round differently, and a comparison of them would fail.
