@@ -1,11 +1,6 @@
-"""Loops whose rows travel as they would on a card, run on a CPU against the plain step.
+"""Loops whose rows travel as they would on a card, run on a CPU against the plain step."""
 
-`JAXCKPT_FUZZ_STEPS=200:300 pytest tests/step/test_pipelines.py` tries other random steps.
-"""
-
-import dataclasses
 import functools
-import os
 import random
 
 import jax
@@ -15,15 +10,12 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.costs.speeds import REFERENCE
-from jaxckpt._step.driver import variants
 from jaxckpt._step.emit import iterations, step
 from jaxckpt._step.flow import pipeline
 from jaxckpt._step.flow.flatten import flatten
 from jaxckpt._step.flow.ir import RowScan
 from jaxckpt._step.flow.timetable import FETCH, STORE, Job, Timetable
 from tests.step.fuzz.compare import check
-
-SEEDS = range(*map(int, os.environ.get("JAXCKPT_FUZZ_STEPS", "100:102").split(":")))
 
 
 def test_a_fetch_is_hidden_by_the_work_before_its_use():
@@ -98,13 +90,6 @@ def test_any_way_for_rows_to_travel_gives_the_same_result(seed, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_steps_as_a_card_runs_them(seed, monkeypatch):
-    def on_a_card(transfers, _, *inputs):
-        # From a link so slow that every loop waits for it, to one that none does.
-        link = random.Random(seed).choice([1e6, 1e9, 1e10, 1e12])
-        transfers.uses.speeds = dataclasses.replace(transfers.uses.speeds, host_link=link)
-        return step.run_flow(transfers, transfers.ahead, *inputs)
-
-    monkeypatch.setattr(variants, "run_flow", on_a_card)
-    check(seed)
+@pytest.mark.parametrize("seed", range(100, 102))
+def test_random_steps_as_a_card_runs_them(seed):
+    check(seed, on_a_card=True)

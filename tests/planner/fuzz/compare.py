@@ -10,9 +10,11 @@ import re
 
 import jax
 import numpy as np
+from flax import nnx
 from jax import numpy as jnp
 
 import jaxckpt
+import jaxckpt.nnx
 from jaxckpt._planner.emit.derivatives import AS_IT_IS
 from jaxckpt._planner.emit.rules import as_loss, as_step
 from jaxckpt._planner.frontend.program import trace
@@ -30,9 +32,17 @@ class RefusedByJax(Exception):
 
 def _reference(function, *args, **options):
     try:
-        return quickly(function, *args, **options)
+        compiled = quickly(function, *args, **options)
+        if _is_finite(effects.observed(compiled, *args)):
+            return compiled
+        # In scores that are masked whole and then scaled, XLA's fusions make plain JAX overflow.
+        return quickly(function, *args, xla_disable_hlo_passes="fusion", **options)
     except Exception as error:
         raise RefusedByJax(f"{type(error).__name__}: {error}") from error
+
+
+def _is_finite(results):
+    return all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(results))
 
 
 def _placed(program, mesh):
@@ -208,6 +218,38 @@ def budgeted(program, seed):
     return _verdict(program, ours, plain, program.args, "a budget")
 
 
+def partly(program, seed):
+    """Plans for some of the weights through the public API, and then differentiates the others too.
+
+    They are chosen by a filter, or as the parameters of an NNX module.
+    """
+    rng, (params, *others) = random.Random(seed), program.args
+    trained = jax.tree.map(lambda _: rng.random() < 0.5, params) | {"place": True}
+    plain = _reference(jax.value_and_grad(program.loss, has_aux=True), *program.args)
+    options = {"has_aux": True, "budget": 2 * memory(plain) + 2**16}
+    if rng.random() < 0.5:
+        plan = jaxckpt.plan(program.loss, *program.args, filter=trained, **options)
+        ours = compiled_step(plan.apply(program.loss), *program.args, has_aux=True)
+        assert str(jaxckpt.report(program.loss, *program.args, has_aux=True, filter=trained))
+        return _verdict(program, ours, plain, program.args, "a filter")
+
+    def of_module(module, *others):
+        return program.loss(nnx.to_pure_dict(nnx.state(module))["weights"] | fixed, *others)
+
+    def gradient(value_and_grad, params, *others):
+        kinds = {True: nnx.Param, False: nnx.Variable}
+        chosen = {name: kinds[trained[name]](params[name]) for name in ("embed", "place")}
+        outputs, found = value_and_grad(nnx.Dict(weights=nnx.Dict(chosen)), *others)
+        return outputs, nnx.to_pure_dict(found)
+
+    fixed, argnums = {"sets": params["sets"]}, rng.choice([0, nnx.DiffState(0, nnx.Variable)])
+    theirs = nnx.value_and_grad(of_module, argnums=argnums, has_aux=True)
+    ours = jaxckpt.nnx.value_and_grad(of_module, argnums=argnums, **options)
+    plain = _reference(functools.partial(gradient, theirs), params, *others)
+    ours = quickly(functools.partial(gradient, ours), params, *others)
+    return _verdict(program, ours, plain, program.args, "a module")
+
+
 def _verdict(program, ours, plain, args, case, *, finite=True):
     """`EQUAL` if that is the verdict on each of the program's batches."""
     params, first, key = args
@@ -231,8 +273,7 @@ def verdict_on(program, ours, plain, args, case, *, finite=True):
     _assert_same_types(actual[:2], expected[:2], f"{program.name}, {case}")
     error = _distance(actual, expected)
     if error <= max(1e-4, 4 * program.epsilon):
-        is_finite = all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(expected))
-        return EQUAL if is_finite or not finite else ILL_CONDITIONED
+        return EQUAL if _is_finite(expected) or not finite else ILL_CONDITIONED
     if _within_an_underflow(program, actual, expected):
         return ILL_CONDITIONED
     rng = np.random.default_rng(0)

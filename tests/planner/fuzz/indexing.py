@@ -9,6 +9,9 @@ from jax import numpy as jnp
 
 _MODES = "clip", "fill", "promise_in_bounds"
 
+# On a mesh, jax 0.10.2 aborts the process on int16 indices, in plain JAX too.
+_NARROW = "int16" if jax.__version_info__ >= (0, 12) else "int32"
+
 
 def _integers(draw, low, high, shape):
     return np.random.default_rng(draw.getrandbits(32)).integers(low, high, shape)
@@ -55,7 +58,7 @@ def _access(draw, shape, *, unique):
     offsets = tuple(sorted(draw.sample(range(windows + len(order)), windows)))
     paired = tuple(map(order.index, axes("batch")))
     return _Access(
-        indices.astype(draw.choice(["int32", "int32", "int16", *unsigned])),
+        indices.astype(draw.choice(["int32", "int32", _NARROW, *unsigned])),
         (offsets, axes("row"), tuple(addressed), axes("batch"), paired),
         sizes,
         {"mode": mode, "unique_indices": unique, "indices_are_sorted": ordered},

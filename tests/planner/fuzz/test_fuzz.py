@@ -89,6 +89,12 @@ def test_a_budget_is_kept_with_the_same_gradients(seed):
     assert compare.budgeted(drawn, seed) == compare.EQUAL
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_a_plan_for_some_weights_keeps_the_gradients(seed):
+    assert compare.partly(small(seed, LAYERS[:1]), seed) == compare.EQUAL
+
+
 @pytest.mark.parametrize("verdict", [compare.ILL_CONDITIONED, campaign.REFUSED])
 def test_a_run_fails_if_it_compares_too_little(verdict):
     assert campaign.complaint(collections.Counter({compare.EQUAL: 96, verdict: 4})) is None

@@ -7,9 +7,9 @@ from tests.step.fuzz.compare import check
 
 
 def case_of(seed):
-    sharded = seed % 5 == 4
-    name = f"{'sharded ' if sharded else ''}step | seed {seed}"
-    return name, functools.partial(check, seed, sharded=sharded)
+    options = {"sharded": seed % 5 == 4, "on_a_card": seed % 2 == 1}
+    name = " ".join(["step", *(option for option, value in options.items() if value)])
+    return f"{name} | seed {seed}", functools.partial(check, seed, **options)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """A random step under a random schedule, order and placement, against `jax.jit`."""
 
+import contextlib
+import dataclasses
 import random
 import re
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxckpt._step.driver.describe import Description
 from jaxckpt._step.driver.variants import AS_WRITTEN, ORDERED, STREAMED, TABLES
+from jaxckpt._step.emit.step import run_flow
 from tests.planner.fuzz import schedules
 from tests.planner.fuzz.compare import EQUAL
 from tests.step import steps
@@ -70,12 +74,27 @@ def _placed(rng, variants, choice):
     if choice.mode == AS_WRITTEN:
         return choice
     ahead, share = rng.random() < 0.7, rng.choice([0, 0.5, 1, 1])
-    groups = variants.layout(choice.schedules, choice.mode).placer(ahead).groups
-    hosted = tuple(group.values[0] for group in groups if group.movable and rng.random() < share)
+    placer = variants.layout(choice.schedules, choice.mode).placer(ahead)
+    hosted = tuple(g.values[0] for g in placer.groups if g.movable and rng.random() < share)
+    if rng.random() < 0.25:
+        room = placer.least().memory * rng.uniform(1, 1.5)
+        hosted = placer.within(room, lean=rng.random() < 0.5).hosted
     return choice._replace(hosted=hosted, ahead=ahead)
 
 
-def check(seed, *, sharded=False):
+def _as_on_a_card(rng):
+    """Only a GPU gets loops that are pipelined for true copies, but a CPU can run them."""
+    # From a link so slow that every loop waits for it, to one that none does.
+    link = rng.choice([1e6, 1e6, 1e9, 1e10, 1e12])
+
+    def run(transfers, _, *inputs):
+        transfers.uses.speeds = dataclasses.replace(transfers.uses.speeds, host_link=link)
+        return run_flow(transfers, transfers.ahead, *inputs)
+
+    return mock.patch("jaxckpt._step.driver.variants.run_flow", run)
+
+
+def check(seed, *, sharded=False, on_a_card=False):
     """Compares one step. Any difference fails it: no step counts as ill-conditioned."""
     step, rng = random_step(seed), random.Random(~seed)
     arguments = step.params, jax.jit(step.optimizer.init)(step.params), step.others
@@ -85,7 +104,9 @@ def check(seed, *, sharded=False):
     mode = rng.choice([AS_WRITTEN, *[ORDERED] * 3, *[STREAMED] * 2, *[TABLES] * 4])
     front = rng.choice(["offloaded", "whole_batch", "whole_batch", "any_batch", None])
     with schedules.step(rng, boundary, mode, skips=True, front=front) as (variants, choice):
-        _compare(step, arguments, options, variants, _placed(rng, variants, choice))
+        choice = _placed(rng, variants, choice)
+        with _as_on_a_card(rng) if on_a_card else contextlib.nullcontext():
+            _compare(step, arguments, options, variants, choice)
     return EQUAL
 
 
