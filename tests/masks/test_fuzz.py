@@ -6,7 +6,7 @@ import pytest
 
 from jaxckpt._planner.emit.masks import Masks
 from tests.masks import fuzz, pieces
-from tests.planner.fuzz import compare, schedules
+from tests.planner.fuzz import attention, compare, schedules
 
 COUNT = len(pieces.HEADS)
 
@@ -49,3 +49,12 @@ def test_a_query_that_another_fill_blinds_reads_the_hidden_keys(layer, seed, fus
     program, before = fuzz.program(seed, [layer], first_padding), schedules.met[schedules.FUSES]
     assert fuzz.compared(compare.whole, program, seed, sliced=False) == compare.EQUAL
     assert schedules.met[schedules.FUSES] - before == fuses
+
+
+@pytest.mark.slow
+def test_scores_that_are_all_padding_stay_finite_behind_two_scalings():
+    layer = attention.layer_of(*attention.drawn(250, {"scores": "halved forward"}))
+    program = fuzz.program(243, [fuzz.of_the_main_fuzzer(layer)], pieces.last_token, (1, 24))
+    # Once compiled, plain JAX may be NaN here too.
+    with compare.against_uncompiled_jax():
+        assert fuzz.compared(compare.stock, program, 243) == compare.EQUAL

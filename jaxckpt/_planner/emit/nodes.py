@@ -22,6 +22,7 @@ from jaxckpt._planner.ir.replicas import DEVICE_SUM
 from jaxckpt.layers._attention.tiles import less_the_peak
 
 _MASKING = ("add", "min", "select_n", "sub")
+_SCALING = ("div", "mul")
 
 
 def bind(
@@ -94,7 +95,10 @@ def _shifts_scaled_fills(graph: Graph, node: Node) -> bool:
 
     if node.op != "sub" or not graph.values[node.outs[0]].is_float:
         return False
-    scalings = (each for each in makers(node.ins[:1]) if each.op in ("mul", "div"))
+    # XLA folds several scalings into one, so the mask may be behind any number of them.
+    scalings = [each for each in makers(node.ins[:1]) if each.op in _SCALING]
+    for each in scalings:
+        scalings += (m for m in makers(each.ins) if m.op in _SCALING and m not in scalings)
     if not any(m.op in _MASKING for each in scalings for m in makers(each.ins)):
         return False
     shifts = makers(node.ins[1:])

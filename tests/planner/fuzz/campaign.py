@@ -18,10 +18,11 @@ import jax
 
 from conftest import QUICK_COMPILES
 from tests.planner.fuzz import schedules
-from tests.planner.fuzz.compare import ILL_CONDITIONED, RefusedByJax
+from tests.planner.fuzz.compare import EQUAL, ILL_CONDITIONED, RefusedByJax, against_uncompiled_jax
 
 FAILED, REFUSED = "failed", "refused by JAX"
-# Little is learnt from these, so a fuzzer that has more than this share of either is broken.
+MISCOMPILED = "miscompiled in plain JAX"
+# Little is learnt from these, so a fuzzer that has more than this share of any is broken.
 MOST_UNDECIDED = 0.1
 
 
@@ -29,7 +30,7 @@ def complaint(counts):
     """Why a run with so many of each verdict has failed, or None."""
     if counts[FAILED]:
         return f"{counts[FAILED]} programs failed."
-    for verdict in ILL_CONDITIONED, REFUSED:
+    for verdict in ILL_CONDITIONED, REFUSED, MISCOMPILED:
         if counts[verdict] > math.ceil(MOST_UNDECIDED * counts.total()):
             return f"{counts[verdict]} of {counts.total()} programs were {verdict}."
     return None
@@ -71,6 +72,16 @@ def _tried(check):
     return (FAILED, faults.found[0]) if faults.found else (verdict, "")
 
 
+def _judged(check):
+    """As `_tried`. Where the two compiled programs differ, uncompiled JAX says which is right."""
+    verdict, detail = _tried(check)
+    if verdict == FAILED and "off by" in detail:
+        with against_uncompiled_jax():
+            if _tried(check)[0] == EQUAL:
+                return MISCOMPILED, ""
+    return verdict, detail
+
+
 def _options():
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("count", type=int, help="how many seeds to try")
@@ -93,7 +104,7 @@ def main(case_of):
     while seed < options.first + options.count and time.time() < stop:
         start, (name, check) = time.process_time(), case_of(seed)
         if all(word in name for word in options.only):
-            verdict, detail = _tried(check)
+            verdict, detail = _judged(check)
             counts[verdict] += 1
             if options.verbose or verdict == FAILED:
                 spent = time.process_time() - start

@@ -7,6 +7,7 @@ types, weak types and shardings must be the same, and their values close.
 import functools
 import random
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -32,17 +33,14 @@ class RefusedByJax(Exception):
 
 def _reference(function, *args, **options):
     try:
-        compiled = quickly(function, *args, **options)
-        if _is_finite(effects.observed(compiled, *args)):
-            return compiled
-        # In scores that are masked whole and then scaled, XLA's fusions make plain JAX overflow.
-        return quickly(function, *args, xla_disable_hlo_passes="fusion", **options)
+        return quickly(function, *args, **options)
     except Exception as error:
         raise RefusedByJax(f"{type(error).__name__}: {error}") from error
 
 
-def _is_finite(results):
-    return all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(results))
+def against_uncompiled_jax():
+    """Within it, plain JAX runs one operation at a time, where XLA can fuse nothing wrongly."""
+    return mock.patch(f"{__name__}._reference", lambda function, *_: function)
 
 
 def _placed(program, mesh):
@@ -273,7 +271,8 @@ def verdict_on(program, ours, plain, args, case, *, finite=True):
     _assert_same_types(actual[:2], expected[:2], f"{program.name}, {case}")
     error = _distance(actual, expected)
     if error <= max(1e-4, 4 * program.epsilon):
-        return EQUAL if _is_finite(expected) or not finite else ILL_CONDITIONED
+        is_finite = all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(expected))
+        return EQUAL if is_finite or not finite else ILL_CONDITIONED
     if _within_an_underflow(program, actual, expected):
         return ILL_CONDITIONED
     rng = np.random.default_rng(0)

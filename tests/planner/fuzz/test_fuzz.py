@@ -61,18 +61,18 @@ def test_attention_keeps_a_changed_derivative():
 
 
 @pytest.mark.slow
-def test_scores_that_are_masked_whole_and_then_scaled_can_be_recomputed(monkeypatch):
+def test_scores_that_are_masked_whole_and_then_scaled_can_be_recomputed():
     def attend(q, k, v, real):
         visible = real[:, None, None] & real[:, None, :, None]
         scores = jnp.where(visible, jnp.einsum("bqhd,bkhd->bhqk", q, *styles.repeated(q, k)), -1e30)
         scores += jnp.where(real[:, None, None], 0, -1e9)
         return styles.mixed(scores * 0.4, q, v)
 
-    # Once compiled, plain JAX may be NaN here too. So it runs one operation at a time.
-    monkeypatch.setattr(compare, "_reference", lambda function, *_: function)
     # The first is fused, and the second is recomputed as it is written.
     for drawn in ("scaled last", attend), attention.drawn(4, {"values": "stopped"}):
-        assert compare.stock(small(4, [attention.layer_of(*drawn)]), 4) == compare.EQUAL
+        # Once compiled, plain JAX may be NaN here too.
+        with compare.against_uncompiled_jax():
+            assert compare.stock(small(4, [attention.layer_of(*drawn)]), 4) == compare.EQUAL
 
 
 @pytest.mark.slow
@@ -95,7 +95,9 @@ def test_a_plan_for_some_weights_keeps_the_gradients(seed):
     assert compare.partly(small(seed, LAYERS[:1]), seed) == compare.EQUAL
 
 
-@pytest.mark.parametrize("verdict", [compare.ILL_CONDITIONED, campaign.REFUSED])
+@pytest.mark.parametrize(
+    "verdict", [compare.ILL_CONDITIONED, campaign.REFUSED, campaign.MISCOMPILED]
+)
 def test_a_run_fails_if_it_compares_too_little(verdict):
     assert campaign.complaint(collections.Counter({compare.EQUAL: 96, verdict: 4})) is None
     assert verdict in campaign.complaint(collections.Counter({compare.EQUAL: 80, verdict: 20}))
