@@ -36,10 +36,16 @@ def _plain(x):
     return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
 
 
+def _own_copy(x):
+    """One that a step may donate. On jax 0.10.2, `device_put` makes none of a sharded key."""
+    is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return x.copy() if is_key else jax.device_put(x, may_alias=False)
+
+
 def _observed(step, function, arguments, place):
     """Runs two steps. `place` puts arguments where `function` wants them."""
     step.log.clear()
-    *state, others = jax.device_put(arguments, may_alias=False)
+    *state, others = jax.tree.map(_own_copy, arguments)
     for _ in range(2):
         given = place((*state, others))
         *state, values = function(*given)
