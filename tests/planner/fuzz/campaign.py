@@ -75,7 +75,7 @@ def _tried(check):
 def _judged(check):
     """As `_tried`. Where the two compiled programs differ, uncompiled JAX says which is right."""
     verdict, detail = _tried(check)
-    if verdict == FAILED and "off by" in detail:
+    if verdict == FAILED and "AssertionError" in detail:
         with against_uncompiled_jax():
             if _tried(check)[0] == EQUAL:
                 return MISCOMPILED, ""

@@ -25,6 +25,8 @@ from tests.planner.fuzz import effects, schedules
 from tests.step import steps
 
 EQUAL, ILL_CONDITIONED = "equal", "ill-conditioned"
+# What whole steps are compared with, unless it is `against_uncompiled_jax`.
+plain_jit = jax.jit
 
 
 class RefusedByJax(Exception):
@@ -40,7 +42,11 @@ def _reference(function, *args, **options):
 
 def against_uncompiled_jax():
     """Within it, plain JAX runs one operation at a time, where XLA can fuse nothing wrongly."""
-    return mock.patch(f"{__name__}._reference", lambda function, *_: function)
+
+    def uncompiled(function, *_, **__):
+        return jax.disable_jit()(function)
+
+    return mock.patch.multiple(__name__, _reference=uncompiled, plain_jit=uncompiled)
 
 
 def _placed(program, mesh):

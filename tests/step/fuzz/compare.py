@@ -16,8 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxckpt._step.driver.describe import Description
 from jaxckpt._step.driver.variants import AS_WRITTEN, ORDERED, STREAMED, TABLES
 from jaxckpt._step.emit.step import run_flow
-from tests.planner.fuzz import schedules
-from tests.planner.fuzz.compare import EQUAL
+from tests.planner.fuzz import compare, schedules
 from tests.step import steps
 from tests.step.fuzz.programs import WIDTH, random_step
 
@@ -113,7 +112,7 @@ def check(seed, *, sharded=False, on_a_card=False):
         choice = _placed(rng, variants, choice)
         with _as_on_a_card(rng) if on_a_card else contextlib.nullcontext():
             _compare(step, arguments, options, variants, choice)
-    return EQUAL
+    return compare.EQUAL
 
 
 def _compare(step, arguments, options, variants, choice):
@@ -123,7 +122,8 @@ def _compare(step, arguments, options, variants, choice):
         return lambda tree: jax.device_put(tree, jax.tree.structure(tree).unflatten(shardings))
 
     given = [x.sharding for x in jax.tree.leaves(arguments)]
-    expected = _observed(step, jax.jit(step.function, **options), arguments, onto(given))
+    plain = compare.plain_jit(step.function, **options)
+    expected = _observed(step, plain, arguments, onto(given))
     found = _observed(step, steps.as_step(variants, choice), arguments, onto(wanted))
 
     steps.assert_same(found.results, expected.results, 1e-3, floor=1e-6)
