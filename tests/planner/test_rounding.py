@@ -8,6 +8,7 @@ from jax import numpy as jnp
 
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.ir.check import ScheduleError, check
+from jaxckpt._planner.ir.decisions import routing
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.solve.front import all_candidates
 from jaxckpt._planner.solve.settings import Settings, unbeaten
@@ -62,3 +63,12 @@ def test_equal_maxima_are_counted_as_they_are_found_in_blocks(pool, monkeypatch)
     for candidate in unbeaten(all_candidates(graph, Settings(smallest=0)), tolerance=0.3):
         _, actual = run_schedule(graph, candidate.build(), *args)
         np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=candidate.scheme)
+
+
+def test_winners_are_saved_if_the_gradients_depend_on_them():
+    def loss(w, x):
+        h = jnp.tanh(x @ w)
+        return jnp.sum(h * jax.nn.one_hot(h.argmax(-1), 32)), (h.argmin(-1) == 0).mean()
+
+    graph = prepare(loss, (normal(0, 4, 32), normal(1, 8, 4)), None, 0, True, None)[0].program.graph
+    assert [graph.nodes[n].op for n in routing(graph)] == ["argmax"]

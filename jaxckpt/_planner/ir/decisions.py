@@ -166,13 +166,14 @@ def _forks(graph: Graph, operands: Sequence[int]) -> tuple[frozenset[int], froze
 def routing(graph: Graph) -> frozenset[int]:
     """The nodes whose results are saved, as decisions rest on them.
 
-    They turn floats into integers or flags that end up as indices, or feed a loop that has a tie.
+    They turn floats into integers or flags that end up as indices, pick a winner, or feed a loop
+    that has a tie.
     """
 
     def find() -> frozenset[int]:
         queue = [v for node in graph.nodes for v in node.ins[ops.rule(_op(node)).indices]]
         queue += [v for node in graph.nodes if node.loop for v in node.loop.forward.control]
-        seen, found = set(queue), set(_feeding_ties(graph))
+        seen, found = set(queue), {*_feeding_ties(graph), *_winners(graph)}
         for v in queue:
             if (n := graph.producers.get(v)) is None:
                 continue
@@ -185,6 +186,15 @@ def routing(graph: Graph) -> frozenset[int]:
         return frozenset(found)
 
     return graph.remember(find, "routing")
+
+
+def _winners(graph: Graph) -> Iterator[int]:
+    """Each `argmax` that the gradients depend on, as they do on `one_hot(scores.argmax())`.
+
+    Equal inputs give equal scores, and in other slices another of them may come out ahead.
+    """
+    needed = graph.descend(graph.needed(graph.step.nodes, graph.step.gradients))
+    return (n for n in needed if _op(graph.nodes[n]) in ("argmax", "argmin"))
 
 
 def _feeding_ties(graph: Graph) -> Iterator[int]:
