@@ -102,12 +102,14 @@ def cumulative(draw, h):
 
 def sort(draw, h):
     axis = draw.randrange(h.ndim)
+    # Examples with the same token tie, and rounding alone would decide which of them wins.
+    apart = h + lax.broadcasted_iota(h.dtype, h.shape, axis) / 1000
     forms = [
         lambda: lax.sort(h, axis, is_stable=draw.random() < 0.5),
         lambda: jnp.sort(h, axis, descending=True),
         lambda: lax.sort((jnp.sign(h), jnp.cos(h), h), axis, num_keys=draw.randint(1, 2))[2],
         lambda: lax.top_k(h, draw.randint(1, h.shape[axis]), axis=axis)[0],
-        lambda: h * draw.choice([jnp.argmax, jnp.argmin])(h, axis, keepdims=True) / 8,
+        lambda: h * draw.choice([jnp.argmax, jnp.argmin])(apart, axis, keepdims=True) / 8,
     ]
     return draw.choice(forms)()
 

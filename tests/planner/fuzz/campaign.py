@@ -64,7 +64,7 @@ def _tried(check):
     except Exception as error:
         # On a CPU, XLA can't fuse a matmul that rounds to fp16 inside, yet tries to once a slice
         # makes it thin. A search drops such a plan.
-        if "Algorithm not supported by the ElementalIrEmitter" in str(error):
+        if "Algorithm not supported by the Elemental" in str(error):
             return REFUSED, str(error).partition("\n")[0]
         return FAILED, "\n" + traceback.format_exc(limit=-4)
     finally:
