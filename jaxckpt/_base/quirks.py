@@ -21,6 +21,8 @@ class Quirks:
         miscompiles_scatter_sums: A sharded scatter-add, such as an embedding's gradient, comes out
             wrong if a loop adds it up and XLA moves its all-reduce out of that loop.
             See https://github.com/openxla/xla/issues/49143.
+        miscompiles_shifted_updates: In an array with an axis of length 1, a window is written in
+            place even if what is written comes from another window that overlaps it.
         temporaries_omit_buffers: Some buffers are in the compiler's peak, but not in its
             temporaries.
         separate_host_memory: Moving an array to the host frees the device's memory.
@@ -42,6 +44,7 @@ class Quirks:
     slow_fused_transposes: bool
     widens_matmuls: bool
     miscompiles_scatter_sums: bool
+    miscompiles_shifted_updates: bool
     temporaries_omit_buffers: bool
     separate_host_memory: bool
     rematerializes: bool
@@ -69,6 +72,7 @@ def _quirks(platform: str, version: tuple[int, ...]) -> Quirks:
         widens_matmuls=not cpu,
         # Seen with libtpu 0.0.48. No release is known to be free of it.
         miscompiles_scatter_sums=tpu,
+        miscompiles_shifted_updates=cpu,
         temporaries_omit_buffers=tpu,
         separate_host_memory=not cpu,
         rematerializes=gpu or tpu,

@@ -9,7 +9,9 @@ from jax import lax
 from jax import numpy as jnp
 from jax.extend.core import Primitive, primitives
 
+from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner.analysis.obstacles import obstacles
+from jaxckpt._planner.emit.nodes import bind
 from jaxckpt._planner.frontend.flatten import graph_of
 from jaxckpt._planner.frontend.proved import op_of
 from jaxckpt._planner.frontend.rewrites import REWRITES
@@ -193,3 +195,22 @@ def test_a_scatter_in_tiles_with_one_index_or_a_huge_one(index, mode):
         jax.jit(functools.partial(compare.run, single, step))(operands) for step in (chunk, 0)
     )
     assert_close(tiled, whole)
+
+
+def test_a_window_that_is_written_over_its_own_source_in_a_thin_slice():
+    def shift(h, start):
+        return lax.dynamic_update_slice(h, jnp.cos(h[1:, :, :-1]), (start, 0, 1))
+
+    w, x, start = normal(0, 8, 8), normal(1, 4, 3, 1, 8), jnp.int32(1)
+    graph = rewritten(shift, x[0], start)[0]
+    (node,) = (node for node in graph.nodes if node.op == "dynamic_update_slice")
+
+    def emitted(h, start):
+        operands = h, jnp.cos(h[1:, :, :-1]), start, jnp.int32(0), jnp.int32(1)
+        return bind(graph, node, operands, quirks_of("cpu"), looped=True)[0]
+
+    def total(shift, x, start):
+        return lax.map(lambda h: jnp.tanh(shift(jnp.tanh(h), start) @ w).sum(0), x)
+
+    found = jax.jit(functools.partial(total, emitted))(x, start)
+    assert_close(found, jax.disable_jit()(total)(shift, x, start))

@@ -23,6 +23,8 @@ from jaxckpt.layers._attention.tiles import less_the_peak
 
 _MASKING = ("add", "min", "select_n", "sub")
 _SCALING = ("div", "mul")
+# The operand that each of these writes into its first.
+_UPDATES = {"dynamic_update_slice": 1, "scatter": 2, "scatter-add": 2}
 
 
 def bind(
@@ -72,6 +74,8 @@ def _results(
         apply = functools.partial(convolve, params=node.params)
     if quirks.slow_fused_transposes and quirks.barriers_hold and _transposes_shared(graph, node):
         operands = [lax.optimization_barrier(operands[0]), operands[1]]
+    if looped and quirks.miscompiles_shifted_updates and _shifts_in_place(graph, node, operands):
+        apply = functools.partial(_updated_apart, apply)
     if _shifts_scaled_fills(graph, node):
         apply = less_the_peak
     if ops.rule(node.op).unit == "attention":
@@ -85,6 +89,31 @@ def _results(
         # XLA then can't scatter straight into a running total, the form that it gets wrong.
         outs = lax.optimization_barrier(outs)
     return outs if node.eqn.primitive.multiple_results else [outs]
+
+
+def _shifts_in_place(graph: Graph, node: Node, operands: Sequence[Any]) -> bool:
+    """Whether a node is like `x.at[1:3].set(f(x[:2]))`, in a slice that is one element thick."""
+    if node.op not in _UPDATES:
+        return False
+    place = _UPDATES[node.op]
+    whole, window = jnp.shape(operands[0]), jnp.shape(operands[place])
+    if 1 not in whole or len(whole) != len(window):
+        return False
+    if not any(1 < part < extent for part, extent in zip(window, whole, strict=True)):
+        return False  # Two such windows are the same, or don't meet.
+    sources, seen = [node.ins[place]], set[int]()
+    for v in sources:
+        if v in graph.producers and v not in seen:
+            seen.add(v)
+            maker = graph.nodes[graph.producers[v]]
+            # XLA stores the result of a matmul or a loop before it writes any of it.
+            sources += () if maker.flops or maker.loop else maker.ins
+    return node.ins[0] in sources
+
+
+def _updated_apart(update: Callable[..., Any], target: Any, *others: Any) -> Any:
+    """An update in a computation of its own, so that what it writes is complete by then."""
+    return buffers.isolated(lambda *xs: update(xs[-1], *xs[:-1]), *others, target)
 
 
 def _shifts_scaled_fills(graph: Graph, node: Node) -> bool:
