@@ -34,6 +34,7 @@ class RefusedByJax(Exception):
 
 
 def _reference(function, *args, **options):
+    effects.tally()  # A ref that is first made under a derivative would be a tracer.
     try:
         return quickly(function, *args, **options)
     except Exception as error:
@@ -154,7 +155,9 @@ def _in_a_step(program, step, seed, case, *, mesh=None, **options):
     plain, mode = _reference(step, *args), rng.choice([AS_WRITTEN, AS_WRITTEN, ORDERED])
     boundary = steps.variants_of(step, args).boundary
     with schedules.step(rng, boundary, mode, **options) as (variants, choice):
-        assert choice.schedules, f"{program.name}: no region was found"
+        # With no gradient, only matmuls make a region that is worth planning.
+        has_matmuls = "dot_general" in str(jax.make_jaxpr(program.loss)(*args))
+        assert choice.schedules or not has_matmuls, f"{program.name}: no region was found"
         return _verdict(program, steps.as_step(variants, choice), plain, args, case)
 
 

@@ -9,6 +9,7 @@ from jax import numpy as jnp
 
 from tests.planner.attention import styles
 from tests.planner.fuzz import attention, campaign, compare, drawing, schedules
+from tests.planner.fuzz.pieces import invariants
 from tests.planner.fuzz.programs import WIDTH, pieces, program
 
 LAYERS = random.Random(0).sample(pieces("LAYERS"), len(pieces("LAYERS")))
@@ -80,6 +81,13 @@ def test_scores_that_are_masked_whole_and_then_scaled_can_be_recomputed():
 def test_effects_happen_as_in_plain_jax(check):
     layers = [drawing.layer_of(each, drawing.on_activations, 1) for each in drawing.rules.EFFECTS]
     assert check(small(1, layers), 1) == compare.EQUAL
+
+
+@pytest.mark.slow
+def test_a_step_with_effects_gets_no_form_that_would_copy_them():
+    writes = drawing.layer_of(drawing.rules.EFFECTS[0], drawing.on_activations, 1)
+    drawn = program(980, layers=[invariants.edges_shared_by_nested_loops, writes], length=24)
+    assert compare.whole(drawn, 980) == compare.EQUAL
 
 
 @pytest.mark.slow
