@@ -166,7 +166,12 @@ class StandIn:
         arrays = (x for x in jax.live_arrays("cpu") if id(x) not in foreign)
         live = {(x.unsafe_buffer_pointer(), x.nbytes, x.sharding.memory_kind) for x in arrays}
         for key in self._real.keys() - live:
-            self._pools[key[2]].blocks.pop(self._real.pop(key))
+            address = self._real.pop(key)
+            # On a card a result takes the block of a donated argument. A CPU may move it instead.
+            if heir := next((k for k in live - self._real.keys() if k[1:] == key[1:]), None):
+                self._real[heir] = address
+            else:
+                del self._pools[key[2]].blocks[address]
         for key in sorted(live - self._real.keys(), key=lambda key: key[1:]):
             self._real[key] = self._pools[key[2]].allocate(key[1])
 
