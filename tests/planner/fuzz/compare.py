@@ -155,10 +155,14 @@ def _in_a_step(program, step, seed, case, *, mesh=None, **options):
     plain, mode = _reference(step, *args), rng.choice([AS_WRITTEN, AS_WRITTEN, ORDERED])
     boundary = steps.variants_of(step, args).boundary
     with schedules.step(rng, boundary, mode, **options) as (variants, choice):
-        # With no gradient, only matmuls make a region that is worth planning.
-        has_matmuls = "dot_general" in str(jax.make_jaxpr(program.loss)(*args))
-        assert choice.schedules or not has_matmuls, f"{program.name}: no region was found"
+        assert choice.schedules or _is_too_light(step, args), f"{program.name}: no region was found"
         return _verdict(program, steps.as_step(variants, choice), plain, args, case)
+
+
+def _is_too_light(step, args):
+    """With no gradient, only matmuls make a region that is worth planning."""
+    jaxpr, (_, gradients) = jax.make_jaxpr(step, return_shape=True)(*args)
+    return not gradients and "dot_general" not in str(jaxpr)
 
 
 def _tangents(_, gradient, params, *others):
