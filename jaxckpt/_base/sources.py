@@ -25,6 +25,8 @@ _TRACER = os.path.join(_PACKAGE, "_planner", "")
 _CELL = re.compile(r"ipykernel_\d+.\d+\.py$|<ipython-input")
 # `naming_modules` calls a scope this, its depth, a colon and its path from the scope around it.
 MODULE_SCOPE = "module"
+# The scope around a gradient with options of its own starts with this.
+OPTIONS_SCOPE = "jaxckpt.options"
 _MODULE = re.compile(rf"{MODULE_SCOPE}(\d+):(.*)", re.DOTALL)
 
 
@@ -83,7 +85,7 @@ def module_path(origin: Any) -> str:
     """
     scopes: list[str] = []
     for info in _infos(origin):
-        scopes[:0] = stacks.scopes(info)
+        scopes[:0] = (s for s in stacks.scopes(info) if not s.startswith(OPTIONS_SCOPE))
     # An einsum opens a scope with its subscripts.
     if named := _spelled_out(s for s in scopes if "->" not in s and "," not in s):
         return "/".join(named)

@@ -217,8 +217,6 @@ PIECE, PIECE_SHARE = 64 << 20, 1 / 256
 NEAR = 1 / 24
 # A table that takes this share of the budget is worth using in slices.
 TABLE_SHARE = 1 / 8
-# A value this share of the largest argument, handed to or from a gradient, is planned with it.
-HANDED_SHARE = 1 / 4
 # A loop whose arithmetic takes under this share of its transfers' time hides none of them.
 LIGHT_LOOP = 0.1
 # A step that fits is left as it is, unless fused kernels save this share of its time.

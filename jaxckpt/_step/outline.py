@@ -1,7 +1,6 @@
 """A step's outline: the gradient regions that the planner schedules, and the equations between.
 
-A region is a gradient of `jaxckpt.value_and_grad`, or what `regions.py` finds: a stock gradient, or
-a forward pass. They are also sought inside control flow that holds a whole gradient.
+`regions.py` finds them. They are also sought inside control flow that holds a whole gradient.
 """
 
 import dataclasses
@@ -19,7 +18,7 @@ from jaxckpt._base.costs import flops
 from jaxckpt._base.jaxprs import applied, contains, held, held_consts
 from jaxckpt._base.private.equations import inner_jaxprs, shard_map_like
 from jaxckpt._base.sources import written_at
-from jaxckpt._planner.driver.budget import Options
+from jaxckpt._planner.driver.gradient import Gradient
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.attention.readings import readings_of
 from jaxckpt._planner.frontend.inline import callee
@@ -28,8 +27,8 @@ from jaxckpt._planner.frontend.proved import op_of
 from jaxckpt._step import regions
 from jaxckpt._step.regions import is_differentiated, is_transposed, variables
 
-# The name of the jit that holds a region starts with this.
-PLANNED = "jaxckpt_"
+# The name of the jit that holds a region.
+PLANNED = "jaxckpt_region"
 # The parameters that hold the bodies which regions are sought in.
 _BODIES = {"while": "body_jaxpr", "cond": "branches"}
 _BODIES |= dict.fromkeys(("scan", "shard_map", "jit", "placed_jit"), "jaxpr")
@@ -39,50 +38,22 @@ Env = dict[Any, Any]
 Function = Callable[..., tuple[Sequence[Any], Sequence[Any]]]
 
 
-class Marks:
-    """The gradients with no budget that were met while a step was traced, and their `options`."""
+def _as_call(function: Callable[..., Any]) -> Any:
+    """A function as a call by which a flow knows a region."""
 
-    def __init__(self) -> None:
-        self.options: dict[Program, Options] = {}
-        self._marked: dict[str, tuple[Program, Any]] = {}
-
-    def __call__(self, program: Program, options: Options) -> Function:
-        """The plain gradient, as a call that can be found again."""
-        self.options[program] = options
-        name = f"{PLANNED}gradient_{len(self._marked)}"
-        jitted = _named(plain_step(program.step, program.outputs), name)
-
-        def marked(*inputs: Any) -> Any:
-            self._marked[name] = program, jitted.trace(*inputs).jaxpr
-            return jitted(*inputs)
-
-        return marked
-
-    def program(self, eqn: JaxprEqn) -> Program | None:
-        """The gradient that an equation calls, unless a transformation has changed it."""
-        if eqn.primitive.name != "jit" or eqn.params["name"] not in self._marked:
-            return None
-        (program, ours), theirs = self._marked[eqn.params["name"]], eqn.params["jaxpr"]
-        ends = len(program.step.invars) - 1, len(program.step.outvars)
-        same = list(map(id, ours.eqns)) == list(map(id, theirs.eqns))
-        return program if same and ends == (len(eqn.invars), len(eqn.outvars)) else None
-
-
-def _named(function: Callable[..., Any], name: str) -> Any:
     def call(*inputs: Any) -> Any:
         return function(*inputs)
 
-    call.__name__ = name
+    call.__name__ = PLANNED
     return jax.jit(call)
 
 
 @dataclasses.dataclass(eq=False)
 class GradientRegion:
-    """Equations that are scheduled as one program, from the atoms `ins` to the variables `outs`.
+    """Equations that are scheduled as one `program`, from the variables `ins` to `outs`.
 
     Attributes:
         parameters: This many of the first inputs are known to be no examples.
-        manual: Whether it is inside a `shard_map`, and so has the shapes of one device.
         sources: For each of `ins`, the step's input that it is, or None.
     """
 
@@ -90,9 +61,8 @@ class GradientRegion:
     eqns: Sequence[JaxprEqn]
     ins: Sequence[Any]
     outs: Sequence[Any]
-    parameters: int = 0
-    manual: bool = False
-    sources: Sequence[int | None] = ()
+    parameters: int
+    sources: Sequence[int | None]
 
 
 class Outline:
@@ -100,17 +70,15 @@ class Outline:
 
     Args:
         closed: Its jaxpr.
-        marks: Its gradients.
-        rewrite: Gives the program that is scheduled for a region's own.
+        prepare: Gives what is scheduled for a region. It is called under the region's mesh axes.
 
     Attributes:
-        regions: Its regions, at any depth, in order.
+        regions: Its regions, at any depth and in order, each with what `prepare` gave.
     """
 
-    def __init__(self, closed: Any, marks: Marks, rewrite: Callable[[Program], Program]) -> None:
-        self._rewrite = functools.cache(rewrite)
-        self.regions: list[GradientRegion] = []
-        self._closed, self._marks = closed, marks
+    def __init__(self, closed: Any, prepare: Callable[[GradientRegion], Gradient]) -> None:
+        self.regions: dict[GradientRegion, Gradient] = {}
+        self._closed, self._prepare = closed, prepare
         self._outlines: dict[int, tuple[Any, list[JaxprEqn | GradientRegion]]] = {}
         # A body is outlined inside its own `shard_map`, if it has one, and so under a trace.
         self.traced({})
@@ -132,9 +100,9 @@ class Outline:
         for item in items:
             if isinstance(item, GradientRegion):
                 function = functions.get(item) or functools.partial(_as_written, item)
-                outs = _named(function, f"{PLANNED}region")(*_read(env, item.ins))
+                outs = _as_call(function)(*_read(env, item.ins))
                 env.update(zip(item.outs, jax.tree.leaves(outs), strict=True))
-            elif self._has_bodies(item):
+            elif _has_bodies(item):
                 self._run_bodies(item, functions, env)
             else:
                 _bind(item, env)
@@ -161,107 +129,69 @@ class Outline:
                 new = self._traced(params[key], functions)
         _bind(eqn, env, **{key: new})
 
-    def _holds_gradient(self, eqn: JaxprEqn) -> bool:
-        """Whether a whole gradient is inside an equation that is not itself part of one."""
-        return not is_differentiated(eqn) and any(
-            contains(inner, lambda each: is_transposed(each) or bool(self._marks.program(each)))
-            for jaxpr in inner_jaxprs(eqn)
-            for inner in jaxpr.eqns
-        )
-
-    def _has_bodies(self, eqn: JaxprEqn) -> bool:
-        return op_of(eqn) in _BODIES and self._holds_gradient(eqn)
-
-    def _opened(self, called: Any, opens: Callable[[JaxprEqn], bool]) -> Any:
-        """A closed jaxpr with some calls inlined."""
-
-        def run(called: Any, *args: Any) -> list[Any]:
-            env, jaxpr = _entered(called, args), getattr(called, "jaxpr", called)
-            for eqn in jaxpr.eqns:
-                if eqn.primitive.name == "jit" and (inner := callee(eqn)) and opens(eqn):
-                    with written_at((eqn.source_info, None)), eqn.ctx.manager:
-                        operands = _read(env, eqn.invars)
-                        if program := self._marks.program(eqn):
-                            step = plain_step(program.step, program.outputs)
-                            outs = jax.tree.leaves(step(*operands))
-                        else:
-                            outs = run(inner, *operands)
-                    env.update(zip(eqn.outvars, outs, strict=True))
-                else:
-                    _bind(eqn, env)
-            return _read(env, jaxpr.outvars)
-
-        avals = (var.aval for var in getattr(called, "jaxpr", called).invars)
-        return jax.make_jaxpr(functools.partial(run, called))(*avals)
-
     def _outline(self, called: Any) -> tuple[Any, list[JaxprEqn | GradientRegion]]:
         """A body with its calls opened, and its regions and other equations in order."""
-
-        def opens(eqn: JaxprEqn) -> bool:
-            changed = eqn.params["name"].startswith(PLANNED)
-            return not self._marks.program(eqn) and (changed or self._holds_gradient(eqn))
-
-        closed = self._opened(called, opens)
-        shapes = regions.Shapes(closed.jaxpr)
-        handing = self._handing(closed.jaxpr, shapes)
-        if handing:
-            closed = self._opened(closed, lambda eqn: id(eqn) in handing)
-        items = list(self._items(closed, shapes, list(handing.values())))
-        given = {id(var): i for i, var in enumerate(closed.jaxpr.invars) if called is self._closed}
+        closed = _opened(called)
+        given = {var: i for i, var in enumerate(closed.jaxpr.invars) if called is self._closed}
+        items = list(_items(closed, given))
         for region in (item for item in items if isinstance(item, GradientRegion)):
-            region.manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
-            region.sources = [given.get(id(atom)) for atom in region.ins]
-            _ = region.program.graph  # Building it traces, and so needs this context too.
-            self.regions.append(region)
+            self.regions[region] = self._prepare(region)
         return closed, items
 
-    def _handing(self, jaxpr: Any, shapes: regions.Shapes) -> dict[int, Options]:
-        """The options of our gradients that take or give large values, by their equations' `id`.
 
-        Logits that a gradient hands on can be sliced only with the metrics that read them. So such
-        a gradient is opened, and becomes part of a region as a stock one does.
-        """
-        made = {var for eqn in jaxpr.eqns for var in eqn.outvars}
-        read = {var for eqn in jaxpr.eqns for var in variables(eqn.invars)}
-        handed = set(filter(shapes.is_handed, made & read))
-        return {
-            id(eqn): self._marks.options[program]
-            for eqn in jaxpr.eqns
-            if (program := self._marks.program(eqn))
-            and not handed.isdisjoint(variables((*eqn.invars, *eqn.outvars)))
-        }
+def _holds_gradient(eqn: JaxprEqn) -> bool:
+    """Whether a whole gradient is inside an equation that is not itself part of one."""
+    inner = (each for jaxpr in inner_jaxprs(eqn) for each in jaxpr.eqns)
+    return not is_differentiated(eqn) and any(contains(each, is_transposed) for each in inner)
 
-    def _items(
-        self, closed: Any, shapes: regions.Shapes, options: Sequence[Options]
-    ) -> Iterator[JaxprEqn | GradientRegion]:
-        """The outline of a body, in which gradients with these `options` have been opened."""
-        eqns, marked = closed.jaxpr.eqns, self._marks.program
-        apart = [bool(marked(eqn)) or self._has_bodies(eqn) for eqn in eqns]
-        last = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
-        last.update(dict.fromkeys(variables(closed.jaxpr.outvars), len(eqns)))
-        core = regions.cores(eqns, apart, shapes)
-        for start, stop in regions.ranges(eqns, apart, shapes):
-            if program := marked(eqn := eqns[start]):
-                ends = eqn.invars, eqn.outvars
-                yield GradientRegion(self._rewrite(program), [eqn], *ends, program.parameters)
-            elif apart[start] or not any(core[start:stop]):
-                yield from eqns[start:stop]
+
+def _has_bodies(eqn: JaxprEqn) -> bool:
+    return op_of(eqn) in _BODIES and _holds_gradient(eqn)
+
+
+def _opened(called: Any) -> Any:
+    """A closed jaxpr, with the calls that hold gradients inlined."""
+
+    def run(called: Any, *args: Any) -> list[Any]:
+        env, jaxpr = _entered(called, args), getattr(called, "jaxpr", called)
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "jit" and (inner := callee(eqn)) and _holds_gradient(eqn):
+                with written_at((eqn.source_info, None)), eqn.ctx.manager:
+                    outs = run(inner, *_read(env, eqn.invars))
+                env.update(zip(eqn.outvars, outs, strict=True))
             else:
-                before, own, after = regions.divided(eqns[start:stop], core[start:stop], shapes)
-                read = {v for eqn in own for v in eqn.outvars if last.get(v, 0) >= stop}
-                read.update(v for eqn in after for v in variables(eqn.invars))
-                yield from (*before, self._region(closed, own, read, options), *after)
+                _bind(eqn, env)
+        return _read(env, jaxpr.outvars)
 
-    def _region(
-        self, closed: Any, eqns: Sequence[JaxprEqn], read: set[Any], options: Sequence[Options]
-    ) -> GradientRegion:
-        order = {var: i for i, var in enumerate((*closed.jaxpr.constvars, *closed.jaxpr.invars))}
-        halves = regions.halves(eqns, read, order)
-        program = _program(halves, dict(zip(closed.jaxpr.constvars, closed.consts, strict=True)))
-        if options:
-            self._marks.options[program] = functools.reduce(Options.over, options)
-        outs = [*halves.outputs, *halves.gradients]
-        return GradientRegion(self._rewrite(program), eqns, halves.ins, outs, halves.weights)
+    avals = (var.aval for var in getattr(called, "jaxpr", called).invars)
+    return jax.make_jaxpr(functools.partial(run, called))(*avals)
+
+
+def _items(closed: Any, given: Mapping[Any, int]) -> Iterator[JaxprEqn | GradientRegion]:
+    """The outline of a body, of whose inputs some are `given` to the step."""
+    eqns, shapes = closed.jaxpr.eqns, regions.Shapes(closed.jaxpr)
+    apart = list(map(_has_bodies, eqns))
+    last = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
+    last.update(dict.fromkeys(variables(closed.jaxpr.outvars), len(eqns)))
+    core = regions.cores(eqns, apart, shapes)
+    for start, stop in regions.ranges(eqns, apart, shapes):
+        if apart[start] or not any(core[start:stop]):
+            yield from eqns[start:stop]
+            continue
+        before, own, after = regions.divided(eqns[start:stop], core[start:stop], shapes)
+        read = {v for eqn in own for v in eqn.outvars if last.get(v, 0) >= stop}
+        read.update(v for eqn in after for v in variables(eqn.invars))
+        yield from (*before, _region(closed, own, read, given), *after)
+
+
+def _region(
+    closed: Any, eqns: Sequence[JaxprEqn], read: set[Any], given: Mapping[Any, int]
+) -> GradientRegion:
+    order = {var: i for i, var in enumerate((*closed.jaxpr.constvars, *closed.jaxpr.invars))}
+    halves = regions.halves(eqns, read, order)
+    program = _program(halves, dict(zip(closed.jaxpr.constvars, closed.consts, strict=True)))
+    outs, sources = [*halves.outputs, *halves.gradients], list(map(given.get, halves.ins))
+    return GradientRegion(program, eqns, halves.ins, outs, halves.weights, sources)
 
 
 def _program(halves: regions.RegionHalves, consts: Env) -> Program:
@@ -292,8 +222,7 @@ def _program(halves: regions.RegionHalves, consts: Env) -> Program:
 
 
 def _as_written(region: GradientRegion, *inputs: Any) -> list[Any]:
-    pairs = zip(region.ins, inputs, strict=True)
-    env = {atom: x for atom, x in pairs if not isinstance(atom, Literal)}
+    env = dict(zip(region.ins, inputs, strict=True))
     for eqn in region.eqns:
         _bind(eqn, env)
     return _read(env, region.outs)

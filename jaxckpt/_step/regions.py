@@ -25,7 +25,6 @@ from jaxckpt._base.jaxprs import has_effects, with_inner
 from jaxckpt._base.private.equations import inner_jaxprs
 from jaxckpt._base.private.stacks import derivatives
 from jaxckpt._base.sizes import nbytes
-from jaxckpt._planner import tuning
 
 _LOOPS = ("scan", "while")
 
@@ -40,10 +39,6 @@ class Shapes:
 
     def is_inner(self, var: Any) -> bool:
         return getattr(var.aval, "shape", ()) not in self._state
-
-    def is_handed(self, var: Any) -> bool:
-        """Whether a value that enters or leaves a gradient is worth planning together with it."""
-        return self.is_inner(var) and nbytes(var.aval) >= tuning.HANDED_SHARE * self.largest
 
 
 class RegionHalves(NamedTuple):
@@ -87,7 +82,10 @@ def cores(eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: Shapes) -> li
             updated.update(eqn.outvars)
         hoisted = not late and not repeated.isdisjoint(_sources(eqn))
         found.append(is_differentiated(eqn) or hoisted or _works_on_batch(eqn, shapes, late=late))
-    return found
+    if any(found) or any(apart):
+        return found
+    # With no gradient there is no optimizer, so any matmul is a model's, whatever its shape.
+    return [equation_flops(eqn) > 0 for eqn in eqns]
 
 
 def _sources(eqn: JaxprEqn) -> set[int]:

@@ -10,7 +10,9 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.driver import fusing
-from jaxckpt._planner.driver.search import batch_of, log
+from jaxckpt._planner.driver.bands import GradientSearch
+from jaxckpt._planner.driver.faults import log
+from jaxckpt._planner.driver.gradient import Gradient
 from jaxckpt._planner.emit.step import plain_step, planned_step
 from jaxckpt._planner.solve.microbatches import one_pass, separable
 from jaxckpt._planner.solve.settings import Settings
@@ -43,11 +45,12 @@ def test_micro_batches_send_what_the_plain_step_does(sizes, weights, kind, once)
     if obstacle := target.cudnn_obstacle():
         pytest.skip(obstacle)
     assert planning.fused(target) == fusing.CUDNN
-    search = planning.search(target)
-    graph = batch_of(search.program.graph, target).graph
+    gradient = Gradient(planning, target, fusing.CUDNN)
+    search, graph = GradientSearch(gradient, "time"), gradient.batch.graph
     region = separable(graph, Settings(devices=8))
     with mock.patch.object(log, "warning", side_effect=AssertionError):
-        schedule = search.placed(one_pass(graph, region, region.chunk)).schedule
-    ours = target.compile(planned_step(search.program.graph, schedule, target.quirks).whole)
+        once = gradient.on_devices(one_pass(graph, region, region.chunk))
+        schedule = search.placed(once).schedule
+    ours = target.compile(planned_step(gradient.graph, schedule, target.quirks).whole)
     plain = target.compile(plain_step(planning.program.step, 1))
     assert (ours.sent <= 1.1 * plain.sent) == once

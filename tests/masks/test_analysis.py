@@ -12,7 +12,7 @@ from jax import numpy as jnp
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.costs.model import FLOPS
 from jaxckpt._planner.driver import fusing
-from jaxckpt._planner.driver.planning import Planning
+from jaxckpt._planner.driver.programs import Planning
 from jaxckpt._planner.frontend.attention import rewrite
 from jaxckpt._planner.ir.schedule import Chunk, directives
 from jaxckpt._planner.masks.describe import skipped

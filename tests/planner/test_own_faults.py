@@ -6,11 +6,10 @@ from jax import numpy as jnp
 
 import jaxckpt
 from jaxckpt._planner.analysis import explain
-from jaxckpt._planner.driver import search as gradient_search
+from jaxckpt._planner.driver import gradient as gradient_region
 from jaxckpt._planner.driver.planning import forget
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.program import Program
-from jaxckpt._step.driver import fronts
 from tests.planner.checks import assert_close, normal
 
 ARGS = normal(0, 8, 128), normal(1, 512, 8)
@@ -67,7 +66,7 @@ def test_a_plan_that_fails_is_dropped_for_the_next(planned, monkeypatch, caplog)
     "stage",
     [
         [(Program, "graph", property(broken))],
-        [(gradient_search, "all_candidates", broken), (fronts, "all_candidates", broken)],
+        [(gradient_region, "all_candidates", broken)],
         [(PlannedStep, "_whole", broken)],
     ],
     ids=["front end", "solver", "emitter"],

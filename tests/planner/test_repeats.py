@@ -32,8 +32,8 @@ def our_graph(loss, **options):
 
 
 def stock_graph(loss):
-    (region,) = steps.variants_of(jax.grad(loss), (arguments(),)).outline.regions
-    return region.program.graph
+    (gradient,) = steps.variants_of(jax.grad(loss), (arguments(),)).gradients
+    return gradient.graph
 
 
 def outline(graph, nodes):

@@ -5,8 +5,8 @@ import types
 
 import pytest
 
-from jaxckpt._planner.driver.judging import Trial
-from jaxckpt._planner.driver.search import GradientSearch
+from jaxckpt._planner.driver.bands import GradientSearch
+from jaxckpt._planner.driver.search import Trial
 from jaxckpt._planner.ir.choice import PLAIN, Choice
 from jaxckpt._planner.solve.settings import Candidate
 
@@ -18,16 +18,21 @@ class Straying(GradientSearch):
 
     def __init__(self, seed, *, deep):
         graph = types.SimpleNamespace(sizes=[], step=types.SimpleNamespace(gradients=()))
-        super().__init__(
-            types.SimpleNamespace(graph=graph), types.SimpleNamespace(devices=1), "time"
+        candidates = [Candidate(size, i, lambda i=i: i) for i, size in enumerate(ESTIMATES)]
+        gradient = types.SimpleNamespace(
+            graph=graph,
+            target=types.SimpleNamespace(devices=1),
+            variant="",
+            candidates=lambda *args, **options: candidates,
+            on_devices=lambda schedule: schedule,
         )
+        super().__init__(gradient, "time")
         rng = random.Random(seed)
         self._actual = [int(estimate * rng.uniform(0.7, 1.4)) for estimate in ESTIMATES]
         self._shallow_ratios = [rng.uniform(0.7, 1.4) if deep else None for _ in ESTIMATES]
-        self._all = [Candidate(size, i, lambda i=i: i) for i, size in enumerate(ESTIMATES)]
 
-    def _shallow_ratio(self, candidate):
-        return self._shallow_ratios[candidate.build()]
+    def _shallow_ratio(self, point):
+        return self._shallow_ratios[point.schedules[0]]
 
     def placed(self, schedule):
         return self.measure(Choice((schedule,)))

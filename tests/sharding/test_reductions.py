@@ -16,13 +16,13 @@ from jaxckpt._base.quirks import quirks_of
 from jaxckpt._planner.api.plans import prepare
 from jaxckpt._planner.costs.speeds import REFERENCE
 from jaxckpt._planner.devices.pricing import price
-from jaxckpt._planner.driver.search import batch_of, cost_model, log
+from jaxckpt._planner.driver.faults import log
+from jaxckpt._planner.driver.gradient import Gradient
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.written import in_order
 from jaxckpt._planner.ir.schedule import with_residuals
 from jaxckpt._planner.solve.microbatches import one_pass, separable
 from jaxckpt._planner.solve.regions import between, prove
-from jaxckpt._planner.solve.replicas import BatchSharding
 from jaxckpt._planner.solve.settings import Settings
 from jaxckpt._step.driver.variants import Choice
 from tests.planner.checks import assert_close, compiled_step, memory, normal, run_schedule
@@ -101,9 +101,7 @@ def test_a_stock_gradient_in_a_whole_step():
 
     args = arguments(layouts.mesh_of((8, 1)))[::-1]
     variants, leaves = steps.variants_of(step, args), jax.tree.leaves(args)
-    (region,), shardings = variants.outline.regions, [x.sharding for x in leaves]
-    given = [None if i is None else shardings[i] for i in region.sources]
-    batch = BatchSharding(region.program.graph, given, region.parameters)
+    (batch,) = (gradient.batch for gradient in variants.gradients)
     sliced = separable(batch.graph, Settings(devices=8))
     chunk = dataclasses.replace(sliced.in_slices(4), steps=with_residuals(batch.graph, sliced.body))
     assert chunk.count == 4
@@ -162,14 +160,14 @@ def test_a_sharded_plan_still_runs_on_one_device():
 def test_weights_that_each_slice_gathers_are_counted(layout, gathers):
     loss = layouts.pinned(lambda *args: layouts.loss(*args, scanned=True), layout)
     planning, target = prepare(loss, layouts.sharded(layout)[1], None, 0, False, None)
-    graph = planning.program.graph
-    costs, region = cost_model(graph, target, "time"), separable(graph, Settings(devices=8))
+    graph, gradient = planning.program.graph, Gradient(planning, target)
+    costs, region = gradient.costs(), separable(graph, Settings(devices=8))
     size = layouts.LAYERS * layouts.WIDTH * layouts.HIDDEN * 4
     # Both stacks of weights are gathered twice, and their gradients scattered once.
     expected = gathers * 6 * target.speeds.collective("all-gather", size, 8)
     assert costs.gathering(graph, region.chunk) == pytest.approx(expected)
     schedule = one_pass(graph, region, region.chunk)
-    assert (batch_of(graph, target).reduced_once(schedule) == schedule) == bool(gathers)
+    assert (gradient.on_devices(schedule) == schedule) == bool(gathers)
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
@@ -194,7 +192,7 @@ def test_a_tpu_gets_no_sharded_scatter_into_a_running_total(platform, spec, guar
     params, tokens = arguments(mesh)
     args = layouts.put(params["embed"], spec, mesh), tokens
     planning, target = prepare(loss, args, None, 0, False, None)
-    batch = batch_of(graph := planning.program.graph, target)
+    graph, batch = planning.program.graph, Gradient(planning, target).batch
     nodes = (*graph.step.forward, *graph.step.backward)
     (scatter,) = (graph.nodes[n] for n in nodes if graph.nodes[n].op == "scatter-add")
     options = {"keep": sum(graph.step[2:], ()), "devices": 8, "floor": 0}

@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 from jax import numpy as jnp
 
-from jaxckpt._step.driver.fronts import Fronts
+from jaxckpt._planner.driver.fronts import Fronts
 from jaxckpt._step.driver.variants import ORDERED, TABLES, Choice
 from jaxckpt._step.flow.flatten import flatten
 from jaxckpt._step.flow.ir import RowRange, RowScan, nodes_in
@@ -20,7 +20,7 @@ gradient = jax.grad(lambda w, x: lax.scan(lambda x, w: (x + jnp.tanh(x @ w), Non
 def planned(function, args, mode=ORDERED):
     """A step's results with its update inside the backward pass, and those of `jax.jit`."""
     variants = steps.variants_of(function, args, donate_argnums=0)
-    schedules = Fronts(variants).whole_batch[0].schedules
+    schedules = Fronts(variants.gradients).whole_batch[0].schedules
     layout = variants.layout(schedules, mode)
     assert layout.early
     hosted = layout.placer(True).everything().hosted if mode == TABLES else ()

@@ -13,8 +13,8 @@ import pytest
 import jaxckpt
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.budget import Request
-from jaxckpt._planner.driver.judging import Trial
 from jaxckpt._planner.driver.planning import forget
+from jaxckpt._planner.driver.search import Trial
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._step.driver.offloading import Offloading
 from jaxckpt._step.driver.planning import StepPlanner
@@ -95,7 +95,7 @@ def test_no_offloading_is_compiled_that_does_not_promise_to_beat_a_plan_that_fit
     search = StepSearch(card.variants, always=False)
     search.fronts = card.fronts
     fastest = Choice(card.fronts.any_batch[0].schedules)
-    offloading, limit = Offloading(search, card.variants, card.fronts), card.state // 2
+    offloading, limit = Offloading(search, card.variants), card.state // 2
     assert offloading.fastest(limit, math.inf, card.compile(fastest)) is None
     assert not search.trials
     assert offloading.fastest(limit, math.inf).memory <= limit

@@ -82,11 +82,11 @@ def check_stock_gradient(drawn, seed):
     """Runs a stock gradient by a schedule that was solved with no value too small to slice."""
     step, rng = jax.value_and_grad(drawn.loss, has_aux=True), random.Random(seed)
     variants, schedules = steps.variants_of(step, drawn.args), []
-    for region in variants.outline.regions:
+    for gradient in variants.gradients:
         # One schedule runs, so a number of slices is drawn for each use, and the rest go unsolved.
         names = "MICROBATCHES", "SLICE_LEVELS", "FUSED_LEVELS"
         with mock.patch.multiple(tuning, **{n: (rng.choice(getattr(tuning, n)),) for n in names}):
-            found = all_candidates(region.program.graph, Settings(smallest=0))
+            found = all_candidates(gradient.graph, Settings(smallest=0))
         kind = rng.choice(sorted({candidate.kind for candidate in found}))
         ranked = sorted((c for c in found if c.kind == kind), key=lambda c: c.memory)
         schedules.append(rng.choice([ranked[0], rng.choice(ranked)]).build())

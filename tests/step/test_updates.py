@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxckpt
-from jaxckpt._step.driver.fronts import Fronts
+from jaxckpt._planner.driver.fronts import Fronts
 from jaxckpt._step.driver.variants import ORDERED, TABLES, Choice
 from tests.step import steps
 from tests.step.steps import DONATE, OPTIMIZERS
@@ -24,7 +24,7 @@ def test_any_optimizer_gives_what_it_gives_under_jit(name, scanned):
     expected = steps.run(jax.jit(function), args)
 
     variants = steps.variants_of(function, args, **DONATE)
-    schedules = Fronts(variants).whole_batch[-1].schedules
+    schedules = Fronts(variants.gradients).whole_batch[-1].schedules
     hosted = variants.layout(schedules, TABLES).placer(True).everything().hosted
     steps.assert_same(
         steps.run(steps.as_step(variants, Choice(schedules, ORDERED)), args), expected

@@ -15,7 +15,8 @@ from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.api.plans import Plan, as_plan, prepare
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.budget import Options, parse_budget
-from jaxckpt._planner.driver.judging import progress
+from jaxckpt._planner.driver.planning import GradientPlanner
+from jaxckpt._planner.driver.progress import progress
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.selection import select
 
@@ -136,7 +137,7 @@ def frontier(
     chosen = select(args, kwargs, argnums, filter)
     options = Options(objective, fuse_attention, skip_masked)
     planning, target = prepare(*chosen.call(loss), has_aux, device)
-    planner = planning.planner(target, parse_budget("100%"), options)
+    planner = GradientPlanner(planning, target, parse_budget("100%"), options)
     with progress():
         trials = [planner.least()]
         limits = np.geomspace(trials[0].memory + 1, planner.baseline.memory + 1, points)[1:-1]
@@ -144,7 +145,7 @@ def frontier(
             if trial is not None and trial.memory > trials[-1].memory:
                 trials.append(trial)
     records = (planner.as_record(trial, trial.memory) for trial in trials)
-    plans = tuple(as_plan(planning, record, chosen, has_aux) for record in records)
+    plans = tuple(as_plan(planning, target, record, chosen, has_aux) for record in records)
 
     def measured(label: str, step: Callable[..., Any], on: Target) -> tuple[Alternative, float]:
         compiled, plain = on.compile(step), planning.program.flops

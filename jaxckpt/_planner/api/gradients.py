@@ -12,16 +12,14 @@ from jax.core import Tracer
 from jaxckpt._planner.api.widening import with_complex_output, with_integer_inputs
 from jaxckpt._planner.devices.target import check_device, target_of
 from jaxckpt._planner.driver.budget import Budget, Options, parse_budget
+from jaxckpt._planner.driver.deferring import deferral, deferred
 from jaxckpt._planner.driver.derived import DerivedPlanner
-from jaxckpt._planner.driver.planning import planning_of
+from jaxckpt._planner.driver.planning import GradientPlanner
+from jaxckpt._planner.driver.programs import planning_of
 from jaxckpt._planner.emit.rules import as_step
 from jaxckpt._planner.emit.step import plain_step
 from jaxckpt._planner.frontend.program import TracedLoss, is_staged, trace
 from jaxckpt._planner.frontend.selection import check_choice, has_diff_state, select
-
-# While `jaxckpt.jit` traces a step, this holds what a gradient with no budget hands its program and
-# options to, for a function from the inputs to (outputs, gradients). It keys JAX's trace caches.
-deferral = jax.make_user_context(default_value=None)
 
 
 def value_and_grad(
@@ -129,7 +127,7 @@ def _stepper(
                 if parsed:
                     function = _within(parsed, call, device, options)
                 else:
-                    function = deferral.value(call.program, options)
+                    function = functools.partial(deferred, call.program, options)
                 outputs, gradients = function(*call.inputs)
             except BaseException:
                 call.capture.discard()
@@ -147,7 +145,7 @@ def _stepper(
     @functools.wraps(loss)
     def step(*args: Any, **kwargs: Any) -> Any:
         # `jaxckpt.jit` plans a stock gradient too, and only that has logs.
-        plain = parsed is None and (deferral.value is None or stock.with_logs)
+        plain = parsed is None and (not deferral.value or stock.with_logs)
         if plain and has_diff_state(argnums):
             flags = {key: getattr(stock, key) for key in ("has_aux", "holomorphic", "allow_int")}
             flax = sys.modules["flax.nnx"].value_and_grad(loss, argnums=argnums, **flags)
@@ -168,7 +166,7 @@ def _within(budget: Budget, call: TracedLoss, device: Any, options: Options) -> 
     traced = is_staged()
     target = target_of(call.inputs, device, arguments=0 if traced else len(call.inputs))
     target = dataclasses.replace(target, runs=not traced and device is None)
-    record = planning.record(target, budget, options)
+    record = GradientPlanner(planning, target, budget, options).choose()
     if record._schedule is None:
         # The cached step has the derivative rules of an earlier call, which a transform would use.
         transformed = traced or any(isinstance(x, Tracer) for x in call.inputs)

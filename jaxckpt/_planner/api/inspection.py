@@ -10,10 +10,10 @@ from jaxckpt._planner.analysis.timeline import timeline
 from jaxckpt._planner.api.frontiers import gradient_step
 from jaxckpt._planner.api.plans import Plan, prepare
 from jaxckpt._planner.devices.target import Target
-from jaxckpt._planner.driver.budget import DEFAULTS, parse_budget
+from jaxckpt._planner.driver.budget import parse_budget
 from jaxckpt._planner.driver.faults import described
-from jaxckpt._planner.driver.planning import Planning
-from jaxckpt._planner.driver.search import cost_model
+from jaxckpt._planner.driver.gradient import roofline
+from jaxckpt._planner.driver.planning import GradientPlanner, verified
 from jaxckpt._planner.frontend.program import Program
 from jaxckpt._planner.frontend.selection import select, select_again
 from jaxckpt._planner.frontend.written import AsWritten, NamingBuilder, in_order
@@ -66,10 +66,8 @@ def inspect_step(
     else:
         chosen = select(args, kwargs, plan.argnums)
     planning, target = prepare(*chosen.call(loss), plan.has_aux if plan else has_aux, device)
-    # An earlier call that traced alike has other source lines.
-    latest = Planning(planning.latest)
-    planner = planning.planner(target, parse_budget("100%"), DEFAULTS)
-    record = plan and planning.verified(plan, target)
+    latest, planner = planning.cited(), GradientPlanner(planning, target, parse_budget("100%"))
+    record = plan and verified(planning, plan, target)
     if record and record._schedule:
         program, schedule = latest.variant(record._variant).program, record._schedule
         flat = program.flattened(NamingBuilder)
@@ -83,7 +81,7 @@ def inspect_step(
         memory, seconds = plain.memory, plain.compiled.forecast()
         baseline = seconds
     survey = Survey(flat.graph, schedule, flat.names)
-    points = timeline(flat.graph, schedule, cost_model(flat.graph, target, "time"))
+    points = timeline(flat.graph, schedule, roofline(target))
     # The planner's own graph, as the one that is written has the user's checkpoints as barriers.
     planned, least = record._schedule if record else None, bool(plan and plan._least)
     blocked = described(lambda: obstacles(program.graph, planned, least=least))

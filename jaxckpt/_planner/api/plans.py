@@ -14,18 +14,20 @@ from jaxckpt._base.tables import Printable, Table
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.analysis.obstacles import floor
 from jaxckpt._planner.api.summary import summary
+from jaxckpt._planner.devices.cards import platform_of
 from jaxckpt._planner.devices.target import Target, check_device, target_of
 from jaxckpt._planner.driver.budget import Options, Request, parse_budget
 from jaxckpt._planner.driver.derived import DerivedPlanner
 from jaxckpt._planner.driver.faults import described
-from jaxckpt._planner.driver.planning import Planning, planning_of, platform_of
+from jaxckpt._planner.driver.gradient import Gradient
+from jaxckpt._planner.driver.planning import GradientPlanner
+from jaxckpt._planner.driver.programs import Planning, planning_of
 from jaxckpt._planner.driver.reuse import device_count, record_for
 from jaxckpt._planner.emit.guard import expecting_devices
 from jaxckpt._planner.emit.rules import as_loss
 from jaxckpt._planner.frontend.program import TracedLoss, is_staged, trace
 from jaxckpt._planner.frontend.selection import Selection, select, select_again
 from jaxckpt._planner.ir.choice import PLAIN
-from jaxckpt._planner.masks.describe import skipped
 from jaxckpt._planner.store import planfile
 from jaxckpt._planner.store.record import Record, incidental
 
@@ -100,7 +102,7 @@ class Plan(Printable, Record):
             inputs[0] = expecting_devices(inputs[0], count)
         if record._schedule is None:
             return program.loss(*inputs)
-        quirks = quirks_of(platform_of(record))
+        quirks = quirks_of(platform_of(record.device))
         step = planning.step_of(record, quirks)
         planner = DerivedPlanner.of(record)
         return as_loss(step, program.step, program.loss, program.parameters, planner)(*inputs)
@@ -110,23 +112,17 @@ class Plan(Printable, Record):
         return [summary(self, title, "less working memory")]
 
 
-def as_plan(planning: Planning, record: Record, chosen: Selection, has_aux: bool) -> Plan:
+def as_plan(
+    planning: Planning, target: Target, record: Record, chosen: Selection, has_aux: bool
+) -> Plan:
     """A record as a plan. Its actions cite this program's lines, wherever the record came from."""
-    variant, schedule = record._variant, record._schedule
-
-    def actions() -> tuple[str, ...]:
-        if schedule is None:
-            return (explain.PLAIN_STEP,)
-        (fused, left), graph = planning.attention(record), planning.cited(variant)
-        padded, skips = (
-            (record._choice or PLAIN).padded_of(),
-            Request.of(record).options.skip_masked,
-        )
-        rows = skipped(graph, padded, platform_of(record)) if skips else ()
-        return (*fused, *explain.actions(graph, schedule), *rows, *left)
-
-    blocked = described(lambda: floor(planning.cited(variant), schedule)) if record._least else ()
-    said = dataclasses.replace(record, actions=described(actions), obstacles=blocked)
+    schedule, padded = record._schedule, (record._choice or PLAIN).padded_of()
+    gradient = Gradient(planning.cited(), target, record._variant, Request.of(record).options)
+    actions = described(
+        lambda: gradient.actions(schedule, padded) if schedule else [explain.PLAIN_STEP]
+    )
+    blocked = described(lambda: floor(gradient.graph, schedule)) if record._least else ()
+    said = dataclasses.replace(record, actions=actions, obstacles=blocked)
     return Plan(**said.fields(), argnums=chosen.argnums, has_aux=has_aux, _trained=chosen.paths)
 
 
@@ -206,4 +202,5 @@ def plan(
     parsed, options = parse_budget(budget), Options(objective, fuse_attention, skip_masked)
     chosen = select(args, kwargs, argnums, filter)
     planning, target = prepare(*chosen.call(loss), has_aux, device)
-    return as_plan(planning, planning.record(target, parsed, options), chosen, has_aux)
+    record = GradientPlanner(planning, target, parsed, options).choose()
+    return as_plan(planning, target, record, chosen, has_aux)

@@ -101,6 +101,12 @@ def kind_of(name: str) -> str:
     return name
 
 
+def platform_of(name: str) -> str:
+    """Whether the device of a `device_kind`, or of a key in `CHIPS`, is a "cpu", "tpu" or "gpu"."""
+    kind = kind_of(name)
+    return "cpu" if kind == "cpu" else "tpu" if kind.lower().startswith("tpu") else "gpu"
+
+
 def chip_name(device: str) -> str:
     """The key in `CHIPS` that a user's spelling stands for."""
     plain = {re.sub(r"\W", "", key): key for key in CHIPS}

@@ -13,7 +13,8 @@ from jaxckpt._base.errors import BudgetError
 from jaxckpt._planner.devices.placement import InputShardings
 from jaxckpt._planner.devices.target import Target, target_of
 from jaxckpt._planner.driver.budget import Budget, Options, Request, parse_budget
-from jaxckpt._planner.driver.planning import Planning, planning_of
+from jaxckpt._planner.driver.planning import GradientPlanner
+from jaxckpt._planner.driver.programs import Planning, planning_of
 from jaxckpt._planner.frontend.program import Program, is_staged
 from jaxckpt._planner.store.record import Record
 
@@ -45,13 +46,16 @@ class DerivedPlanner:
         return dataclasses.replace(self, is_gradient=True)
 
     def _record(self, planning: Planning, target: Target) -> Record:
+        def within(budget: Budget) -> Record:
+            return GradientPlanner(planning, target, budget, self.options).choose()
+
         if self.share is not None and self.is_gradient:
-            return planning.record(target, parse_budget(self.size), self.options)
+            return within(parse_budget(self.size))
         if self.share is not None:
             # No budget was named for this derivative, so there is none to refuse.
             with contextlib.suppress(BudgetError):
-                return planning.record(target, Budget(self.share, share=self.share), self.options)
-        return planning.record(target, parse_budget("min"), self.options)
+                return within(Budget(self.share, share=self.share))
+        return within(parse_budget("min"))
 
     def __call__(self, jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
         # Every result counts as a gradient, as any may come from the backward half.

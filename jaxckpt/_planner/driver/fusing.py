@@ -9,16 +9,12 @@ import numpy as np
 
 from jaxckpt._base.errors import DeviceError
 from jaxckpt._planner import tuning
-from jaxckpt._planner.costs.estimate import usage
-from jaxckpt._planner.costs.model import CostModel
 from jaxckpt._planner.devices.cards import CHIPS, kind_of
 from jaxckpt._planner.devices.placement import at_top_level
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.budget import Options
 from jaxckpt._planner.frontend.attention.rewrite import Implementation
 from jaxckpt._planner.frontend.attention.signatures import LARGEST_HEAD, Signature
-from jaxckpt._planner.frontend.program import Program
-from jaxckpt._planner.frontend.written import in_order
 from jaxckpt.layers._attention import passes
 from jaxckpt.layers._attention.kernel import Empty, Kernel, Operands
 
@@ -57,17 +53,6 @@ def _generation(target: Target) -> int:
     # AMD's cards give a name such as "gfx942" here.
     major = str(getattr(target.hardware[0], "compute_capability", "")).partition(".")[0]
     return int(major) if major.isdigit() else 0
-
-
-def seconds_saved(written: Program, fused: Program, costs: CostModel) -> float:
-    """An estimate of what fusing gains, if nothing is recomputed or sliced. It needs no compile."""
-
-    def seconds(program: Program) -> float:
-        graph, schedule = program.graph, in_order(program.graph)
-        results = graph.step.results
-        return usage(graph, schedule.steps, costs, keep=results).cost
-
-    return seconds(written) - seconds(fused)
 
 
 def obstacle(variant: str, kernels: Sequence[Signature], target: Target) -> str | None:

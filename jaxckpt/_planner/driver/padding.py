@@ -5,24 +5,14 @@ so that each trip can be filled from any example. So the program holds both, and
 the one that suits it. They share their memory, and the compiler's figure covers both.
 """
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
 
-from jaxckpt._planner.driver.judging import Search, Trial
-from jaxckpt._planner.ir.check import check
-from jaxckpt._planner.ir.choice import PLAIN, Choice
-from jaxckpt._planner.ir.graph import Graph
+from jaxckpt._planner.driver.gradient import Gradient
+from jaxckpt._planner.driver.search import Search, Trial
+from jaxckpt._planner.ir.choice import PLAIN, Choice, Schedules
 from jaxckpt._planner.ir.padded import MOST_LIVE, Padded
-from jaxckpt._planner.ir.schedule import Schedule
-from jaxckpt._planner.masks.skipping import Skipping, in_scheduled_form
-from jaxckpt._planner.masks.trips import WORTH_SKIPPING, trip_cost
-from jaxckpt._planner.solve.replicas import BatchSharding
-from jaxckpt._planner.solve.settings import Candidate
 
-Schedules = tuple[Schedule, ...]
 # Micro-batches waste this much more of a padded batch's time, in their shorter trips.
 _WHOLE_BATCH_GAIN = 1.35
 # The schedules for a full batch may become this much slower, to make room for the masks.
@@ -33,121 +23,44 @@ MOST_SLOWER = 1.15
 _LEAST_LIVE = 0.25
 
 
-class Option(Protocol):
-    """A schedule for each gradient, with their estimated memory and time."""
-
-    @property
-    def memory(self) -> int: ...
-
-    @property
-    def cost(self) -> float: ...
-
-    @property
-    def schedules(self) -> Schedules: ...
+def padded(
+    gradients: Sequence[Gradient], schedules: Schedules, *, always: bool = False
+) -> tuple[Padded | None, ...]:
+    """How each gradient runs a padded batch by its schedule, or `always` runs."""
+    pairs = zip(gradients, schedules, strict=False)
+    return tuple(gradient.padded(schedule, always=always) for gradient, schedule in pairs)
 
 
-@dataclasses.dataclass(frozen=True)
-class _OfOneGradient:
-    memory: int
-    cost: float
-    build: Callable[[], Schedule]
-    batch: BatchSharding
-
-    @property
-    def schedules(self) -> Schedules:
-        return (self.batch.reduced_once(self.build()),)
-
-
-def options_of(front: Iterable[Candidate], batch: BatchSharding, devices: int) -> list[Option]:
-    """The front of one gradient, with its memory on each device."""
-    return [_OfOneGradient(c.memory // devices, c.cost, c.build, batch) for c in front]
-
-
-def check_choice(graph: Graph, schedule: Schedule, padded: Padded | None) -> None:
-    """Raises a `ScheduleError` unless both of a gradient's schedules compute it."""
-    for each in dict.fromkeys((schedule, padded.schedule if padded else schedule)):
-        check(graph, each)
-
-
-@dataclasses.dataclass(frozen=True)
-class Masked:
-    """A gradient that may skip rows on a `platform`, where `devices` share it."""
-
-    batch: BatchSharding
-    platform: str
-    devices: int
-
-    @functools.cached_property
-    def is_worthwhile(self) -> bool:
-        """Whether enough of its arithmetic has rows to skip, and each device can skip its own."""
-        spread = self.batch.replicas
-        if self.devices > 1 and (spread is None or spread.count < self.devices):
-            return False
-        return Skipping(self.batch.step, trip_cost(self.platform)).share >= WORTH_SKIPPING
-
-    def padded(self, schedule: Schedule, *, always: bool = False) -> Padded | None:
-        """How it runs a padded batch by a schedule, if that has rows to skip."""
-        cost, spread = trip_cost(self.platform), self.batch.replicas
-        if not self.is_worthwhile:
-            return None
-        if Skipping(in_scheduled_form(self.batch.step, schedule), cost).share < WORTH_SKIPPING:
-            return None
-        return Padded(schedule, cost, (*spread,) if spread and self.devices > 1 else (), always)
-
-
-@dataclasses.dataclass(frozen=True)
-class Padding:
-    """What a search offers for padded batches.
-
-    Attributes:
-        gradients: Each of them, or None for one that must skip nothing.
-        whole_batch: Gives the Pareto front with no micro-batches, from the cheapest.
-        any_batch: Gives the front with them.
-        held: The bytes that are held beside what those fronts count.
-    """
-
-    gradients: Sequence[Masked | None]
-    whole_batch: Callable[[], Sequence[Option]]
-    any_batch: Callable[[], Sequence[Option]]
-    held: Callable[[], int] = int
-
-    @property
-    def is_worthwhile(self) -> bool:
-        return any(each and each.is_worthwhile for each in self.gradients)
-
-    def padded(self, schedules: Schedules, *, always: bool = False) -> tuple[Padded | None, ...]:
-        pairs = zip(self.gradients, schedules, strict=False)
-        return tuple(each and each.padded(schedule, always=always) for each, schedule in pairs)
-
-    def improved(self, search: Search, found: Trial, limit: int, host: float = math.inf) -> Trial:
-        """A trial that skips too, if one fits. Otherwise the one that was `found`."""
-        if not self.is_worthwhile:
-            return found
-        for choice in self._choices(found, limit):
-            trial = search.attempt(
-                lambda choice=choice: choice if any(choice.padded) else None,
-                run_in=search.early(limit),
-            )
-            if trial and trial.fits(limit, host):
-                trial = _only_where_faster(search, trial, limit)
-            if trial and trial.fits(limit, host):
-                return trial
+def with_skipping(search: Search, found: Trial, limit: int, host: float = math.inf) -> Trial:
+    """A trial that skips too, if one fits. Otherwise the one that was `found`."""
+    if not any(gradient.skips for gradient in search.gradients):
         return found
+    for full, other in _pairs(search, found, limit):
+        choice = Choice(full, padded=padded(search.gradients, other))
+        if not any(choice.padded):
+            continue
+        trial = search.attempt(lambda choice=choice: choice, run_in=search.early(limit))
+        if trial and trial.fits(limit, host):
+            trial = _only_where_faster(search, trial, limit)
+        if trial and trial.fits(limit, host):
+            return trial
+    return found
 
-    def _choices(self, found: Trial, limit: int) -> Iterator[Choice]:
-        """From the fastest to the most likely to fit."""
-        room, front = limit - self.held(), self.any_batch()
-        usual = next((option for option in front if option.memory <= room), front[-1])
-        # A plain step that fits has no schedule yet, and takes the cheapest.
-        full = usual.schedules if found.choice == PLAIN else found.choice.schedules
-        whole = [each for each in self.whole_batch() if each.cost <= _WHOLE_BATCH_GAIN * usual.cost]
-        for share in (1, 0.7):
-            if option := next((each for each in whole if each.memory <= share * room), None):
-                yield Choice(full, padded=self.padded(option.schedules))
-        yield Choice(full, padded=self.padded(full))
-        smaller = [each for each in front if each.cost <= _SLOWER * usual.cost]
-        if smaller[-1].memory < usual.memory:
-            yield Choice(smaller[-1].schedules, padded=self.padded(smaller[-1].schedules))
+
+def _pairs(search: Search, found: Trial, limit: int) -> Iterator[tuple[Schedules, Schedules]]:
+    """Schedules for a full batch and for a padded one, from the fastest to the likeliest to fit."""
+    room, front = limit - search.beside_fronts, search.fronts.any_batch
+    usual = next((point for point in front if point.memory <= room), front[-1])
+    # A plain step that fits has no schedule yet, and takes the cheapest.
+    full = usual.schedules if found.choice == PLAIN else found.choice.schedules
+    whole = [p for p in search.fronts.whole_batch if p.cost <= _WHOLE_BATCH_GAIN * usual.cost]
+    for share in (1, 0.7):
+        if point := next((each for each in whole if each.memory <= share * room), None):
+            yield full, point.schedules
+    yield full, full
+    smaller = [point for point in front if point.cost <= _SLOWER * usual.cost][-1]
+    if smaller.memory < usual.memory:
+        yield smaller.schedules, smaller.schedules
 
 
 def _only_where_faster(search: Search, trial: Trial, limit: int) -> Trial | None:
@@ -161,5 +74,5 @@ def _only_where_faster(search: Search, trial: Trial, limit: int) -> Trial | None
         return trial
     if most < _LEAST_LIVE:
         return None
-    padded = tuple(each and each._replace(most_live=most) for each in trial.choice.padded)
-    return search.attempt(lambda: trial.choice._replace(padded=padded), run_in=search.early(limit))
+    rarer = tuple(each and each._replace(most_live=most) for each in trial.choice.padded)
+    return search.attempt(lambda: trial.choice._replace(padded=rarer), run_in=search.early(limit))

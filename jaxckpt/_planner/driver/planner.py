@@ -17,8 +17,9 @@ from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver.budget import Budget, Request
 from jaxckpt._planner.driver.faults import our_fault, tolerating
-from jaxckpt._planner.driver.judging import Search, Trial, collecting_seldom, progress
+from jaxckpt._planner.driver.progress import collecting_seldom, progress
 from jaxckpt._planner.driver.refusal import Floor, refusal
+from jaxckpt._planner.driver.search import Search, Trial
 from jaxckpt._planner.ir.check import ScheduleError
 from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.store import cache
@@ -43,6 +44,15 @@ class Planner(abc.ABC):
     @abc.abstractmethod
     def searches(self) -> Iterator[Search]:
         """Those that are worth trying, from the most promising."""
+
+    @abc.abstractmethod
+    def choose(self) -> Record:
+        """The plan for the request, which is found only once.
+
+        Raises:
+            BudgetError: No plan keeps the limits.
+            ValueError: The memory that was named is more than the device can give.
+        """
 
     @abc.abstractmethod
     def _surroundings(self) -> Hashable:
@@ -186,8 +196,22 @@ class Planner(abc.ABC):
             "_fingerprint": self.search(trial.variant).fingerprint(),
         }
 
-    def carried_over(self, saved: Record, host: float = math.inf) -> Record | str:
-        """A plan from elsewhere with the compiler's figures here, or else why it doesn't hold."""
+    def verified(self, saved: Record, host: float = math.inf) -> Record:
+        """A plan from elsewhere with the compiler's figures here, or a new one, with a warning."""
+        found = self._carried_over(saved, host)
+        if isinstance(found, Record):
+            return found
+        again = self.choose()
+        warnings.warn(
+            f"This plan was made for {saved.device} with {saved._toolchain}, and does not carry "
+            f"over: {found}. It was made again from its own limits and options, and needs "
+            f"{format_size(again.memory)}. Save a plan that is made here to avoid that work.",
+            stacklevel=2,
+        )
+        return again
+
+    def _carried_over(self, saved: Record, host: float) -> Record | str:
+        """The plan with its figures here, or else why it doesn't hold."""
         if saved._choice is None:
             return "its schedule is for another version of jaxckpt"
         if not self._has_graphs_of(saved):
@@ -205,12 +229,3 @@ class Planner(abc.ABC):
             of_the_host = f", and {format_size(trial.host)} of the host," if trial.host else ""
             return f"it needs {format_size(trial.memory)}{of_the_host} here, on {self.target.name}"
         return "its schedule doesn't compile here"
-
-
-def warn_of_replanning(saved: Record, obstacle: str, found: Record) -> None:
-    warnings.warn(
-        f"This plan was made for {saved.device} with {saved._toolchain}, and does not carry over: "
-        f"{obstacle}. It was made again from its own limits and options, and needs "
-        f"{format_size(found.memory)}. Save a plan that is made here to avoid that work.",
-        stacklevel=3,
-    )

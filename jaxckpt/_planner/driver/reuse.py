@@ -12,7 +12,8 @@ from jaxckpt._planner.devices.cards import CHIPS, kind_of
 from jaxckpt._planner.devices.placement import InputShardings, sharding_of
 from jaxckpt._planner.devices.target import target_of
 from jaxckpt._planner.driver.fusing import CUDNN, cudnn_fault
-from jaxckpt._planner.driver.planning import Planning
+from jaxckpt._planner.driver.planning import verified
+from jaxckpt._planner.driver.programs import Planning
 from jaxckpt._planner.frontend.program import is_staged
 from jaxckpt._planner.store.identity import constants_of
 from jaxckpt._planner.store.record import Record
@@ -39,7 +40,7 @@ def record_for(plan: Record, planning: Planning, inputs: Sequence[Any], *, loade
     named = kind if kind in meshes and kind != here and kind in CHIPS else None
     target = target_of(inputs, named, arguments=0 if staged else len(inputs))
     hidden = staged and count in (1, device_count(plan._placement))
-    return planning.verified(plan, target.placed_like(plan._placement) if hidden else target)
+    return verified(planning, plan, target.placed_like(plan._placement) if hidden else target)
 
 
 def _is_constant(x: Any) -> bool:

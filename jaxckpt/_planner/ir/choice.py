@@ -7,6 +7,8 @@ from jaxckpt._planner.ir.schedule import Schedule
 
 # The mode in which all that is around a step's gradients stays as it is.
 AS_WRITTEN = "as written"
+# One for each gradient.
+Schedules = tuple[Schedule, ...]
 
 
 class Choice(NamedTuple):
@@ -20,7 +22,7 @@ class Choice(NamedTuple):
         padded: For each gradient, how it runs a padded batch, or None if it skips nothing.
     """
 
-    schedules: tuple[Schedule, ...] = ()
+    schedules: Schedules = ()
     mode: str = AS_WRITTEN
     hosted: tuple[int, ...] = ()
     ahead: bool = False

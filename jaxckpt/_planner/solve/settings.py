@@ -11,6 +11,9 @@ from jaxckpt._planner.ir.graph import Form
 from jaxckpt._planner.ir.schedule import Schedule
 from jaxckpt._planner.solve.chain import pareto
 
+# The scheme that has no micro-batches.
+WHOLE_BATCH = "whole batch"
+
 
 class Settings(NamedTuple):
     """What the solver may assume.
@@ -40,7 +43,7 @@ class Candidate(NamedTuple):
     memory: int
     cost: float
     build: Callable[[], Schedule]
-    scheme: str = "whole batch"
+    scheme: str = WHOLE_BATCH
     form: Form | None = None
 
     @property

@@ -1,6 +1,7 @@
 """Telling whether a plan is for this program."""
 
 import collections
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -73,18 +74,18 @@ def signature_of(graph: Graph, parameters: int) -> str:
     return digest(types, sorted(node.flops for node in products))
 
 
-def fingerprint_of(graph: Graph) -> str:
-    """A hash of a graph. A schedule is valid for any graph with the same one."""
+def fingerprint_of(graphs: Iterable[Graph]) -> str:
+    """A hash of some graphs. Their schedules are valid for any graphs with the same one."""
+    return digest([graph.remember(functools.partial(_hashed, graph), "hash") for graph in graphs])
 
-    def find() -> str:
-        listed = (n for step in graph.steps for n in step.nodes)
-        nodes = [graph.nodes[n] for n in graph.descend(listed)]
-        used = sorted({v for node in nodes for v in node.ends})
-        rows = [(n.op, n.ins, n.outs, n.settings, n.effectful, n.loop) for n in nodes]
-        values = [(v, graph.values[v], v in graph.literals) for v in used]
-        return digest(graph.steps, graph.cotangent, rows, values)
 
-    return graph.remember(find, "fingerprint")
+def _hashed(graph: Graph) -> str:
+    listed = (n for step in graph.steps for n in step.nodes)
+    nodes = [graph.nodes[n] for n in graph.descend(listed)]
+    used = sorted({v for node in nodes for v in node.ends})
+    rows = [(n.op, n.ins, n.outs, n.settings, n.effectful, n.loop) for n in nodes]
+    values = [(v, graph.values[v], v in graph.literals) for v in used]
+    return digest(graph.steps, graph.cotangent, rows, values)
 
 
 def contents_of(jaxpr: Any, *, ordered: bool = True) -> str:

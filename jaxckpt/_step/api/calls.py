@@ -17,9 +17,9 @@ from cachetools import LRUCache
 from jax.core import Tracer, eval_context
 
 from jaxckpt._base.private import messages
-from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import sharding_of
 from jaxckpt._planner.driver.budget import Request
+from jaxckpt._planner.driver.deferring import deferral
 from jaxckpt._step.api import nested
 from jaxckpt._step.api.running import Runner
 from jaxckpt._step.driver.boundary import Boundary
@@ -188,7 +188,7 @@ class Calls:
         tracing = self._tracing
         # An outer step plans this one as part of itself. And what the device has free says nothing
         # about a part of a program.
-        if deferral.value is not None or self._request.memory.word == "auto":
+        if deferral.value or self._request.memory.word == "auto":
             return tracing.stock(*args, **kwargs)
         if has_symbolic_shapes(call):
             raise nested.refusal(tracing.name, self._request, "with symbolic shapes")

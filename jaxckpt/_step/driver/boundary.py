@@ -19,7 +19,6 @@ from jaxckpt._planner.devices.runtime import CARD, HOST
 from jaxckpt._planner.devices.target import Target
 from jaxckpt._step.driver.shardings import INFLUENCED, of_results
 from jaxckpt._step.driver.trees import Path
-from jaxckpt._step.outline import Marks
 
 
 def is_on_host(sharding: Any) -> bool:
@@ -82,7 +81,6 @@ class Boundary:
 
     Attributes:
         closed: Its jaxpr, traced with every input on the card.
-        marks: The gradients in it.
         types: Each input's type, with its sharding on the card; or the input itself, for a ref.
         committed: Whether the caller has tied it to its devices. If not, JAX places the inputs.
         in_tree: The structure of (args, kwargs), without the static ones.
@@ -95,7 +93,6 @@ class Boundary:
 
     name: str
     closed: Any
-    marks: Marks
     target: Target
     types: Sequence[Any]
     committed: bool

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from jaxckpt._planner import tuning
 from jaxckpt._planner.analysis import explain
 from jaxckpt._planner.analysis.obstacles import obstacles
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
-from jaxckpt._planner.masks.describe import skipped
 from jaxckpt._step.driver.record import TableRows
 from jaxckpt._step.driver.variants import ArrangedFlow, Variants
 from jaxckpt._step.flow.ir import Flow, RowScan, Unit, UpdatePass, nodes_in
@@ -59,25 +58,15 @@ class Description:
     def _timeline(self) -> np.ndarray:
         return self._placer.timeline(self._offloaded)
 
-    def _skipped(self) -> Iterator[str]:
-        variants, platform = self._variants, self._variants.boundary.target.platform
-        choice = variants.padded(self._choice)
-        for i, region in enumerate(
-            variants.outline.regions if variants.options.skip_masked else ()
-        ):
-            if variants.options_of(region.program).skip_masked:
-                yield from skipped(region.program.graph, choice.padded_of(i), platform)
-
     def actions(self) -> Iterator[str]:
+        variants, choice = self._variants, self._variants.padded(self._choice)
         if self._choice == PLAIN:
             yield explain.PLAIN_STEP
-            yield from dict.fromkeys(self._skipped())
+            gradients = variants.gradients if variants.options.skip_masked else ()
+            yield from _once_each(gradient.skipped(None) for gradient in gradients)
             return
-        yield from self._variants.fused
-        regions = zip(self._variants.outline.regions, self._choice.schedules, strict=False)
-        lines = (explain.actions(region.program.graph, schedule) for region, schedule in regions)
-        yield from dict.fromkeys(itertools.chain.from_iterable(lines))
-        yield from dict.fromkeys(self._skipped())
+        pairs = enumerate(zip(variants.gradients, choice.schedules, strict=False))
+        yield from _once_each(each.actions(own, choice.padded_of(i)) for i, (each, own) in pairs)
         if self._choice.mode == AS_WRITTEN:
             return
         yield from self._layout.savings
@@ -143,11 +132,8 @@ class Description:
 
     def obstacles(self) -> list[str]:
         """What keeps the step's regions from being sliced any further, one to a line."""
-        regions = itertools.zip_longest(self._variants.outline.regions, self._choice.schedules)
-        lines = (
-            obstacles(region.program.graph, schedule, least=True) for region, schedule in regions
-        )
-        return list(dict.fromkeys(itertools.chain.from_iterable(lines)))
+        pairs = itertools.zip_longest(self._variants.gradients, self._choice.schedules)
+        return _once_each(obstacles(each.graph, schedule, least=True) for each, schedule in pairs)
 
     def temporaries(self) -> Iterator[HeldArray]:
         """What the card holds at the estimated peak, besides the step's arguments and results."""
@@ -177,6 +163,10 @@ def argument_places(variants: Variants, hosted: frozenset[int]) -> TableRows:
         (host if i in hosted else card)[boundary.names[i]] += boundary.size(i)
     names = dict.fromkeys(boundary.names[i] for i in boundary.arrays)
     return tuple((name, card[name], host[name]) for name in names)
+
+
+def _once_each(groups: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain.from_iterable(groups)))
 
 
 def _line(origin: object) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.driver.budget import Request
 from jaxckpt._planner.driver.faults import described, tolerating
-from jaxckpt._planner.driver.judging import Trial
 from jaxckpt._planner.driver.refusal import Floor
+from jaxckpt._planner.driver.search import Trial
 from jaxckpt._step.driver.boundary import Boundary
 from jaxckpt._step.driver.constants import closed_over, closed_over_bytes
 from jaxckpt._step.driver.describe import Description, HeldArray

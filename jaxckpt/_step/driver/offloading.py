@@ -14,9 +14,9 @@ import numpy as np
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner import tuning
 from jaxckpt._planner.driver.faults import log
-from jaxckpt._planner.driver.judging import Search, Trial, smallest
+from jaxckpt._planner.driver.fronts import Point
+from jaxckpt._planner.driver.search import Search, Trial, smallest
 from jaxckpt._planner.ir.choice import Choice
-from jaxckpt._step.driver.fronts import Fronts, Point
 from jaxckpt._step.driver.variants import STREAMED, TABLES, Variants
 from jaxckpt._step.flow.placement import Placement
 
@@ -24,15 +24,15 @@ from jaxckpt._step.flow.placement import Placement
 class Offloading:
     """Proposes choices with values on the host, for a `search` to compile."""
 
-    def __init__(self, search: Search, variants: Variants, fronts: Fronts) -> None:
-        self._search, self._variants, self._fronts = search, variants, fronts
+    def __init__(self, search: Search, variants: Variants) -> None:
+        self._search, self._variants, self._fronts = search, variants, search.fronts
         self._per_host = search.target.per_host
 
     def _options(self, room: float, mode: str, *, lean: bool) -> Iterator[tuple[Choice, Placement]]:
         """Placements in `room`, for the few schedules that are most likely to be the best."""
         fronts = self._fronts
         # Micro-batches read the weights again and again, which pays only if those are few.
-        several = 2 * fronts.gradients < room and fronts.any_batch[-1].memory < room
+        several = 2 * self._variants.gradient_bytes < room and fronts.any_batch[-1].memory < room
         for front in [fronts.offloaded, fronts.any_batch] if several else [fronts.offloaded]:
             allowed = 0.0 if lean else self._allowance(front, mode, room)
             shares = list(tuning.SMALLER_SCHEDULES)
@@ -62,7 +62,9 @@ class Offloading:
         return roomy if any(each.memory <= roomy for each in cheaper) else room
 
     def _mode(self, limit: int) -> str:
-        return TABLES if self._fronts.table >= tuning.TABLE_SHARE * limit else STREAMED
+        boundary = self._variants.boundary
+        tables = (boundary.size(i) for i in boundary.arrays if boundary.types[i].ndim == 2)
+        return TABLES if max(tables, default=0) >= tuning.TABLE_SHARE * limit else STREAMED
 
     def fastest(self, limit: int, host: float, rival: Trial | None = None) -> Trial | None:
         """As `placed`, and then with the schedules that another one's error may have hidden.
@@ -76,7 +78,7 @@ class Offloading:
             to_beat = placer.estimate(placer.offloaded(())).seconds
         best = self.placed(limit, host, to_beat=to_beat)
         tried = {choice.schedules for choice in self._search.trials if choice.mode == mode}
-        kept = (self._fronts.cost(trial.choice.schedules) for trial in (best, rival) if trial)
+        kept = (self._fronts.built[trial.choice.schedules].cost for trial in (best, rival) if trial)
         bar = min(kept, default=math.inf)
         hopeful = [
             point

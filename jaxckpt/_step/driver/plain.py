@@ -24,7 +24,7 @@ def least_temporaries(variants: Variants) -> float:
     if sum(1 for _ in all_equations(boundary.closed.jaxpr.eqns)) < tuning.LONG_PROGRAM:
         return 0
     # Inside a `shard_map`, a graph can only be built while the step is being traced.
-    for program in (region.program for region in variants.outline.regions if not region.manual):
+    for program in (each.program for each in variants.gradients if not each.target.manual):
         graph = AsWritten(program.step, program.outputs, boundary.target.quirks).graph
         results = graph.step.results
         estimates.append(usage(graph, in_order(graph).steps, keep=results).peak)

@@ -17,7 +17,7 @@ from jaxckpt._planner import tuning
 from jaxckpt._planner.devices import processes
 from jaxckpt._planner.driver.budget import Request
 from jaxckpt._planner.driver.faults import log
-from jaxckpt._planner.driver.judging import collecting_seldom, progress
+from jaxckpt._planner.driver.progress import collecting_seldom, progress
 from jaxckpt._planner.ir.choice import PLAIN
 from jaxckpt._planner.store import cache
 from jaxckpt._planner.store.hashes import digest

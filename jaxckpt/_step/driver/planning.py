@@ -10,14 +10,16 @@ import jax
 
 from jaxckpt._base.costs import flops
 from jaxckpt._base.errors import BudgetError
+from jaxckpt._base.jaxprs import all_equations
 from jaxckpt._base.sizes import format_size
 from jaxckpt._planner.devices.pinned import HostLimit
 from jaxckpt._planner.driver.budget import Budget, Request
+from jaxckpt._planner.driver.deferring import scopes_of
 from jaxckpt._planner.driver.faults import described, tolerating
-from jaxckpt._planner.driver.judging import Search, Trial
-from jaxckpt._planner.driver.padding import MOST_SLOWER
-from jaxckpt._planner.driver.planner import Planner, warn_of_replanning
+from jaxckpt._planner.driver.padding import MOST_SLOWER, with_skipping
+from jaxckpt._planner.driver.planner import Planner
 from jaxckpt._planner.driver.refusal import Floor, refusal_of_the_host
+from jaxckpt._planner.driver.search import Search, Trial
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN
 from jaxckpt._planner.store import cache
 from jaxckpt._planner.store.hashes import digest
@@ -91,20 +93,19 @@ class StepPlanner(Planner):
             (shardings, [sorted(side) for side in boundary.pinned]),
             (list(map(str, boundary.in_layouts)), list(map(str, boundary.out_layouts))),
             (boundary.donated, sorted(boundary.feeds.items()), boundary.names),
-            (sorted(boundary.options.items()), list(boundary.marks.options.values())),
+            (sorted(boundary.options.items()), scopes_of(all_equations(closed.jaxpr.eqns))),
         )
         return Identity(contents, signature=_signature_of((*closed.in_avals, *closed.out_avals)))
 
     def search(self, variant: str) -> StepSearch:
         if variant not in self._searches:
             options, always = self.request.options, self.request.offload is True
-            padding = (lambda: self.search(SKIPPING).padding) if variant == SKIPPING else None
             variants = Variants(
                 self.boundary,
                 options,
                 offloads=self._offloads,
                 rewrites=bool(variant),
-                padding=padding,
+                always_skips=variant == SKIPPING,
             )
             original = self.search("") if variant else None
             self._searches[variant] = StepSearch(variants, always, original, variant)
@@ -114,16 +115,16 @@ class StepPlanner(Planner):
         yield (first := self.search(REWRITTEN))
         # The compiler may refuse a fused kernel, as it does for a sharded sequence. And written
         # out, attention can be sliced along its queries.
-        if first.faults or first.variants.fused:
+        if first.faults or first.variants.fuses:
             yield self.search("")
 
     def _skipping(self, search: Search, found: Trial, limit: int, host: float) -> Trial:
         if not self.request.options.skip_masked:
             return found
-        padding = self.search(search.variant).padding
         if found.choice.mode == AS_WRITTEN:
-            return padding.improved(search, found, limit, host)
-        other = self.search(SKIPPING).within(limit, host) if padding.is_worthwhile else None
+            return with_skipping(search, found, limit, host)
+        skips = any(gradient.skips for gradient in search.gradients)
+        other = self.search(SKIPPING).within(limit, host) if skips else None
         return other if other and other.seconds <= MOST_SLOWER * found.seconds else found
 
     def release(self) -> None:
@@ -175,12 +176,6 @@ class StepPlanner(Planner):
         return refusal_of_the_host(self.request, self.host, lean.host, described(held))
 
     def choose(self, *, afresh: bool = False) -> Record:
-        """The plan for the request.
-
-        Raises:
-            BudgetError: No plan keeps the limits.
-            ValueError: The memory that was named is more than the device can give.
-        """
         budget, target, host = self.request.memory, self.target, self.host.size
         if budget.word == "auto":
             budget = dataclasses.replace(budget, size=target.free_memory(-self._on_card), word=None)
@@ -221,10 +216,7 @@ class StepPlanner(Planner):
         if free < saved.memory:
             saved = dataclasses.replace(saved, budget=free)
         bare = Record(**{f.name: getattr(saved, f.name) for f in dataclasses.fields(Record)})
-        found = self.carried_over(bare, self.host.size)
-        if isinstance(found, str):
-            warn_of_replanning(saved, found, again := self.choose())
-            return again
+        found = self.verified(bare, self.host.size)
         places = {(each._identity, each._toolchain, each.device) for each in (saved, found)}
         return found if len(places) == 1 else dataclasses.replace(found, **_NO_BASELINE)
 

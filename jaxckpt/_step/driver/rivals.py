@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator
 
 from jaxckpt._planner import tuning
+from jaxckpt._planner.driver.fronts import Point
+from jaxckpt._planner.driver.padding import padded
 from jaxckpt._planner.ir.choice import AS_WRITTEN, Choice
-from jaxckpt._step.driver.fronts import Point
 from jaxckpt._step.driver.search import StepSearch
 from jaxckpt._step.driver.variants import ORDERED
 
@@ -29,11 +30,11 @@ def rivals(
 
     def with_the_same_skipping(point: Point) -> Choice:
         # The first batches may be full and the later ones padded, so every rival skips too.
-        padded = search.padding.padded(point.schedules) if best.padded else ()
-        return best._replace(schedules=point.schedules, padded=padded)
+        skipping = padded(search.gradients, point.schedules) if best.padded else ()
+        return best._replace(schedules=point.schedules, padded=skipping)
 
     if best.mode in (AS_WRITTEN, ORDERED):
-        gradients = fronts.gradients if best.mode == AS_WRITTEN else 0
+        gradients = search.variants.gradient_bytes if best.mode == AS_WRITTEN else 0
         room = (limit - search.held - gradients) / tuning.OPTIMISM
         points = fronts.varied(room, microbatches=best.mode == AS_WRITTEN)
         choices = map(with_the_same_skipping, points)

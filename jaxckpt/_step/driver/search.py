@@ -4,6 +4,9 @@ There are three schemes, each along the Pareto front of the step's regions: the 
 the same with the update inside the backward pass; and that with values on the host. Each compile
 corrects the estimate that chooses the next, and the fastest program that fits is taken.
 
+Unlike `bands.py`, that bounds the compiles, which take minutes for a large model: the optimizer's
+own temporaries may hide all that a smaller schedule saves.
+
 The least memory, and the least host memory, come from programs that do not depend on the limit
 that they are reported for. So a budget of exactly that much is kept.
 """
@@ -19,13 +22,11 @@ import numpy as np
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.devices.placement import compile_only
-from jaxckpt._planner.driver.judging import Search, Trial, smallest
-from jaxckpt._planner.driver.padding import Padding
+from jaxckpt._planner.driver.fronts import Point
+from jaxckpt._planner.driver.gradient import Gradient
+from jaxckpt._planner.driver.search import Search, Trial, smallest
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
-from jaxckpt._planner.store.hashes import digest
-from jaxckpt._planner.store.identity import fingerprint_of
 from jaxckpt._step.driver.constants import closed_over_bytes, embedded_bytes
-from jaxckpt._step.driver.fronts import Fronts, Point
 from jaxckpt._step.driver.offloading import Offloading
 from jaxckpt._step.driver.plain import least_temporaries, most_temporaries
 from jaxckpt._step.driver.variants import ORDERED, TABLES, StepProgram, Variants
@@ -57,7 +58,6 @@ class StepSearch(Search):
 
     Attributes:
         runs: Whether the devices are attached, so that a program can be compiled to run.
-        fronts: The schedules that it chooses from.
         held: The bytes of arguments, constants and results on each card, with nothing offloaded.
     """
 
@@ -70,7 +70,6 @@ class StepSearch(Search):
         self.runs, self.per_host = not compile_only(target.hardware[0]), target.per_host
         self._always, self._apart = always, target.quirks.separate_host_memory
         self._offloads = variants.offloads or any(boundary.pinned)
-        self.fronts = Fronts(variants)
         self._built: dict[Choice, Built] = {}
         self._embedded = embedded_bytes(boundary.closed)
         inputs, outputs = boundary.pinned if self._apart else ((), ())
@@ -80,18 +79,16 @@ class StepSearch(Search):
         )
 
     @property
+    def gradients(self) -> Sequence[Gradient]:
+        return self.variants.gradients
+
+    @property
+    def beside_fronts(self) -> int:
+        return self.held + self.variants.gradient_bytes
+
+    @property
     def _offloading(self) -> Offloading:
-        return Offloading(self, self.variants, self.fronts)
-
-    def fingerprint(self) -> str:
-        return digest(
-            [fingerprint_of(region.program.graph) for region in self.variants.outline.regions]
-        )
-
-    @functools.cached_property
-    def padding(self) -> Padding:
-        """What this search offers for batches with rows to skip."""
-        return self.fronts.padding(self.held)
+        return Offloading(self, self.variants)
 
     def built(self, choice: Choice) -> Built:
         """A choice, lowered. What is compiled from that serves its jitted function too."""
@@ -128,7 +125,7 @@ class StepSearch(Search):
         """Whether the winner is likely to be replaced by one that skips masked rows."""
         with self.dropping():
             if self.variant == REWRITTEN and self.variants.options.skip_masked:
-                return self.padding.is_worthwhile
+                return any(gradient.skips for gradient in self.gradients)
         return False
 
     def expect_to_fit(self, limit: int) -> None:
@@ -137,7 +134,9 @@ class StepSearch(Search):
         if not self.runs or self._always or jax.process_count() > 1:
             return
         fits = self.held + most_temporaries(self.variants.boundary.closed.jaxpr) <= limit
-        if fits and not self._skips and not self.variants.fused:
+        with self.dropping():
+            fits = fits and not self._skips and not self.variants.fuses
+        if fits:
             self.measure(PLAIN, run_in=limit)
 
     def within(self, limit: int, host: float = math.inf) -> Trial | None:
@@ -156,7 +155,7 @@ class StepSearch(Search):
         with self.dropping():
             found.append(self._updating_early(limit, fitting(found)))
         with self.dropping():
-            if self.held <= limit and not fitting(found) and self.fronts.slices_update:
+            if self.held <= limit and not fitting(found) and self._slices_update:
                 found.append(self._descend(self.fronts.any_batch, ORDERED, limit))
         with self.dropping():
             if self._offloads and self._may_gain(fitting(found)):
@@ -179,7 +178,7 @@ class StepSearch(Search):
         """For a step that fits as it is, a program whose fused kernels make it clearly faster."""
         bar = tuning.WORTH_FUSING * self.baseline.seconds
         with self.dropping():
-            if self.variant and self.variants.seconds_saved_by_fusing() > bar:
+            if self.variant and sum(g.seconds_saved_by_fusing() for g in self.gradients) > bar:
                 found = self._descend(self.fronts.any_batch, AS_WRITTEN, limit)
                 faster = found and found.seconds <= self.baseline.seconds - bar
                 return found if found and faster and found.fits(limit, host) else None
@@ -190,17 +189,17 @@ class StepSearch(Search):
         fronts, room, bar, hope = self.fronts, limit - self.held, math.inf, math.inf
         if rival:
             # It has the gradients' memory for its schedules, and need not write and read them.
-            schedules, gradients = rival.choice.schedules, fronts.gradients
-            bar = fronts.cost(schedules) + self.variants.costs.speeds.fusion(2 * gradients)
+            own, gradients = fronts.built[rival.choice.schedules], self.variants.gradient_bytes
+            bar = own.cost + self.variants.costs.speeds.fusion(2 * gradients)
             hope = room / tuning.STEP_OPTIMISM
             if gradients < tuning.FEW_GRADIENTS * room:
                 # It is then much like its rival, whose compile tells which estimates can fit.
                 needed = max(rival.memory - self.held - gradients, 1)
-                hope = min(hope, room * fronts.memory(schedules) / needed)
+                hope = min(hope, room * own.memory / needed)
                 bar /= 1 + tuning.WORTH_COMPILING
             if not self._may_gain(rival) or fronts.cost_of_whole_batch(hope) >= bar:
                 return None
-        if not fronts.updates_early(room):
+        if not self._updates_early(room):
             return None
         points = [
             point for point in fronts.whole_batch if point.cost < bar and point.memory <= hope
@@ -211,8 +210,27 @@ class StepSearch(Search):
         """Whether a program with more room for its regions could be faster."""
         if found is None:
             return True
-        cheapest = self.fronts.any_batch[0].cost
-        return self.fronts.cost(found.choice.schedules) > cheapest * (1 + tuning.WORTH_COMPILING)
+        own, cheapest = self.fronts.built[found.choice.schedules], self.fronts.any_batch[0]
+        return own.cost > cheapest.cost * (1 + tuning.WORTH_COMPILING)
+
+    def _updates_early(self, room: float) -> bool:
+        """Whether running the update in the backward pass is possible, and matters in `room`."""
+        if room <= 0:
+            return False
+        least, gradients = self.fronts.any_batch[-1].memory, self.variants.gradient_bytes
+        if gradients < tuning.WORTH_COMPILING * min(room, least):
+            return False
+        point = self.fronts.whole_batch[-1]
+        if tuning.STEP_OPTIMISM * point.memory > min(room, least + gradients):
+            return False
+        layout = self.variants.layout(point.schedules, ORDERED)
+        large = (any(map(layout.flow.is_large, work.outs)) for work in layout.early)
+        return any(large) or bool(layout.savings)
+
+    @functools.cached_property
+    def _slices_update(self) -> bool:
+        """Whether ordering the step saves memory even with the schedules that need least."""
+        return bool(self.variants.layout(self.fronts.any_batch[-1].schedules, ORDERED).savings)
 
     def _choice(self, point: Point, mode: str) -> Choice:
         if mode in (AS_WRITTEN, ORDERED):
@@ -224,7 +242,7 @@ class StepSearch(Search):
         """The cheapest point of a front that fits, with nothing offloaded or everything."""
         apart = mode not in (AS_WRITTEN, ORDERED) and self._apart
         floor = 0 if apart else self.held
-        offset = floor + (self.fronts.gradients if mode == AS_WRITTEN else 0)
+        offset = floor + (self.variants.gradient_bytes if mode == AS_WRITTEN else 0)
         if floor + tuning.STEP_OPTIMISM * (offset - floor + front[-1].memory) > limit:
             return None
         run_in = None if self._skips else self.early(limit)
@@ -270,11 +288,11 @@ class StepSearch(Search):
 
     def _least_resident(self) -> Trial:
         fronts = self.fronts
-        points = [(point, AS_WRITTEN) for point in fronts.smallest]
+        points = [(point, AS_WRITTEN) for point in (*fronts.last_resorts, *fronts.other_schemes)]
         with self.dropping():
-            if fronts.updates_early(math.inf):
+            if self._updates_early(math.inf):
                 points.append((fronts.whole_batch[-1], ORDERED))
-            if fronts.slices_update:
+            if self._slices_update:
                 points.append((fronts.any_batch[-1], ORDERED))
         best = self.baseline
         for point, mode in points:

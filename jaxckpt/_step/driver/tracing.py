@@ -14,14 +14,13 @@ from jax.core import ShapedArray
 from jax.sharding import Mesh, NamedSharding
 
 from jaxckpt._base.modules import naming_modules
-from jaxckpt._planner.api.gradients import deferral
 from jaxckpt._planner.devices.placement import devices_of, sharding_of
 from jaxckpt._planner.devices.target import Target, target_of
+from jaxckpt._planner.driver.deferring import deferral
 from jaxckpt._step.driver import lost_updates
 from jaxckpt._step.driver.boundary import Boundary, ResultTree, is_on_host, settled, spelled_once
 from jaxckpt._step.driver.shardings import Asked, ambient_mesh, asked_of, on_devices
 from jaxckpt._step.driver.trees import WithPaths, flatten_with_paths
-from jaxckpt._step.outline import Marks
 
 # These say how a call's arguments divide. Tracing takes them, and a plan remembers them.
 SIGNATURE = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
@@ -229,7 +228,7 @@ class Tracing:
     def trace(self, call: StepCall, setting: Setting) -> Boundary:
         """Runs the function once, abstractly."""
         keys, in_paths = call.keys(), flatten_with_paths(call.dynamic)[0]
-        donated, marks = [key in self._donated for key in keys], Marks()
+        donated = [key in self._donated for key in keys]
         labels = {key: self._label(key) for key in set(keys)}
         mesh = ambient_mesh()
         seen: dict[str, Any] = {}
@@ -255,7 +254,7 @@ class Tracing:
             )
             return WithPaths(seen["paths"], (leaves[o] for o in outputs))
 
-        with deferral(marks), naming_modules():
+        with deferral(True), naming_modules():
             closed = self._jaxpr(flat, call, in_paths, setting.types)
         if seen["suspects"]:
             updates = self._jaxpr(lambda xs: [*run(xs)[1].values()], call, in_paths, setting.types)
@@ -265,7 +264,6 @@ class Tracing:
         boundary = Boundary(
             name=self.name,
             closed=closed,
-            marks=marks,
             target=setting.target,
             types=setting.types,
             committed=setting.committed,

@@ -1,5 +1,6 @@
 """The programs that compute one step: each choice, as a function to compile."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +13,13 @@ from jax.ref import AbstractRef
 from jaxckpt._base.private.classes import is_ordered
 from jaxckpt._planner.costs.model import Roofline
 from jaxckpt._planner.devices.options import OVERLAPPING
-from jaxckpt._planner.driver import fusing
 from jaxckpt._planner.driver.budget import DEFAULTS, Options
-from jaxckpt._planner.driver.padding import Padding, Schedules, check_choice
-from jaxckpt._planner.driver.planning import Planning
+from jaxckpt._planner.driver.deferring import options_of
+from jaxckpt._planner.driver.gradient import Gradient, roofline
+from jaxckpt._planner.driver.padding import padded
+from jaxckpt._planner.driver.programs import Planning
 from jaxckpt._planner.emit.buffers import weak_as
-from jaxckpt._planner.emit.step import PlannedStep
-from jaxckpt._planner.frontend.attention.rewrite import FusedAttention
-from jaxckpt._planner.frontend.program import Program
-from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
+from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice, Schedules
 from jaxckpt._planner.store.cache import remembered
 from jaxckpt._step.driver.boundary import Boundary, moved
 from jaxckpt._step.emit.step import run_flow
@@ -31,7 +30,7 @@ from jaxckpt._step.flow.order import drop_unread
 from jaxckpt._step.flow.placement import Ends, Placer
 from jaxckpt._step.flow.profile import Profile
 from jaxckpt._step.flow.transfers import Transfers
-from jaxckpt._step.outline import Outline
+from jaxckpt._step.outline import GradientRegion, Outline
 
 # The modes after `AS_WRITTEN`: how far the step around its regions is rewritten. Each takes in
 # those before it. Saved plans hold these words.
@@ -81,11 +80,10 @@ class Variants:
         options: The step's own options.
         offloads: Whether values may wait on the host that the user has not put there.
         rewrites: Whether attention is fused, and gradients are reduced once over the devices.
-        padding: If every program skips masked rows, whatever its batch, gives what can.
+        always_skips: Whether every program skips masked rows, whatever its batch.
 
     Attributes:
         can_offload: Whether JAX allows this step to have values on the host.
-        fused: The attention that is fused in the regions so far, in words.
     """
 
     def __init__(
@@ -95,11 +93,11 @@ class Variants:
         *,
         offloads: bool = True,
         rewrites: bool = True,
-        padding: Callable[[], Padding] | None = None,
+        always_skips: bool = False,
     ) -> None:
-        self.boundary, self.offloads, self.rewrites = boundary, offloads, rewrites
-        self.options, self._padding, target = options, padding, boundary.target
-        self.costs = Roofline(target.speeds, target.devices, frozenset(), target.platform != "cpu")
+        self.boundary, self.options, self.offloads = boundary, options, offloads
+        self._rewrites, self._always_skips = rewrites, always_skips
+        self.costs = roofline(boundary.target)
         # JAX can't lower a program that has values on the host, and refs or ordered effects too.
         jaxpr = boundary.closed.jaxpr
         refs = any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *jaxpr.invars))
@@ -112,52 +110,68 @@ class Variants:
         )
         self._jaxprs = LRUCache[Hashable, Any](8)
         self._layouts = LRUCache[Hashable, ArrangedFlow](12)
-        self.fused: list[str] = []
-        self._written: dict[Program, Program] = {}
 
     @functools.cached_property
     def outline(self) -> Outline:
-        return Outline(self.boundary.closed, self.boundary.marks, self._rewritten)
+        return Outline(self.boundary.closed, self._gradient)
 
-    def options_of(self, program: Program) -> Options:
-        """A gradient's options: the step's, unless it is `jaxckpt.grad` and was given others."""
-        written = self._written.get(program, program)
-        return self.boundary.marks.options.get(written, DEFAULTS).over(self.options)
+    @property
+    def gradients(self) -> list[Gradient]:
+        return list(self.outline.regions.values())
 
-    def seconds_saved_by_fusing(self) -> float:
-        """An estimate for one device, with nothing recomputed or sliced."""
-        programs = (
-            region.program for region in self.outline.regions if region.program in self._written
+    @property
+    def fuses(self) -> bool:
+        """Whether any attention is fused."""
+        return any(gradient.variant for gradient in self.gradients)
+
+    def _gradient(self, region: GradientRegion) -> Gradient:
+        boundary, mesh = self.boundary, jax.sharding.get_abstract_mesh()
+        target = dataclasses.replace(boundary.target, manual=mesh if mesh.manual_axes else None)
+        planning, options = Planning(region.program), options_of(region.eqns, self.options)
+        given = boundary.in_shardings(())
+        # Under automatic sharding, what is computed from an argument is taken to be like it.
+        alike = {boundary.types[i].shape: given[i] for i in boundary.arrays}
+        pairs = zip(region.ins, region.sources, strict=True)
+        gradient = Gradient(
+            planning,
+            target,
+            planning.fused(boundary.target, options) if self._rewrites else "",
+            options,
+            shardings=[alike.get(x.aval.shape) if i is None else given[i] for x, i in pairs],
+            parameters=region.parameters,
+            reduces_once=self._rewrites,
         )
-        return sum(fusing.seconds_saved(self._written[p], p, self.costs) for p in programs)
-
-    def _rewritten(self, program: Program) -> Program:
-        if not self.rewrites:
-            return program
-        planning, boundary = Planning(program), self.boundary
-        if name := planning.fused(boundary.target, self.options_of(program)):
-            self.fused += FusedAttention(program, fusing.IMPLEMENTATIONS[name]).done()
-            self._written[planning.variant(name).program] = program
-        return planning.variant(name).program
+        _ = gradient.graph  # Building it traces, and so needs these mesh axes too.
+        return gradient
 
     def padded(self, choice: Choice) -> Choice:
         """A choice that says how each of its gradients skips rows."""
-        if self._padding is None or choice.padded:
+        if not self._always_skips or choice.padded:
             return choice
-        return choice._replace(padded=self._padding().padded(choice.schedules, always=True))
+        return choice._replace(padded=padded(self.gradients, choice.schedules, always=True))
 
     def _jaxpr(self, choice: Choice) -> Any:
         def trace() -> Any:
-            functions, quirks, own = {}, self.boundary.target.quirks, self.padded(choice)
-            for i, (region, schedule) in enumerate(
-                zip(self.outline.regions, own.schedules, strict=False)
-            ):
-                graph, padded = region.program.graph, own.padded_of(i)
-                check_choice(graph, schedule, padded)
-                functions[region] = PlannedStep(graph, schedule, quirks, padded).whole
+            own, functions = self.padded(choice), {}
+            for i, (region, gradient) in enumerate(self.outline.regions.items()):
+                if own.schedules:
+                    functions[region] = gradient.emitted(own.schedules[i], own.padded_of(i)).whole
             return self.outline.traced(functions)
 
         return remembered(self._jaxprs, (choice.schedules, choice.padded), trace)
+
+    @functools.cached_property
+    def gradient_bytes(self) -> int:
+        """The bytes on one device of the largest region's gradients."""
+        boundary, totals = self.boundary, [0]
+        local = {boundary.types[i].shape: boundary.types[i].sharding for i in boundary.arrays}
+        for graph in (gradient.graph for gradient in self.gradients):
+            values = (graph.values[v] for v in graph.step.gradients)
+            shards = (
+                v.resized(local[v.shape].shard_shape(v.shape)) for v in values if v.shape in local
+            )
+            totals.append(sum(value.size for value in shards))
+        return max(totals)
 
     def layout(self, schedules: Schedules, mode: str) -> ArrangedFlow:
         def make() -> ArrangedFlow:

@@ -196,7 +196,7 @@ def _as_row(x: Any, dtype: Any) -> Any:
 
 def _is_planned(eqn: JaxprEqn) -> bool:
     """Whether an equation calls a gradient that has its own schedule."""
-    return op_of(eqn) == "jit" and eqn.params["name"].startswith(PLANNED)
+    return op_of(eqn) == "jit" and eqn.params["name"] == PLANNED
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:

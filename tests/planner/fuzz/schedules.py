@@ -2,22 +2,28 @@
 
 import collections
 import contextlib
+import dataclasses
 from unittest import mock
+
+import jax
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.costs.model import FLOPS, Roofline
 from jaxckpt._planner.costs.speeds import REFERENCE
-from jaxckpt._planner.driver import fusing, padding
+from jaxckpt._planner.devices.target import target_of
+from jaxckpt._planner.driver import fusing
+from jaxckpt._planner.driver import gradient as gradient_region
 from jaxckpt._planner.driver.budget import Options
-from jaxckpt._planner.driver.planning import Planning
+from jaxckpt._planner.driver.fronts import Fronts
+from jaxckpt._planner.driver.gradient import Gradient
+from jaxckpt._planner.driver.padding import padded as padded_by
+from jaxckpt._planner.driver.programs import Planning
 from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.frontend.attention import rewrite
 from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.masks import trips
 from jaxckpt._planner.solve.front import all_candidates
-from jaxckpt._planner.solve.replicas import BatchSharding
 from jaxckpt._planner.solve.settings import Settings
-from jaxckpt._step.driver.fronts import Fronts
 from jaxckpt._step.driver.variants import AS_WRITTEN, Choice, Variants
 from tests.planner.checks import loops_in
 
@@ -32,7 +38,7 @@ def _at_any_size(rng):
     with (
         mock.patch.multiple(rewrite, **tiles),
         mock.patch.dict(trips.ROWS_PER_TRIP, cpu=rng.choice([1, 2])),
-        mock.patch.object(padding, "WORTH_SKIPPING", 1e-9),
+        mock.patch.object(gradient_region, "WORTH_SKIPPING", 1e-9),
     ):
         yield
 
@@ -72,13 +78,14 @@ def gradient(rng, program, shardings, *, skips=False, **options):
     """
     devices = max(sharding.num_devices if sharding else 1 for sharding in shardings)
     with _at_any_size(rng):
-        variant = Planning(program).variant(rng.choice(["", fusing.XLA, fusing.CPU, fusing.CPU]))
-        batch = BatchSharding(variant.program.graph, shardings, program.parameters)
-        schedule = _drawn(rng, batch, devices, **options)
-        masked, always = padding.Masked(batch, "cpu", devices), rng.random() < 0.5
-        padded = masked.padded(schedule, always=always) if skips else None
-    _note(fuses=variant.kernels, skips=padded)
-    return PlannedStep(batch.step, schedule, padded=padded)
+        planning, name = Planning(program), rng.choice(["", fusing.XLA, fusing.CPU, fusing.CPU])
+        one = target_of((), None, arguments=0)
+        target = dataclasses.replace(one, hardware=tuple(jax.devices()[:devices]))
+        region = Gradient(planning, target, name, shardings=shardings)
+        schedule, always = _drawn(rng, region.batch, devices, **options), rng.random() < 0.5
+        padded = region.padded(schedule, always=always) if skips else None
+    _note(fuses=planning.variant(name).kernels, skips=padded)
+    return PlannedStep(region.graph, schedule, padded=padded)
 
 
 @contextlib.contextmanager
@@ -90,17 +97,16 @@ def step(rng, boundary, mode, *, skips=False, front=None, **options):
     fuses = rng.choice([False, True, "auto", "auto"])
     # As in a search, a step that is rewritten around its gradients has no second schedule.
     always = mode != AS_WRITTEN or rng.random() < 0.3
-    offered = (lambda: fronts.padding(0)) if skips and always else None
     with _at_any_size(rng):
-        variants = Variants(boundary, Options(fuse_attention=fuses), padding=offered)
-        fronts, devices = Fronts(variants), boundary.target.devices
+        variants = Variants(boundary, Options(fuse_attention=fuses), always_skips=skips and always)
+        gradients, devices = variants.gradients, boundary.target.devices
         if front:
-            schedules = rng.choice(getattr(fronts, front)).schedules
+            schedules = rng.choice(getattr(Fronts(gradients), front)).schedules
         else:
-            schedules = tuple(_drawn(rng, batch, devices, **options) for batch in fronts._batches)
-        padded = fronts.padding(0).padded(schedules) if skips and not always else ()
+            schedules = tuple(_drawn(rng, each.batch, devices, **options) for each in gradients)
+        padded = padded_by(gradients, schedules) if skips and not always else ()
         choice = Choice(schedules, mode, padded=padded)
-        _note(fuses=variants.fused, skips=any(variants.padded(choice).padded))
+        _note(fuses=variants.fuses, skips=any(variants.padded(choice).padded))
         yield variants, choice
 
 
