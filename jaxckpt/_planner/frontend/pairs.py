@@ -19,6 +19,7 @@ from jaxckpt._planner import tuning
 from jaxckpt._planner.frontend.builder import Builder
 from jaxckpt._planner.frontend.rewriting import Halves, Writer
 from jaxckpt._planner.ir import decisions, ops
+from jaxckpt._planner.ir.following import Walk
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import is_linear
 
@@ -45,7 +46,7 @@ def _oriented(builder: Builder, step: Halves) -> Halves:
     chosen: dict[int, Sequence[int | None]] = {}
     for n in _after_swaps(view, step.nodes):
         node = view.nodes[n]
-        walks = [(s.ins, _walk(view, node, s.ins)) for s in ops.slides(node, view.values)]
+        walks = [(s.ins, _behind(view, node, s.ins)) for s in ops.slides(node, view.values)]
         walks = [(ins, walk) for ins, walk in walks if walk]
         if walks and all(len(dict(walk)) < len(walk) for _, walk in walks):
             chosen[n], walk = max(walks, key=lambda w: sum(a in wanted.get(v, ()) for v, a in w[1]))
@@ -92,20 +93,23 @@ def _operand_axes(graph: Graph, node: Node, axis: int | None) -> Sequence[int | 
     return next((slide.ins for slide in slides if slide.outs == (axis,)), None)
 
 
-def _walk(graph: Graph, node: Node, axes: Sequence[int | None]) -> list[tuple[int, int]]:
+def _behind(graph: Graph, node: Node, axes: Sequence[int | None]) -> list[tuple[int, int]]:
     """The squares that a node's operands are computed from, each with the axes that it needs."""
-    found: dict[tuple[int, int], None] = {}
-    queue = [(node, axes)]
-    for node, axes in queue:
+
+    def squares(node: Node, axes: Sequence[int | None]) -> Iterator[tuple[int, int]]:
         for v, axis in zip(node.ins, axes, strict=True):
-            square = v in graph.producers and axis in _paired_axes(graph, v)
-            if axis is not None and square and (v, axis) not in found:
+            if axis is not None and v in graph.producers and axis in _paired_axes(graph, v):
                 maker = graph.nodes[graph.producers[v]]
                 if len(maker.outs) == 1 and ops.slides(maker, graph.values):
-                    found[v, axis] = None
-                    if above := _operand_axes(graph, maker, axis):
-                        queue.append((maker, above))
-    return list(found)
+                    yield v, axis
+
+    # A value's maker is met again for each of its axes.
+    walk = Walk(squares(node, axes), lambda v, axis: [(v, axis)])
+    for key, v, axis in walk:
+        maker = graph.nodes[graph.producers[v]]
+        above = _operand_axes(graph, maker, axis)
+        walk.join(key, squares(maker, above) if above else ())
+    return walk.reached
 
 
 def _may_copy(graph: Graph, nodes: Sequence[int], values: set[int]) -> bool:

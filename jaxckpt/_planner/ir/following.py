@@ -4,19 +4,53 @@
     t = tanh(h)        from axis 1 of h:   w 1, h 1, t 1, s 0
     s = t.sum(0)
 
-Each node that the axis reaches takes the first of its splits that agrees with what is known. A node
-with no such split is left out, and the axis goes round it. So the answer is a set of nodes that can
-share slices, found in linear time. `solve/axes.py` asks the stricter question: whether all of some
-given nodes can.
+Every search for slices is a `Walk`: breadth first, in time linear in the nodes, and never revised.
+They differ only in which split a node may take. `follow` takes the first that agrees with what is
+known, and goes round a node that has none. `solve/axes.py` asks whether all of some given nodes can
+share slices, `time_blocks.py` cuts between a scan's steps, and `frontend/pairs.py` looks for values
+that are wanted along two axes.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 from jaxckpt._planner.ir.graph import Node
 from jaxckpt._planner.ir.ops import SUM, Slide, Split
 
+K = TypeVar("K", bound=Hashable)
 S = TypeVar("S", bound=Split | Slide)
+
+
+class Walk(Generic[K]):
+    """Gives each (node, value, axis) by which an axis reaches a node that has not joined it yet.
+
+    Args:
+        starts: Values, each with its axis.
+        neighbours: The keys of the nodes to try from a value and its axis.
+
+    Attributes:
+        reached: Each value and axis so far, in order.
+    """
+
+    def __init__(
+        self, starts: Iterable[tuple[int, int]], neighbours: Callable[[int, int], Iterable[K]]
+    ) -> None:
+        self.reached, self._neighbours = list(dict.fromkeys(starts)), neighbours
+        self._seen, self._joined = set(self.reached), set[K]()
+
+    def __iter__(self) -> Iterator[tuple[K, int, int]]:
+        for v, axis in self.reached:
+            for key in self._neighbours(v, axis):
+                if key not in self._joined:
+                    yield key, v, axis
+
+    def join(self, key: K, onward: Iterable[tuple[int, int]]) -> None:
+        """Is done with a node, and goes on from these values and axes of it."""
+        self._joined.add(key)
+        for pair in onward:
+            if pair not in self._seen:
+                self._seen.add(pair)
+                self.reached.append(pair)
 
 
 class Followed(NamedTuple):
@@ -58,19 +92,11 @@ def follow(
         goes_on: Whether the axis goes on from a value that a node cuts. If not, each of the
             value's readers may cut it in its own way.
     """
-    found = Followed(dict([start]), {})
-    queue = [start[0]]
-    for v in queue:
-        for key in neighbours(v):
-            if key in found.splits:
-                continue
-            node = nodes[key]
-            split = agreeing(node, splits(node, v, found.axes[v]), found.axes)
-            if split is None:
-                continue
+    found, walk = Followed(dict([start]), {}), Walk([start], lambda v, _: neighbours(v))
+    for key, v, axis in walk:
+        node = nodes[key]
+        if split := agreeing(node, splits(node, v, axis), found.axes):
             found.splits[key] = split
-            for u, axis in cut_values(node, split):
-                if u not in found.axes and goes_on(node, u):
-                    found.axes[u] = axis
-                    queue.append(u)
+            onward = (pair for pair in cut_values(node, split) if goes_on(node, pair[0]))
+            walk.join(key, [(u, found.axes.setdefault(u, own)) for u, own in onward])
     return found

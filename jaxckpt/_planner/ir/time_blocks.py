@@ -12,10 +12,11 @@ sizes, the one that leaves the fewest bytes whole wins. Each costs a walk over t
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.following import Walk
 from jaxckpt._planner.ir.graph import SCAN, Body, Graph, by_value
 
 
@@ -42,7 +43,7 @@ class TimeBlock(NamedTuple):
     stacked: int
 
 
-def _is_cut(axis: int | None) -> bool:
+def _is_cut(axis: int | None) -> TypeGuard[int]:
     return axis is not None and axis != ops.SUM
 
 
@@ -114,27 +115,28 @@ class TimeBlocks:
     def _grown(self, scan: int, floor: float, others: set[int]) -> dict[int, TimeAxes]:
         graph, loop = self._graph, self._graph.loop(scan)
         cuts: dict[int, TimeAxes] = {}
-        queue: list[tuple[int, int | None]] = []
+
+        def neighbours(v: int, _: int) -> Sequence[int]:
+            is_large = v in self._made and graph.sizes[v] >= floor
+            return (self._made[v], *self._readers[v]) if is_large else ()
 
         def join(n: int, cut: TimeAxes) -> None:
-            cuts[n] = cut
-            queue.extend(pair for pair in (*cut.ins, *cut.outs.items()) if _is_cut(pair[1]))
+            cuts[n], pairs = cut, (*cut.ins, *cut.outs.items())
+            walk.join(n, ((v, axis) for v, axis in pairs if _is_cut(axis)))
 
+        walk = Walk((), neighbours)
         for n in self._directions(scan):
             join(n, self._scan_cut(n))
-        for v, axis in queue:
-            if v not in self._made or graph.sizes[v] < floor:
-                continue
-            for n in (m for m in (self._made[v], *self._readers[v]) if m not in cuts):
-                own = graph.nodes[n].loop
-                if own is None:
-                    if cut := next(self._node_cuts(n, v, axis, loop.length), None):
-                        join(n, cut)
-                elif graph.nodes[n].paired and self._directions(n)[0] in others and axis == 0:
-                    alike = (own.kind, own.length, own.reverse) == (SCAN, loop.length, loop.reverse)
-                    if alike:
-                        for m in self._directions(n):
-                            join(m, self._scan_cut(m))
+        for n, v, axis in walk:
+            own = graph.nodes[n].loop
+            if own is None:
+                if cut := next(self._node_cuts(n, v, axis, loop.length), None):
+                    join(n, cut)
+            elif graph.nodes[n].paired and self._directions(n)[0] in others and axis == 0:
+                alike = (own.kind, own.length, own.reverse) == (SCAN, loop.length, loop.reverse)
+                if alike:
+                    for m in self._directions(n):
+                        join(m, self._scan_cut(m))
         return cuts
 
     def _scan_cut(self, n: int) -> TimeAxes:

@@ -4,9 +4,7 @@
                                       axis 0 reaches `x`, and the maximum refuses it
 
 Each node is looked at once, when the axis first reaches it, and takes the first of its splits that
-agrees with all that is known. That is linear in the nodes, and never revised: a failure says which
-node stood in the way, and why. `ir/following.py` answers the looser question of which nodes can
-share slices, and leaves out the others.
+agrees with all that is known. A failure says which node stood in the way, and why.
 """
 
 import collections
@@ -14,6 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxckpt._planner.ir import ops
+from jaxckpt._planner.ir.following import Walk
 from jaxckpt._planner.ir.graph import Graph, Node, by_value
 from jaxckpt._planner.ir.ops import SUM, Slide, Split, unsliced
 
@@ -112,14 +111,12 @@ class Axes:
                 yield self.refusal(links[min(touching[value], default=0)])
             return
         self.of[value] = axis
-        queue, seen = [value], set()
-        for v in queue:
-            for i in touching[v]:
-                if i not in seen:
-                    seen.add(i)
-                    if (new := self.adopt(links[i], sliding=True)) is None:
-                        yield self.refusal(links[i])
-                    queue += new or ()
+        walk = Walk([(value, axis)], lambda v, _: touching[v])
+        for i, _, _ in walk:
+            new = self.adopt(links[i], sliding=True)
+            walk.join(i, ((v, self.of[v]) for v in new or ()))
+            if new is None:
+                yield self.refusal(links[i])
 
     def settle(self) -> None:
         """Slices each free operand that all its readers so far have cut alike."""
