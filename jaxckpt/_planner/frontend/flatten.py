@@ -55,10 +55,8 @@ def flatten(
     body = bodies.step(step, outputs, env)
     *inputs, cotangent = given = [builder.read(env, var) for var in step.invars]
     external, forms = _external(builder, body), []
-    # Such a form is built anew, with copies of any effects, whose order `check` could not prove.
-    has_effects = any(builder.graph.nodes[n].effectful for n in body.nodes)
     for name, gain in sorted(bodies.gains.items()):
-        if gain and not has_effects:
+        if gain:
             env = dict(zip(step.invars, given, strict=True))
             other = _Bodies(builder, rewrite, name).step(step, outputs, env)
             external |= _external(builder, other)

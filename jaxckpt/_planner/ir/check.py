@@ -38,7 +38,7 @@ def check(graph: Graph, schedule: Schedule) -> None:
     """Raises a `ScheduleError` unless all of these hold.
 
     - Each value exists before it is read, and the results exist at the end.
-    - Each effect runs once, in the graph's order.
+    - Each effect runs once, in the order that one of the step's forms has.
     - A loop's segments cover its steps.
     - A slice cuts each node as its rule allows, and applies only linear nodes to its part of a sum.
     - A tile holds all that its nodes touch, and the tiles hold each term of a sum once.
@@ -48,9 +48,10 @@ def check(graph: Graph, schedule: Schedule) -> None:
     copies: _Copies = dict.fromkeys((*graph.inputs, *graph.literals, graph.cotangent))
     checker.run(schedule.forward, copies, step.outputs)
     checker.run(schedule.backward, copies, step.gradients)
-    effects = [n for n in step.nodes if graph.nodes[n].effectful]
-    ran = [n for n in checker.effects if n in set(effects)]
-    if ran != effects:
+    # A form that is built anew has its own copies of the effects.
+    orders = [[n for n in form.nodes if graph.nodes[n].effectful] for form in graph.steps]
+    outermost = set[int]().union(*orders)
+    if [n for n in checker.effects if n in outermost] not in orders:
         raise ScheduleError("its effects don't run once each, in their order")
 
 

@@ -84,7 +84,7 @@ def test_effects_happen_as_in_plain_jax(check):
 
 
 @pytest.mark.slow
-def test_a_step_with_effects_gets_no_form_that_would_copy_them():
+def test_a_form_that_is_built_anew_has_the_step_s_effects_once():
     writes = drawing.layer_of(drawing.rules.EFFECTS[0], drawing.on_activations, 1)
     drawn = program(980, layers=[invariants.edges_shared_by_nested_loops, writes], length=24)
     assert compare.whole(drawn, 980) == compare.EQUAL
