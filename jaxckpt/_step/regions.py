@@ -84,8 +84,8 @@ def cores(eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: Shapes) -> li
         found.append(is_differentiated(eqn) or hoisted or _works_on_batch(eqn, shapes, late=late))
     if any(found) or any(apart):
         return found
-    # With no gradient there is no optimizer, so any matmul is a model's, whatever its shape.
-    return [equation_flops(eqn) > 0 for eqn in eqns]
+    # No gradient, and no shape that tells the batch from the state: if it is a model, all of it is.
+    return [any(map(equation_flops, eqns))] * len(eqns)
 
 
 def _sources(eqn: JaxprEqn) -> set[int]:

@@ -62,3 +62,13 @@ def test_its_weights_are_fetched_a_layer_at_a_time(function):
     assert steps.kinds(step.plan(*args).in_shardings[0]) == {"pinned_host"}
     fetched = re.findall(r"f32\[(\d+),8,256\] = device_put", str(step.trace(*args).jaxpr))
     assert set(fetched) == {"1"}
+
+
+def test_a_model_whose_values_all_have_the_shapes_of_its_arguments_is_sliced():
+    def model(w, x):
+        gate, up = (jnp.sort(x @ each) for each in w[:2])
+        return jnp.sum(jnp.sort((gate * up) @ w[2]) * gate * up)
+
+    args = [normal(i, 8, 8) / 3 for i in range(3)], normal(3, 8192, 8)
+    step = jaxckpt.jit(model, memory="50%")
+    steps.assert_same(step(*args), jax.jit(model)(*args))
