@@ -99,6 +99,17 @@ def test_it_can_be_turned_off_and_leaves_a_step_with_no_mask_as_it_is():
         assert planned.plan(*args).actions == ("runs the plain step",)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["bare", "in a jit"])
+def test_a_gradient_s_own_option_holds_inside_a_step(around):
+    def plan_with(**options):
+        gradient = around(jaxckpt.grad(loss, **options))
+        return jaxckpt.jit(gradient).plan(weights(), batch_of("right", 0, *SHAPE))
+
+    # The two programs differ only in a name scope, and must not share a cached plan.
+    assert skips(plan_with()) and not skips(plan_with(skip_masked=False))
+
+
 def test_a_budget_that_the_plain_step_meets_changes_nothing():
     assert not skips(jaxckpt.plan(loss, weights(), batch_of("left", 0, *SHAPE), budget="1GiB"))
 

@@ -7,7 +7,10 @@ from jax import lax
 from jax import numpy as jnp
 
 from jaxckpt._planner.driver.fronts import Fronts
+from jaxckpt._planner.ir.check import ScheduleError
 from jaxckpt._step.driver.variants import ORDERED, TABLES, Choice
+from jaxckpt._step.flow.arrange import arrange
+from jaxckpt._step.flow.check import Check
 from jaxckpt._step.flow.flatten import flatten
 from jaxckpt._step.flow.ir import RowRange, RowScan, nodes_in
 from tests.step import steps
@@ -69,3 +72,53 @@ def test_indices_are_computed_as_xla_computes_them(place, rows):
 def test_only_harmless_branches_run_whatever_the_condition(branch, stays):
     flow = flow_of(lambda w: lax.cond(w.sum() > 0, branch, lambda w: w, w), W)
     assert any(node.op == "cond" for unit in flow.units for node in nodes_in(unit)) == stays
+
+
+def leave_out_a_slice(flow, first, last):
+    first.length -= 1
+
+
+def write_a_slice_twice(flow, first, last):
+    last.writes[0] = last.writes[0]._replace(rows=first.writes[0].rows)
+
+
+def read_a_replaced_slice(flow, first, last):
+    last.reads[0] = last.reads[0]._replace(rows=first.writes[0].rows)
+
+
+def give_out_half(flow, first, last):
+    flow.outputs = (first.writes[0].out,)
+
+
+def swap_the_loops(flow, first, last):
+    swapped = {id(first): last, id(last): first}
+    flow.units = [swapped.get(id(unit), unit) for unit in flow.units]
+
+
+def drop_the_effect(flow, first, last):
+    flow.units = [unit for unit in flow.units if not any(n.effectful for n in nodes_in(unit))]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (leave_out_a_slice, "before all of its slices are written"),
+        (write_a_slice_twice, "twice"),
+        (read_a_replaced_slice, "has been replaced"),
+        (give_out_half, "before all of its slices are written"),
+        (swap_the_loops, "doesn't exist yet"),
+        (drop_the_effect, "effects"),
+    ],
+)
+def test_an_update_that_is_arranged_wrongly_is_refused(spoil, cause):
+    def update(w):
+        jax.debug.print("updating")
+        return w * 0.5
+
+    flow = flow_of(update, np.ones((1031, 4), np.float32))
+    check = Check(flow)
+    arrange(flow, {flow.outputs[0]: flow.inputs[0]}, streamed=True)
+    check()
+    spoil(flow, *(unit for unit in flow.units if isinstance(unit, RowScan)))
+    with pytest.raises(ScheduleError, match=cause):
+        check()

@@ -78,7 +78,7 @@ def test_any_way_for_rows_to_travel_gives_the_same_result(seed, monkeypatch):
     hosted = {v for loop in loops for write in loop.writes for v in (write.base, write.out)}
 
     def streamed(*inputs):
-        env = flow.constants | dict(zip(flow.inputs, inputs, strict=True))
+        env = flow.graph.literals | dict(zip(flow.inputs, inputs, strict=True))
         for unit in flow.units:
             streams = hosted if unit in loops else ()
             env.update((v, iterations.offload(env[v])) for v in unit.ins if v in streams)

@@ -12,7 +12,10 @@ from jax import lax
 from jax import numpy as jnp
 
 import jaxckpt
+from jaxckpt._base.sources import module_path
 from jaxckpt._planner import tuning
+from jaxckpt._planner.driver.budget import Options
+from jaxckpt._planner.driver.deferring import options_of
 from jaxckpt._planner.solve.front import all_candidates
 from jaxckpt._planner.solve.settings import Settings
 from jaxckpt._step.driver.variants import Choice
@@ -76,6 +79,23 @@ def test_the_inputs_with_gradients_are_known_to_be_weights():
     args = normal(0, 16, 4), normal(1, 4, 8), normal(2, 8, 8)
     (region,) = steps.variants_of(step, args).outline.regions
     assert (region.sources, region.parameters) == ([2, 0, 1], 1)
+
+
+def test_each_gradient_keeps_its_own_options_and_they_name_no_module():
+    def step(w, x):
+        loss = lambda w: jnp.tanh(x @ w).sum()  # noqa: E731
+        w -= jaxckpt.grad(loss, fuse_attention=False, objective="flops")(w)
+        w -= jax.vmap(jaxckpt.grad(loss, fuse_attention=True))(w[None])[0]
+        return w - jax.grad(loss)(w)
+
+    regions = steps.variants_of(step, (normal(0, 4, 8), normal(1, 16, 4))).outline.regions
+    assert [options_of(region.eqns, Options(skip_masked=False)) for region in regions] == [
+        Options("flops", False, False),
+        Options("time", True, False),
+        Options("time", "auto", False),
+    ]
+    eqns = (eqn for region in regions for eqn in region.eqns)
+    assert {module_path((eqn.source_info, None)) for eqn in eqns} == {""}
 
 
 def check_stock_gradient(drawn, seed):

@@ -113,6 +113,13 @@ def isolated(function: Callable[..., Any], *operands: Any) -> Any:
     return lax.cond(lax.optimization_barrier(True), function, lambda *xs: xs[-1], *operands)
 
 
+def filled(aval: Any, shape: Sequence[int]) -> Any:
+    """Zeros with a type's dtype and sharding. A PRNG key stays one, unlike its zero tangent."""
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    zero = varied(jnp.zeros((), aval.dtype), varying(aval))
+    return lax.broadcast_in_dim(zero, tuple(shape), (), out_sharding=sharding)
+
+
 def blanks(
     graph: Graph,
     values: Iterable[int],

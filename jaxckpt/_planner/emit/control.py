@@ -210,12 +210,9 @@ class _ControlPass:
 
 
 def _unused(aval: Any) -> Any:
-    """What a branch puts in another's slot. A PRNG key must stay one, unlike its zero tangent."""
-    if jnp.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-        key = buffers.varied(jnp.zeros((), aval.dtype), buffers.varying(aval))
-        return lax.broadcast_in_dim(key, aval.shape, (), out_sharding=sharding)
-    return zeros_like_aval(aval)
+    """What a branch puts in another's slot."""
+    is_key = jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return buffers.filled(aval, aval.shape) if is_key else zeros_like_aval(aval)
 
 
 def _placed(avals: Sequence[Any], slots: list[Any]) -> tuple[int, ...]:

@@ -34,12 +34,12 @@ def outside_kernels(at: Equation) -> list[int] | None:
 
 
 def selected(at: Equation) -> list[int] | None:
-    """All the branches and a choice among their results, which XLA can fuse.
+    """`all_branches`, for formulas that cost about as much as copying their results."""
+    return all_branches(at) if at.opens and not contains(at.eqn, _is_dear) else None
 
-    That is for formulas that cost about as much as copying their results.
-    """
-    if not at.opens or contains(at.eqn, _is_dear):
-        return None
+
+def all_branches(at: Equation) -> list[int]:
+    """All the branches and a choice among their results, which XLA can fuse."""
     index, results = at.ins[0], []
     for i, branch in enumerate(at.params["branches"]):
         # A residual of this branch needs no choice first.

@@ -13,18 +13,12 @@ from jax.extend.random import threefry_prng_impl
 
 from jaxckpt._base.private.equations import definition
 from jaxckpt._planner.frontend.equation import Equation
-from jaxckpt._planner.frontend.proved import op_of
 
 Function = Callable[..., Sequence[Any]]
 
 
-def expansion(eqn: JaxprEqn) -> Function | None:
-    """A function of the equation's operands that gives exactly its results, or None."""
-    expand = EXPANSIONS.get(op_of(eqn))
-    return expand(eqn) if expand else None
-
-
 def expanded(at: Equation) -> list[int] | None:
+    """The nodes of a function that gives exactly the equation's results, if there is one."""
     function = EXPANSIONS[at.op](at.eqn)
     return at.apply(function, at.ins) if function else None
 

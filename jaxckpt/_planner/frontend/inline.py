@@ -6,7 +6,7 @@ the user's own checkpoints, which leaves the planner free to place better ones.
 
 import dataclasses
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.jaxprs import has_effects
 from jaxckpt._base.sources import source_line
-from jaxckpt._planner.frontend.equation import Equation
+from jaxckpt._planner.frontend.equation import Equation, Rewrite
 from jaxckpt._planner.frontend.proved import op_of
 from jaxckpt._planner.frontend.rewrites import REWRITES
 from jaxckpt._planner.ir import ops
@@ -35,7 +35,8 @@ class Scope:
 class Inliner:
     """Numbers the values and nodes of a graph.
 
-    Unless it `opens` control flow, it looks inside only the scans that have a transpose.
+    Unless it `opens` control flow, it looks inside only the scans that have a transpose. It tries
+    the `rewrites` of each equation's op, in order.
 
     Attributes:
         graph: The graph so far.
@@ -43,8 +44,10 @@ class Inliner:
         producers: The node that writes each value.
     """
 
-    def __init__(self, *, opens: bool = True) -> None:
-        self.opens = opens
+    def __init__(
+        self, *, opens: bool = True, rewrites: Mapping[str, Sequence[Rewrite]] = REWRITES
+    ) -> None:
+        self.opens, self._rewrites = opens, rewrites
         self.avals: list[Any] = []
         self.producers: dict[int, Node] = {}
         self._scalars: dict[Hashable, int] = {}
@@ -57,12 +60,7 @@ class Inliner:
 
     def value(self, aval: Any, *, zero: bool = False) -> int:
         """A new value of a type."""
-        dtype = getattr(aval, "dtype", None)
-        spec = getattr(getattr(aval, "sharding", None), "spec", ())
-        sharded = tuple(d for d, names in enumerate(spec) if names)
-        itemsize = dtype.itemsize if dtype is not None and isinstance(aval, ShapedArray) else 0
-        shape = tuple(getattr(aval, "shape", ()))
-        self.graph.values.append(Value(shape, str(dtype), itemsize, zero, sharded))
+        self.graph.values.append(value_of(aval, zero=zero))
         self.avals.append(aval)
         return len(self.avals) - 1
 
@@ -120,7 +118,7 @@ class Inliner:
             )
             return self.add(scope, node, [var.aval for var in eqn.outvars])
 
-        if op not in REWRITES:
+        if op not in self._rewrites:
             return keep(ins)
         at = Equation(
             eqn,
@@ -138,7 +136,7 @@ class Inliner:
             constant=self._constant,
             keep=keep,
         )
-        for rewrite in REWRITES[op]:
+        for rewrite in self._rewrites[op]:
             if (outs := rewrite(at)) is not None:
                 return outs
         return keep(ins)
@@ -166,6 +164,15 @@ class Inliner:
             self.graph.nodes.append(dataclasses.replace(node, outs=outs))
             self.producers.update(dict.fromkeys(outs, self.graph.nodes[-1]))
         return scope.known[key]
+
+
+def value_of(aval: Any, *, zero: bool = False) -> Value:
+    """What a graph knows of a JAX type. What is no array, such as a ref, takes no bytes."""
+    dtype = getattr(aval, "dtype", None)
+    spec = getattr(getattr(aval, "sharding", None), "spec", ())
+    sharded = tuple(d for d, names in enumerate(spec) if names)
+    itemsize = dtype.itemsize if dtype is not None and isinstance(aval, ShapedArray) else 0
+    return Value(tuple(getattr(aval, "shape", ())), str(dtype), itemsize, zero, sharded)
 
 
 def _locate(node: Node) -> str:

@@ -17,12 +17,14 @@ from jaxckpt._planner.frontend.equation import Equation, Rewrite
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Node
 
+IDENTITIES = ("copy", "name", "stop_gradient")
 
-def _operands(at: Equation) -> Sequence[int]:
+
+def operands(at: Equation) -> Sequence[int]:
     return at.ins
 
 
-def _inlined(at: Equation) -> list[int]:
+def inlined(at: Equation) -> list[int]:
     return at.call(at.params[ops.rule(at.op).calls], at.ins)
 
 
@@ -49,8 +51,8 @@ def _solved(at: Equation) -> list[int] | None:
         return None
     counts = at.params["const_lengths"]
     start = counts.matvec + counts.vecmat
-    operands = [*at.ins[start : start + counts.solve], *at.ins[sum(counts) :]]
-    return at.call(at.params["jaxprs"].solve, operands)
+    given = [*at.ins[start : start + counts.solve], *at.ins[sum(counts) :]]
+    return at.call(at.params["jaxprs"].solve, given)
 
 
 def _constant_flag(at: Equation) -> list[int] | None:
@@ -79,10 +81,10 @@ def _joined_at_once(at: Equation) -> Sequence[int]:
 
 
 REWRITES: dict[str, tuple[Rewrite, ...]] = {
-    **dict.fromkeys(ops.CALLS, (_inlined,)),
+    **dict.fromkeys(ops.CALLS, (inlined,)),
     **dict.fromkeys(expansions.EXPANSIONS, (expansions.expanded,)),
     **dict.fromkeys(equinox.DEFINED, (equinox.defined,)),
-    **dict.fromkeys(("copy", "name", "stop_gradient"), (_operands,)),
+    **dict.fromkeys(IDENTITIES, (operands,)),
     "attach_rule": (_marked,),
     "concatenate": (_joined_at_once,),
     "cond": (branches.known, branches.outside_kernels, branches.selected, equinox.asserted),
@@ -93,7 +95,7 @@ REWRITES: dict[str, tuple[Rewrite, ...]] = {
     "eq": (maxima.over_segments,),
     "gather": (indexing.batched, offsets.shifted),
     "linear_rule": (_pushed,),
-    "optimization_barrier": (_users_barriers, _operands),
+    "optimization_barrier": (_users_barriers, operands),
     "rev": (offsets.mirrored_border,),
     "scatter": (offsets.shifted,),
     "scatter-add": (indexing.batched, indexing.selected, offsets.shifted),

@@ -24,6 +24,7 @@ from jaxckpt._planner.store.cache import remembered
 from jaxckpt._step.driver.boundary import Boundary, moved
 from jaxckpt._step.emit.step import run_flow
 from jaxckpt._step.flow.arrange import arrange
+from jaxckpt._step.flow.check import Check
 from jaxckpt._step.flow.flatten import flatten
 from jaxckpt._step.flow.ir import Flow, UpdatePass
 from jaxckpt._step.flow.order import drop_unread
@@ -52,7 +53,9 @@ class ArrangedFlow:
         if mode != AS_WRITTEN:
             reuses = {flow.outputs[o]: flow.inputs[i] for o, i in ends.reuses.items()}
             slicing = {"streamed": mode != ORDERED, "tables": mode == TABLES}
+            check = Check(flow)
             self.early, self.savings = arrange(flow, reuses, **slicing)
+            check()
         drop_unread(flow)
         self.profile = Profile(flow, costs)
         self.placer = functools.cache(

@@ -15,8 +15,8 @@ from jax import numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxckpt._planner.costs.speeds import Speeds
-from jaxckpt._planner.emit.buffers import Env, take, update
-from jaxckpt._step.flow.cuts import filled, typed
+from jaxckpt._planner.emit.buffers import Env, filled, take, update
+from jaxckpt._step.flow.cuts import typed
 from jaxckpt._step.flow.ir import Flow, Read, RowScan, Unit, Write, is_heavy
 from jaxckpt._step.flow.pipeline import DOUBLED, OWN, Row, Start, is_view, pipeline
 

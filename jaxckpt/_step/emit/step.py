@@ -26,7 +26,7 @@ def run_flow(transfers: Transfers, hinted: bool, *inputs: Any) -> list[Any]:
     """A flow's outputs. Those that wait on the host are left there, as such inputs arrive."""
     flow, last = transfers.flow, transfers.uses.last
     speeds = transfers.uses.speeds if transfers.ahead else None
-    card: Env = dict(flow.constants)
+    card: Env = dict(flow.graph.literals)
     host: Env = {}
     for v, x in zip(flow.inputs, inputs, strict=True):
         (host if v in transfers.hosted else card)[v] = x

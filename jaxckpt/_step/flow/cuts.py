@@ -76,12 +76,6 @@ def joined(node: Node, first: bool, t: Any, total: Any, part: Any) -> Any:
     return jnp.where(t == 0, part, both) if first else both
 
 
-def filled(aval: Any, shape: Sequence[int]) -> Any:
-    """Zeros with a type's dtype and sharding."""
-    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    return lax.broadcast_in_dim(jnp.zeros((), aval.dtype), tuple(shape), (), out_sharding=sharding)
-
-
 def typed(x: Any, dtype: Any) -> Any:
     """`x` as an array whose dtype is not weak."""
     return x if jnp.issubdtype(dtype, dtypes.extended) else jnp.asarray(x, dtype)

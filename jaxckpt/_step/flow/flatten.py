@@ -1,11 +1,9 @@
-"""From the jaxpr of a step to a flow. Unlike the planner's graph, it keeps every checkpoint.
+"""From the jaxpr of a step to a flow: the planner's front end, with a table of rewrites of its own.
 
+Its schedules are written by now, so nothing is merged, and every barrier and checkpoint stays.
 Calls are inlined, and each scan becomes a `RowScan` that says which rows it reads and writes:
 
     ys = scan(f, xs, reverse=True)      for t in range(n):  ys[n - 1 - t] = f(xs[n - 1 - t])
-
-An equation is known by `op_of`, so one with a parameter that nothing here is proved for stays a
-node that runs as it is written.
 """
 
 import dataclasses
@@ -15,19 +13,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax import numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jaxckpt._base.costs import equation_flops
 from jaxckpt._base.jaxprs import contains, has_effects
 from jaxckpt._base.private.equations import scan_arity
 from jaxckpt._base.sources import is_users_barrier
 from jaxckpt._planner import tuning
-from jaxckpt._planner.frontend.expansions import expansion
-from jaxckpt._planner.frontend.inline import callee
+from jaxckpt._planner.frontend import branches, expansions
+from jaxckpt._planner.frontend.equation import Equation
+from jaxckpt._planner.frontend.inline import Inliner, Scope
 from jaxckpt._planner.frontend.proved import op_of
+from jaxckpt._planner.frontend.rewrites import IDENTITIES, inlined, operands
 from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Carry, Node
 from jaxckpt._step.flow.cuts import typed
@@ -36,16 +35,16 @@ from jaxckpt._step.flow.ir import Applied, Flow, Read, RowRange, RowScan, Unit, 
 from jaxckpt._step.flow.whiles import can_stream, opened_while
 from jaxckpt._step.outline import PLANNED
 
-_IDENTITIES = ("copy", "name", "stop_gradient")
 _HARMLESS = frozenset({
-    *ops.FUSIBLE, *ops.REDUCTIONS, *ops.CALLS, *_IDENTITIES,
+    *ops.FUSIBLE, *ops.REDUCTIONS, *ops.CALLS, *IDENTITIES,
     "cumsum", "dynamic_update_slice", "threefry2x32",
 })  # fmt: skip
 
 
 def flatten(closed: Any, shards: Sequence[tuple[int, ...]], devices: int) -> Flow:
     """The flow of a closed jaxpr, given the shape of each input on one of the `devices`."""
-    flow = Flow(devices=devices)
+    builder = _FlowBuilder(devices)
+    flow = builder.flow
     flow.inputs = tuple(map(flow.add, closed.in_avals))
     for v, shard in zip(flow.inputs, shards, strict=True):
         shape = flow.values[v].shape
@@ -56,7 +55,7 @@ def flatten(closed: Any, shards: Sequence[tuple[int, ...]], devices: int) -> Flo
     ends = [_bytes(aval) for aval in (*closed.in_avals, *closed.out_avals)]
     flow.large = min(tuning.LARGE, int(tuning.LARGE_SHARE * max(ends, default=0)))
     flow.piece = min(tuning.PIECE * devices, max(int(tuning.PIECE_SHARE * sum(ends)), 1))
-    flow.outputs = tuple(_Flattener(flow).call(flow.units, closed, flow.inputs, None))
+    flow.outputs = tuple(builder.into(flow.units, closed, flow.inputs, None))
     mark_fresh(flow)
     return flow
 
@@ -65,65 +64,68 @@ def _bytes(aval: Any) -> int:
     return aval.size * aval.dtype.itemsize if isinstance(aval, ShapedArray) else 0
 
 
-class _Flattener:
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
+@dataclasses.dataclass
+class _Units(Scope):
+    """The units of the step, or of one loop's body, so far."""
+
+    units: list[Unit] = dataclasses.field(default_factory=list)
+
+
+class _FlowBuilder(Inliner):
+    def __init__(self, devices: int) -> None:
+        calls = (op for op in ops.CALLS if op != "remat2")
+        rewrites = {
+            **dict.fromkeys(IDENTITIES, (operands,)),
+            **dict.fromkeys(calls, (self._gradient, inlined)),
+            **dict.fromkeys(expansions.EXPANSIONS, (self._expanded,)),
+            "cond": (self._selected,),
+            "optimization_barrier": (_tied,),
+        }
+        super().__init__(rewrites=rewrites)
+        self.flow = Flow(self.graph, devices=devices)
         self._known: Indices = {}
         self._in_gradient = False
 
+    def into(self, units: list[Unit], called: Any, ins: Sequence[int], origin: Any) -> list[int]:
+        """Adds the units of a jaxpr to a list, and returns its results."""
+        return self.call(_Units(units=units), called, ins, origin)
+
     def _constant(self, contents: Any, aval: Any) -> int:
-        v = self._flow.add(aval)
-        self._flow.constants[v] = contents
+        """Each use has its own, or a barrier on one would hold all the others back."""
+        self._literals[v := self.value(aval)] = contents
         return v
 
-    def call(self, units: list[Unit], called: Any, ins: Sequence[int], origin: Any) -> list[int]:
-        jaxpr = getattr(called, "jaxpr", called)
-        env = dict(zip(jaxpr.invars, ins, strict=True))
-        for var, const in zip(jaxpr.constvars, getattr(called, "consts", ()), strict=True):
-            env[var] = self._constant(const, var.aval)
+    def add(self, scope: Scope, node: Node, avals: Sequence[Any]) -> tuple[int, ...]:
+        assert isinstance(scope, _Units)
+        node = dataclasses.replace(node, outs=tuple(map(self.value, avals)))
+        note_index(self.flow, node, self._known)
+        scope.units.append(self._opened(node))
+        return node.outs
 
-        def read(atom: Any) -> int:
-            return self._constant(atom.val, atom.aval) if isinstance(atom, Literal) else env[atom]
-
-        for eqn in jaxpr.eqns:
-            outs = self._equation(units, eqn, list(map(read, eqn.invars)), origin)
-            env.update(zip(eqn.outvars, outs, strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    def _equation(
-        self, units: list[Unit], eqn: JaxprEqn, ins: list[int], origin: Any
-    ) -> Sequence[int]:
-        flow, name, where = self._flow, op_of(eqn), (eqn.source_info, origin)
-        if name in _IDENTITIES:
-            return ins
-        if name == "optimization_barrier" and not is_users_barrier(eqn.source_info):
-            units.append(Node(name, tuple(dict.fromkeys(ins)), ()))
-            return ins
-        if name != "remat2" and (inner := callee(eqn)) is not None:
-            return (self._gradient if _is_planned(eqn) else self.call)(units, inner, ins, where)
-        if not self._in_gradient and any(_bytes(v.aval) >= max(flow.large, 1) for v in eqn.outvars):
-            if name == "cond" and _is_selection(eqn):
-                return self._selection(units, eqn, ins, where)
-            # A primitive that holds products, such as a checkpoint, keeps its own order.
-            light = name != "call_hi_primitive" or not equation_flops(eqn)
-            if light and (function := expansion(eqn)):
-                with eqn.ctx.manager:
-                    expanded = jax.make_jaxpr(function)(*(v.aval for v in eqn.invars))
-                return self.call(units, expanded, ins, where)
-        outs = tuple(flow.add(var.aval) for var in eqn.outvars)
-        node = Node(
-            name,
-            tuple(ins),
-            outs,
-            eqn.params,
-            flops=equation_flops(eqn),
-            effectful=has_effects(eqn),
-            eqn=eqn,
-            origin=where,
-        )
-        note_index(flow, node, self._known)
-        units.append(self._opened(node))
+    def _gradient(self, at: Equation) -> list[int] | None:
+        """Inlines a call that has its own schedule, and notes its values."""
+        if not _is_planned(at.eqn):
+            return None
+        first, outer = len(self.avals), self._in_gradient
+        self._in_gradient = True
+        outs = inlined(at)
+        self._in_gradient = outer
+        self.flow.planned.update(range(first, len(self.avals)))
         return outs
+
+    def _may_be_sliced(self, eqn: JaxprEqn) -> bool:
+        """Whether an equation is large, and has no schedule yet. Only then is it rewritten."""
+        large = (_bytes(v.aval) >= max(self.flow.large, 1) for v in eqn.outvars)
+        return not self._in_gradient and any(large)
+
+    def _selected(self, at: Equation) -> list[int] | None:
+        is_worth_it = self._may_be_sliced(at.eqn) and _is_selection(at.eqn)
+        return branches.all_branches(at) if is_worth_it else None
+
+    def _expanded(self, at: Equation) -> list[int] | None:
+        # A primitive that holds products, such as a checkpoint, keeps its own order.
+        is_light = at.op != "call_hi_primitive" or not equation_flops(at.eqn)
+        return expansions.expanded(at) if is_light and self._may_be_sliced(at.eqn) else None
 
     def _opened(self, node: Node) -> Unit:
         """A node, or the loop that it is if the rest of the step may reach inside."""
@@ -133,36 +135,12 @@ class _Flattener:
             return self._loop(node) if node.params["length"] > 0 else node
         # An optimizer's own while loop stays whole, to be sliced with the rest of its update.
         planned = self._in_gradient or contains(node.eqn, _is_planned)
-        if planned and can_stream(self._flow, node):
-            return opened_while(self._flow, node, self.call)
+        if planned and can_stream(self.flow, node):
+            return opened_while(self.flow, node, self.into)
         return node
 
-    def _gradient(
-        self, units: list[Unit], called: Any, ins: Sequence[int], origin: Any
-    ) -> list[int]:
-        """Inlines a call that has its own schedule, and notes its values."""
-        first, outer = len(self._flow.values), self._in_gradient
-        self._in_gradient = True
-        outs = self.call(units, called, ins, origin)
-        self._in_gradient = outer
-        self._flow.planned.update(range(first, len(self._flow.values)))
-        return outs
-
-    def _selection(
-        self, units: list[Unit], eqn: JaxprEqn, ins: list[int], origin: Any
-    ) -> list[int]:
-        """A cond as all its branches and a select, which can then be sliced with the rest."""
-        branches = [self.call(units, branch, ins[1:], origin) for branch in eqn.params["branches"]]
-        outs = []
-        for var, cases in zip(eqn.outvars, zip(*branches, strict=True), strict=True):
-            types = (eqn.invars[0].aval, *[var.aval] * len(cases))
-            with eqn.ctx.manager:
-                select = jax.make_jaxpr(lax.select_n)(*types)
-            outs += self.call(units, select, (ins[0], *cases), origin)
-        return outs
-
     def _loop(self, scan: Node) -> RowScan:
-        flow, body, length = self._flow, scan.params["jaxpr"], scan.params["length"]
+        flow, body, length = self.flow, scan.params["jaxpr"], scan.params["length"]
         consts, carried = scan_arity(scan.eqn)
         counter = flow.add(ShapedArray((), jnp.int32))
         loop = RowScan(
@@ -179,7 +157,7 @@ class _Flattener:
             loop.body.append(
                 Applied(lambda x: x.squeeze(0), (loop.reads[-1].row,), (one,), "squeeze")
             )
-        outs = self.call(loop.body, body, (*scan.ins[:consts], *inner), scan.origin)
+        outs = self.into(loop.body, body, (*scan.ins[:consts], *inner), scan.origin)
         ends = (side[:carried] for side in (scan.ins[consts:], inner, outs, scan.outs))
         loop.carries = [Carry(*each) for each in zip(*ends, strict=True)]
         for stack, one in zip(scan.outs[carried:], outs[carried:], strict=True):
@@ -188,6 +166,14 @@ class _Flattener:
             loop.body.append(Applied(expand, (one,), (loop.writes[-1].row,), "reshape"))
         find_rows(flow, loop, self._known)
         return loop
+
+
+def _tied(at: Equation) -> Sequence[int] | None:
+    """A barrier of ours, as a node with no results. The user's own stays as it is."""
+    if is_users_barrier(at.eqn.source_info):
+        return None
+    at.add(Node(at.op, tuple(dict.fromkeys(at.ins)), ()), [])
+    return at.ins
 
 
 def _as_row(x: Any, dtype: Any) -> Any:

@@ -19,11 +19,12 @@ from typing import NamedTuple
 from jax import numpy as jnp
 from jax.core import ShapedArray
 
+from jaxckpt._planner.emit.buffers import filled
 from jaxckpt._planner.ir.graph import Carry, Node
 from jaxckpt._planner.ir.ops import SUM, Split
 from jaxckpt._planner.solve.regions import size_up_to
 from jaxckpt._step.flow import lookups
-from jaxckpt._step.flow.cuts import filled, joined, resized, typed
+from jaxckpt._step.flow.cuts import joined, resized, typed
 from jaxckpt._step.flow.ir import Applied, Flow, Read, RowRange, RowScan, Unit, UpdatePass, Write
 
 # For a value and its sliced axis, or None for all of it, what one iteration has of it.

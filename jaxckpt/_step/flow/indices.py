@@ -2,7 +2,7 @@
 
     i = 15                                      i is 15, 14, ..., 0, so each iteration
     for _ in range(16):                         reads one row of `w` and writes one of `g`:
-        g = g.at[i].set(f(w[i]));  i = i - 1    Rows(axis=0, start=15, step=-1, size=1)
+        g = g.at[i].set(f(w[i]));  i = i - 1    RowRange(axis=0, start=15, step=-1, size=1)
 
 Indices are computed with NumPy in their own dtypes, so they wrap round and convert as XLA's do. One
 that comes from any other operation is unknown, and its slice stays an ordinary node.
@@ -80,12 +80,14 @@ def find_rows(flow: Flow, loop: RowScan, known: Indices) -> None:
 
 
 def _is_index(flow: Flow, v: int) -> bool:
-    return not flow.values[v].shape and flow.values[v].dtype in _INDEX_DTYPES
+    value = flow.values[v]
+    # A ref has a dtype too, but no bytes.
+    return not value.shape and value.itemsize > 0 and value.dtype in _INDEX_DTYPES
 
 
 def _contents(flow: Flow, v: int, known: Mapping[int, np.ndarray]) -> np.ndarray | None:
-    if v in flow.constants and _is_index(flow, v):
-        return np.asarray(flow.constants[v], flow.values[v].dtype)
+    if v in flow.graph.literals and _is_index(flow, v):
+        return np.asarray(flow.graph.literals[v], flow.values[v].dtype)
     return known.get(v)
 
 
@@ -159,10 +161,9 @@ def mark_fresh(flow: Flow) -> None:
         axis = links[0][1].rows.axis
         written = np.zeros(flow.values[stack].shape[axis], int)
         for loop, write in links:
-            _, start, step, size = write.rows
             if write.rows.axis != axis or _reads(loop, write.base):
                 break
-            written[(start + step * np.arange(loop.length))[:, None] + np.arange(size)] += 1
+            written[write.rows.positions(loop.length)] += 1
         else:
             loop, write = links[0]
             loop.writes[loop.writes.index(write)] = write._replace(fresh=bool((written == 1).all()))

@@ -1,6 +1,8 @@
 """A whole training step, after its gradients have been scheduled.
 
-Values are numbered once for the whole flow, and a loop's body reads outer values by their numbers.
+Its values and nodes are those of a `Graph`. What a flow adds is loops that say which rows they read
+and write, so that more work can join them, and their rows can wait on the host.
+
 A barrier of ours is a `Node` with no results: later units read its operands as they come out of it.
 """
 
@@ -9,10 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 import jax
+import numpy as np
 from jax import numpy as jnp
-from jax.core import ShapedArray
 
-from jaxckpt._planner.ir.graph import Carry, Node, Value
+from jaxckpt._planner.frontend.inline import value_of
+from jaxckpt._planner.ir.graph import Carry, Graph, Node, Value
 from jaxckpt._planner.ir.ops import Split
 
 
@@ -32,6 +35,10 @@ class RowRange(NamedTuple):
     start: int
     step: int
     size: int
+
+    def positions(self, iterations: int) -> np.ndarray:
+        """Those of each iteration, in a row of their own."""
+        return (self.start + self.step * np.arange(iterations))[:, None] + np.arange(self.size)
 
 
 class Read(NamedTuple):
@@ -176,7 +183,7 @@ class Flow:
     """A step.
 
     Attributes:
-        avals: The JAX type of each value. A slice has that of its whole.
+        graph: Its values. A slice has the JAX type of its whole.
         planned: The values that are computed inside a gradient.
         large: The bytes from which a value is worth moving to the host.
         piece: The bytes of a slice that is streamed.
@@ -184,10 +191,8 @@ class Flow:
         shares: For the shapes of the inputs and of their rows, the share that one device holds.
     """
 
+    graph: Graph
     units: list[Unit] = dataclasses.field(default_factory=list)
-    values: list[Value] = dataclasses.field(default_factory=list)
-    avals: list[Any] = dataclasses.field(default_factory=list)
-    constants: dict[int, Any] = dataclasses.field(default_factory=dict)
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
     planned: set[int] = dataclasses.field(default_factory=set)
@@ -196,13 +201,18 @@ class Flow:
     devices: int = 1
     shares: dict[tuple[int, ...], float] = dataclasses.field(default_factory=dict)
 
+    @property
+    def values(self) -> list[Value]:
+        return self.graph.values
+
+    @property
+    def avals(self) -> list[Any]:
+        return self.graph.avals
+
     def add(self, aval: Any, shape: Iterable[int] | None = None) -> int:
         """Numbers a value of a type, or of that type with another shape."""
-        array = isinstance(aval, ShapedArray)
-        shape = tuple(getattr(aval, "shape", ()) if shape is None else shape)
-        sharded = tuple(d for d, names in enumerate(aval.sharding.spec) if names) if array else ()
-        dtype, itemsize = (str(aval.dtype), aval.dtype.itemsize) if array else ("None", 0)
-        self.values.append(Value(shape, dtype, itemsize, False, sharded))
+        value = value_of(aval)
+        self.values.append(value if shape is None else value.resized(tuple(shape)))
         self.avals.append(aval)
         return len(self.values) - 1
 
@@ -218,7 +228,7 @@ class Flow:
         return (
             self.size(v) >= max(self.large, 1)
             and bool(self.values[v].shape)
-            and v not in self.constants
+            and v not in self.graph.literals
             and not jnp.issubdtype(self.avals[v].dtype, jax.dtypes.extended)
             and self.avals[v].memory_space == jax.memory.Space.Device
         )

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxckpt._planner.costs.estimate import usage
+from jaxckpt._planner.costs.estimate import scratch_of, usage
 from jaxckpt._planner.costs.model import Roofline
 from jaxckpt._planner.ir import ops
-from jaxckpt._planner.ir.graph import Body, Graph, Node
+from jaxckpt._planner.ir.graph import Node
 from jaxckpt._step.flow.ir import Applied, Flow, RowScan, Unit, UpdatePass
 from jaxckpt._step.flow.uses import Uses
 
@@ -35,7 +35,7 @@ class Profile:
 
     def __init__(self, flow: Flow, costs: Roofline) -> None:
         self._flow, self._costs = flow, costs
-        self._graph = Graph(flow.values, [], Body((), (), (), ()), (), 0, flow.avals, {})
+        self._graph = dataclasses.replace(flow.graph, nodes=[], _shared={})
         self.seconds = [0.0] * len(flow.units)
         self.scratch = np.zeros(len(flow.units) + 1, np.int64)
         self.inside: dict[int, list[int]] = {}
@@ -69,10 +69,9 @@ class Profile:
         if isinstance(unit, Applied) or not unit.outs:
             return 0.0, 0, []
         if isinstance(unit, Node):
-            rule = ops.rule(unit.op)
             # A product's own rule counts copies that only a CPU makes.
-            needs = rule.scratch and rule.unit not in ("matmul", "convolution")
-            scratch = rule.scratch(ops.Site.of(unit, flow.values)) if rule.scratch and needs else 0
+            is_product = ops.rule(unit.op).unit in ("matmul", "convolution")
+            scratch = 0 if is_product else scratch_of(self._graph, unit, costs)
             seconds = 0.0 if unit.op in ops.VIEWS else costs.repeat(self._graph, unit)
             return seconds, scratch // flow.devices, []
         held = [*(c.enter for c in unit.carries), *(read.row for read in unit.reads)]
