@@ -21,6 +21,7 @@ Arrays here are (batch, key heads, heads per key head, length, features).
 import dataclasses
 import enum
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ from jaxckpt.layers._chunks import AxisRange, sum_to
 
 # A score this far below its query's highest has no weight that float32 can tell, in any length.
 NEGLIGIBLE = 40.0
+# With so many scores for each head, one example's tile is about all that a CPU's cache holds.
+_FILLS_CACHE = 128 * 128
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -86,9 +89,11 @@ class _Grid:
 
     @classmethod
     def of(cls, kernel: Kernel, x: Operands, skipping: TileSkipping) -> "_Grid":
-        if not (kernel.masks or kernel.live or kernel.fill):
+        sides, meets = kernel.tiling(x.q.shape, x.k.shape)
+        one_by_one = skipping == TileSkipping.EXAMPLES and math.prod(sides) >= _FILLS_CACHE
+        if not (kernel.masks or kernel.live or kernel.fill or one_by_one):
             skipping = TileSkipping.STATIC
-        return cls(kernel, x, skipping, *kernel.tiling(x.q.shape, x.k.shape))
+        return cls(kernel, x, skipping, sides, meets)
 
     def grouped(self, x: jax.Array) -> jax.Array:
         """An array whose second axis is the heads, or the keys' heads, with the groups apart."""

@@ -25,6 +25,7 @@ from jaxckpt._planner.masks import trips
 from jaxckpt._planner.solve.front import all_candidates
 from jaxckpt._planner.solve.settings import Settings
 from jaxckpt._step.driver.variants import AS_WRITTEN, Choice, Variants
+from jaxckpt.layers._attention import tiles as attention_tiles
 from tests.planner.checks import loops_in
 
 SKIPS, FUSES = "skips rows", "fuses attention"
@@ -34,9 +35,10 @@ met = collections.Counter()
 
 @contextlib.contextmanager
 def _at_any_size(rng):
-    tiles = {"_SHORTEST_ON_CPU": 2, "_SMALL_TILE": rng.choice([4, 5, 8, 16])}
+    tiles = {"_SHORTEST_ON_CPU": 2, "_SMALL_TILE": rng.choice([4, 5, 8, 16]), "_LARGE_TILE": 16}
     with (
         mock.patch.multiple(rewrite, **tiles),
+        mock.patch.object(attention_tiles, "_FILLS_CACHE", 8 * 8),
         mock.patch.dict(trips.ROWS_PER_TRIP, cpu=rng.choice([1, 2])),
         mock.patch.object(gradient_region, "WORTH_SKIPPING", 1e-9),
     ):

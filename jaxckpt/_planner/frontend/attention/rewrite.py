@@ -30,10 +30,16 @@ from jaxckpt.layers._sharding import on_mesh
 
 # "cpu" is tiles too, but only for attention that is long enough to gain from them on a CPU.
 Implementation = Literal["cudnn", "tiles", "cpu"]
-# On a CPU, tiles are slower than written attention at 128 queries and keys, and faster from 256 on:
-# see `bench/attention_tiles.py`. The smaller tile skips more of a short sequence's padding.
+# On a CPU, tiles are slower than written attention at 128 queries and keys, and keep up with it
+# from 256 on: see `bench/attention_tiles.py`.
 _SHORTEST_ON_CPU = 256
-_SMALL_TILE, _LARGE_TILE, _LONGEST_IN_SMALL_TILES = 64, 128, 512
+_SMALL_TILE, _LARGE_TILE, _LONGEST_IN_SMALL_TILES = 128, 256, 512
+
+
+def tile_on_cpu(kernel: Kernel, keys: int) -> int:
+    """Large tiles have the faster matmuls. Small ones skip more of what a band or a mask hides."""
+    hides = kernel.masks > 0 or (kernel.left, kernel.right) != (None, None)
+    return _SMALL_TILE if hides and keys <= _LONGEST_IN_SMALL_TILES else _LARGE_TILE
 
 
 class FusedAttention:
@@ -146,8 +152,7 @@ class _Fuser:
         if self._implementation == "cudnn":
             kernel = kernel._replace(implementation="cudnn")
         elif self._implementation == "cpu":
-            is_short = extent_of(layout.k[1]) <= _LONGEST_IN_SMALL_TILES
-            kernel = kernel._replace(tile=_SMALL_TILE if is_short else _LARGE_TILE)
+            kernel = kernel._replace(tile=tile_on_cpu(kernel, extent_of(layout.k[1])))
         dims = layout.q, layout.k, layout.v, *(dims for _, dims in (*layout.biases, *layout.masks))
         shapes = kernel.operands([tuple(map(extent_of, each)) for each in dims])
         views = [*layout.views, *(result.cotangent for result in site.results if result.cotangent)]
