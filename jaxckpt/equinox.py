@@ -50,11 +50,11 @@ class _FilterJitSteps:
         self.signature, self.donate = inspect.signature(fun), donate
         self._limits, self._options = limits, options
         self._name = getattr(fun, "__name__", type(fun).__name__)
-        self._steps: dict[tuple[Any, ...], _step.Step] = {}
+        self._steps: dict[tuple[Any, ...], _step.JittedStep] = {}
 
     def prepare(
         self, fun: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_traced: Any = _is_array
-    ) -> tuple[_step.Step, list[Any], dict[str, Any]]:
+    ) -> tuple[_step.JittedStep, list[Any], dict[str, Any]]:
         """The step for a call, and its (args, kwargs)."""
         if kwargs:
             bound = self.signature.bind(*args, **kwargs)
@@ -66,7 +66,7 @@ class _FilterJitSteps:
         named[_FUNCTION] = _Filtered.of(fun, is_traced)
         return self._steps[key], given, named
 
-    def _step(self, count: int, names: Sequence[str]) -> _step.Step:
+    def _step(self, count: int, names: Sequence[str]) -> _step.JittedStep:
         def pure(*args: Any, **kwargs: Any) -> Any:
             for argument in (*args, *kwargs.values()):
                 _check_hashable(argument)

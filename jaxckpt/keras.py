@@ -61,7 +61,7 @@ class MemoryLimit(keras.callbacks.Callback):
         self._limits, self._options = _step.Limits.split({"memory": memory, **options})
         self.plan: _step.StepPlan | None = None
         self._first: _step.StepPlan | None = None
-        self._steps: dict[Hashable, dict[Hashable, _step.Step]] = {}
+        self._steps: dict[Hashable, dict[Hashable, _step.JittedStep]] = {}
         self._originals: dict[str, Any] = {}
         # The bytes of the optimizer's state on the card, which stays there during validation.
         self._waiting = 0
@@ -152,7 +152,9 @@ class MemoryLimit(keras.callbacks.Callback):
 
         return limited
 
-    def _step(self, kind: str, function: Callable[..., Any], state: Any, data: Any) -> _step.Step:
+    def _step(
+        self, kind: str, function: Callable[..., Any], state: Any, data: Any
+    ) -> _step.JittedStep:
         options = dict(self._options)
         if kind != "predict":
             options["donate_argnums"] = 0

@@ -10,7 +10,7 @@ from jaxckpt._base.sizes import format_seconds, format_size
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Point = tuple[float, float]
+Coordinates = tuple[float, float]
 
 # Distinct on white and on black, and to colour-blind readers.
 _COLOURS = ("#3b8bd4", "#e08a1e", "#1fa67a", "#cc6fa8", "#d5522d", "#8a8a8a")
@@ -18,8 +18,8 @@ _MARKERS = "s^DvPX"
 
 
 def plot_frontier(
-    plans: Sequence[Point],
-    others: Mapping[str, Point],
+    plans: Sequence[Coordinates],
+    others: Mapping[str, Coordinates],
     *,
     timed: bool = False,
     ax: "Axes | None" = None,
@@ -56,7 +56,7 @@ def plot_frontier(
 
 
 def plot_timelines(
-    steps: Sequence[tuple[str, Sequence[Point], int]],
+    steps: Sequence[tuple[str, Sequence[Coordinates], int]],
     *,
     seconds: Sequence[float],
     ax: "Axes | None" = None,

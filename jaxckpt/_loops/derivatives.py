@@ -47,7 +47,7 @@ class BoundedLoop:
         last = reversal.run(self._bound(fixed), fixed[: self.size], self.max_steps)
         return self._attach(last, args)
 
-    def _bound(self, args: Arrays) -> reversal.Step:
+    def _bound(self, args: Arrays) -> reversal.Advance:
         return lambda carry: self.step([*carry, *args[self.size :]])
 
     def _attach(self, last: Arrays, args: Arrays) -> list[Any]:

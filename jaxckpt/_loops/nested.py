@@ -24,7 +24,7 @@ from jaxckpt._checkpoint import checkpoint
 from jaxckpt._loops.levels import Checkpoints, Levels, choose_levels
 
 Carry = TypeVar("Carry")
-_Step = Callable[[Any, jax.Array, Any], tuple[Any, Any]]
+_LoopBody = Callable[[Any, jax.Array, Any], tuple[Any, Any]]
 
 
 def scan(
@@ -132,7 +132,7 @@ _same.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _nest(
-    step: _Step, carry: Any, xs: Any, first: Any, length: int, levels: Levels, options: Any
+    step: _LoopBody, carry: Any, xs: Any, first: Any, length: int, levels: Levels, options: Any
 ) -> tuple[Any, Any]:
     """Runs the `length` steps from index `first`, whose elements are `xs`."""
     if len(levels) == 1:

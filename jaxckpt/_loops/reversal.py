@@ -24,7 +24,7 @@ from jax.custom_batching import custom_vmap
 
 Arrays = Sequence[Any]
 # A carry's first array says whether the loop goes on.
-Step = Callable[[Arrays], Arrays]
+Advance = Callable[[Arrays], Arrays]
 
 # Steps are counted in two int32 words of this size. Only the low one is left for the way back,
 # where a stride times the slots must fit too.
@@ -46,12 +46,12 @@ class Tape(NamedTuple):
     slots: Arrays
 
 
-def run(step: Step, carry: Arrays, max_steps: int) -> list[Any]:
+def run(step: Advance, carry: Arrays, max_steps: int) -> list[Any]:
     """The last carry."""
     return _loop(step, carry, max_steps, None, lambda *_: None)[0]
 
 
-def record(step: Step, carry: Arrays, max_steps: int, slots: int) -> tuple[list[Any], Tape]:
+def record(step: Advance, carry: Arrays, max_steps: int, slots: int) -> tuple[list[Any], Tape]:
     """The last carry, and a tape with `slots` carries."""
     online = _online(max_steps, slots)
 
@@ -68,7 +68,7 @@ def record(step: Step, carry: Arrays, max_steps: int, slots: int) -> tuple[list[
 
 
 def unwind(
-    step: Step, back: Callable[[Arrays, Any], Any], tape: Tape, state: Any, max_steps: int
+    step: Advance, back: Callable[[Arrays, Any], Any], tape: Tape, state: Any, max_steps: int
 ) -> Any:
     """Folds `state = back(carry, state)` over the carries that the steps were given, last first."""
     slots = len(tape.slots[0])
@@ -118,7 +118,9 @@ def refused_if_too_long(tape: Tape, gradients: Arrays) -> list[Any]:
     return [jnp.where((tape.steps >= 0) & (answer == 1), x, jnp.nan) for x in gradients]
 
 
-def _loop(step: Step, carry: Arrays, max_steps: int, tape: Any, store: Callable[..., Any]) -> Any:
+def _loop(
+    step: Advance, carry: Arrays, max_steps: int, tape: Any, store: Callable[..., Any]
+) -> Any:
     most_high, most_low = divmod(max_steps, REVERSIBLE)
 
     def goes_on(turn: Any) -> jax.Array:
@@ -133,7 +135,7 @@ def _loop(step: Step, carry: Arrays, max_steps: int, tape: Any, store: Callable[
     return lax.while_loop(goes_on, advance, (list(carry), (jnp.int32(0), jnp.int32(0)), tape))
 
 
-def _guarded(step: Step, carry: Arrays) -> list[Any]:
+def _guarded(step: Advance, carry: Arrays) -> list[Any]:
     """Under vmap, all lanes take the same steps, and one that has finished keeps its carry."""
     return [lax.select(carry[0], new, old) for new, old in zip(step(carry), carry, strict=True)]
 

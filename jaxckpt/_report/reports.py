@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxckpt._base.plots import plot_timelines
 from jaxckpt._base.sizes import format_seconds, format_size
 from jaxckpt._base.tables import Printable, Table
-from jaxckpt._planner.analysis.survey import Arrays
+from jaxckpt._planner.analysis.survey import ArrayGroup
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -63,9 +63,9 @@ class Report(Printable):
     label: str
     extra_flops: float
     parameters: int
-    peak: tuple[Arrays, ...]
-    kept: tuple[Arrays, ...]
-    recomputed: tuple[Arrays, ...]
+    peak: tuple[ArrayGroup, ...]
+    kept: tuple[ArrayGroup, ...]
+    recomputed: tuple[ArrayGroup, ...]
     timeline: tuple[tuple[float, int], ...]
     checkpoints: tuple[Checkpoint, ...]
     warnings: tuple[str, ...] = ()
@@ -158,11 +158,13 @@ class Report(Printable):
         return Table("Checkpoints (from the compiler)", kinds, rows, header)
 
 
-def total(arrays: Iterable[Arrays]) -> int:
+def total(arrays: Iterable[ArrayGroup]) -> int:
     return sum(a.size for a in arrays)
 
 
-def grouped(arrays: Iterable[Arrays], key: Callable[[Arrays], Hashable]) -> list[list[Arrays]]:
+def grouped(
+    arrays: Iterable[ArrayGroup], key: Callable[[ArrayGroup], Hashable]
+) -> list[list[ArrayGroup]]:
     """The arrays that share each key, largest group first."""
     groups = collections.defaultdict(list)
     for a in arrays:
@@ -170,12 +172,12 @@ def grouped(arrays: Iterable[Arrays], key: Callable[[Arrays], Hashable]) -> list
     return sorted(groups.values(), key=total, reverse=True)
 
 
-def by_module(arrays: Iterable[Arrays]) -> list[list[Arrays]]:
+def by_module(arrays: Iterable[ArrayGroup]) -> list[list[ArrayGroup]]:
     """Groups the arrays of each module with those of its twins in other numbered blocks."""
     return grouped(arrays, lambda a: _unnumbered(a.module))
 
 
-def _module_labels(group: Sequence[Arrays]) -> tuple[str, str]:
+def _module_labels(group: Sequence[ArrayGroup]) -> tuple[str, str]:
     """What a group of modules is called, and which of them is the largest."""
     (largest, *_), *others = grouped(group, lambda a: a.module)
     if not others:
@@ -187,11 +189,11 @@ def _unnumbered(module: str) -> str:
     return NUMBER.sub("*", module, count=1)
 
 
-def _by_line(title: str, arrays: Sequence[Arrays], limit: int) -> Table:
+def _by_line(title: str, arrays: Sequence[ArrayGroup], limit: int) -> Table:
     groups = grouped(arrays, lambda a: (a.source, a.code, a.type, a.role))
     limit = min(limit, sum(total(group) >= total(arrays) / 100 for group in groups))
 
-    def row(group: Sequence[Arrays], *text: str) -> tuple[str | float, ...]:
+    def row(group: Sequence[ArrayGroup], *text: str) -> tuple[str | float, ...]:
         return format_size(total(group)), total(group) / total(arrays), *text
 
     rows = [

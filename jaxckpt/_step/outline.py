@@ -33,9 +33,9 @@ PLANNED = "jaxckpt_region"
 _BODIES = {"while": "body_jaxpr", "cond": "branches"}
 _BODIES |= dict.fromkeys(("scan", "shard_map", "jit", "placed_jit"), "jaxpr")
 
-Env = dict[Any, Any]
+Bindings = dict[Any, Any]
 # From a program's inputs to its outputs and its gradients.
-Function = Callable[..., tuple[Sequence[Any], Sequence[Any]]]
+RegionFunction = Callable[..., tuple[Sequence[Any], Sequence[Any]]]
 
 
 def _as_call(function: Callable[..., Any]) -> Any:
@@ -83,15 +83,15 @@ class Outline:
         # A body is outlined inside its own `shard_map`, if it has one, and so under a trace.
         self.traced({})
 
-    def traced(self, functions: Mapping[GradientRegion, Function]) -> Any:
+    def traced(self, functions: Mapping[GradientRegion, RegionFunction]) -> Any:
         """The step's closed jaxpr, with `functions` in the place of their regions."""
         return self._traced(self._closed, functions)
 
-    def _traced(self, closed: Any, functions: Mapping[GradientRegion, Function]) -> Any:
+    def _traced(self, closed: Any, functions: Mapping[GradientRegion, RegionFunction]) -> Any:
         return jax.make_jaxpr(functools.partial(self._run, closed, functions))(*closed.in_avals)
 
     def _run(
-        self, called: Any, functions: Mapping[GradientRegion, Function], *args: Any
+        self, called: Any, functions: Mapping[GradientRegion, RegionFunction], *args: Any
     ) -> list[Any]:
         if id(called) not in self._outlines:
             self._outlines[id(called)] = self._outline(called)
@@ -109,7 +109,7 @@ class Outline:
         return _read(env, closed.jaxpr.outvars)
 
     def _run_bodies(
-        self, eqn: JaxprEqn, functions: Mapping[GradientRegion, Function], env: Env
+        self, eqn: JaxprEqn, functions: Mapping[GradientRegion, RegionFunction], env: Bindings
     ) -> None:
         key, params = _BODIES[op_of(eqn)], eqn.params
         if eqn.primitive.name == "shard_map":
@@ -169,7 +169,7 @@ def _opened(called: Any) -> Any:
 
 def _items(closed: Any, given: Mapping[Any, int]) -> Iterator[JaxprEqn | GradientRegion]:
     """The outline of a body, of whose inputs some are `given` to the step."""
-    eqns, shapes = closed.jaxpr.eqns, regions.Shapes(closed.jaxpr)
+    eqns, shapes = closed.jaxpr.eqns, regions.StateShapes(closed.jaxpr)
     apart = list(map(_has_bodies, eqns))
     last = {var: i for i, eqn in enumerate(eqns) for var in variables(eqn.invars)}
     last.update(dict.fromkeys(variables(closed.jaxpr.outvars), len(eqns)))
@@ -194,7 +194,7 @@ def _region(
     return GradientRegion(program, eqns, halves.ins, outs, halves.weights, sources)
 
 
-def _program(halves: regions.RegionHalves, consts: Env) -> Program:
+def _program(halves: regions.RegionHalves, consts: Bindings) -> Program:
     """The program of a region, in a body that closes over `consts`."""
     forward, backward, ins, _, outputs, gradients = halves
     known = {i: consts[var] for i, var in enumerate(ins) if var in consts}
@@ -228,16 +228,16 @@ def _as_written(region: GradientRegion, *inputs: Any) -> list[Any]:
     return _read(env, region.outs)
 
 
-def _entered(called: Any, args: Sequence[Any]) -> Env:
+def _entered(called: Any, args: Sequence[Any]) -> Bindings:
     jaxpr = getattr(called, "jaxpr", called)
     given = (*getattr(called, "consts", ()), *args)
     return dict(zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True))
 
 
-def _read(env: Env, atoms: Iterable[Any]) -> list[Any]:
+def _read(env: Bindings, atoms: Iterable[Any]) -> list[Any]:
     return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
 
 
-def _bind(eqn: JaxprEqn, env: Env, **changes: Any) -> None:
+def _bind(eqn: JaxprEqn, env: Bindings, **changes: Any) -> None:
     outs = applied(eqn, _read(env, eqn.invars), eqn.params | changes, (eqn.source_info, None))
     env.update(zip(eqn.outvars, outs, strict=True))

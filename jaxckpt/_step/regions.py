@@ -29,7 +29,7 @@ from jaxckpt._base.sizes import nbytes
 _LOOPS = ("scan", "while")
 
 
-class Shapes:
+class StateShapes:
     """Tells the values that have the batch in them from those that are like the step's state."""
 
     def __init__(self, jaxpr: Any) -> None:
@@ -69,7 +69,7 @@ def is_differentiated(eqn: JaxprEqn) -> bool:
     return bool(derivatives(eqn.source_info))
 
 
-def cores(eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: Shapes) -> list[bool]:
+def cores(eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: StateShapes) -> list[bool]:
     """Which equations belong to a region for certain. Those that are `apart` hold gradients."""
     found, updated = [], set()
     # What JAX hoists out of a differentiated loop loses its name stack, though not its source. It
@@ -94,7 +94,7 @@ def _sources(eqn: JaxprEqn) -> set[int]:
     return {id(traceback) for traceback in tracebacks if traceback is not None}
 
 
-def _works_on_batch(eqn: JaxprEqn, shapes: Shapes, *, late: bool) -> bool:
+def _works_on_batch(eqn: JaxprEqn, shapes: StateShapes, *, late: bool) -> bool:
     """Whether an equation is a model's work. It is `late` if it follows from a gradient."""
     # A model, or a loop over its layers, may well give a result of the shape that it takes.
     every = list(with_inner(eqn))
@@ -109,7 +109,7 @@ def _works_on_batch(eqn: JaxprEqn, shapes: Shapes, *, late: bool) -> bool:
 
 
 def ranges(
-    eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: Shapes
+    eqns: Sequence[JaxprEqn], apart: Sequence[bool], shapes: StateShapes
 ) -> Iterator[tuple[int, int]]:
     """Cuts a list around the equations that are apart, and where another gradient begins."""
     differentiated = [i for i, eqn in enumerate(eqns) if is_differentiated(eqn)]
@@ -129,7 +129,7 @@ def ranges(
 
 
 def divided(
-    eqns: Sequence[JaxprEqn], core: Sequence[bool], shapes: Shapes
+    eqns: Sequence[JaxprEqn], core: Sequence[bool], shapes: StateShapes
 ) -> tuple[list[JaxprEqn], list[JaxprEqn], list[JaxprEqn]]:
     """The equations before a region, in it and after it. It grows from the `core` ones."""
     # Effects keep their order only if they are all on one side.
@@ -142,7 +142,9 @@ def divided(
     return before, own, after
 
 
-def _with_readers(eqns: Sequence[JaxprEqn], inside: Sequence[bool], shapes: Shapes) -> list[bool]:
+def _with_readers(
+    eqns: Sequence[JaxprEqn], inside: Sequence[bool], shapes: StateShapes
+) -> list[bool]:
     """Takes in what reads the region's per-example values, such as metrics."""
     found, inner = [], set()
     for eqn, chosen in zip(eqns, inside, strict=True):
@@ -152,7 +154,9 @@ def _with_readers(eqns: Sequence[JaxprEqn], inside: Sequence[bool], shapes: Shap
     return found
 
 
-def _with_makers(eqns: Sequence[JaxprEqn], inside: Sequence[bool], shapes: Shapes) -> list[bool]:
+def _with_makers(
+    eqns: Sequence[JaxprEqn], inside: Sequence[bool], shapes: StateShapes
+) -> list[bool]:
     """Takes in what makes the per-example values that the region reads, such as masks."""
     found, wanted, positions = [], set(), _positions(eqns)
     for eqn, chosen in zip(reversed(eqns), reversed(inside), strict=True):

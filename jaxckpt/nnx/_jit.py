@@ -22,7 +22,7 @@ from jaxckpt.nnx._wrapper import exchange_jit
 _ONLY_JAX = "compiler_options"
 
 
-class Step:
+class JittedModuleStep:
     """A function of NNX objects that runs in a named memory. `jaxckpt.nnx.jit` makes it."""
 
     def __init__(
@@ -70,7 +70,7 @@ class Step:
 class _Pure:
     """What Flax calls in the place of a `jax.jit`. Its trace has the plan too."""
 
-    def __init__(self, step: _step.Step) -> None:
+    def __init__(self, step: _step.JittedStep) -> None:
         self._step = step
 
     def __getattr__(self, name: str) -> Any:
@@ -86,7 +86,9 @@ class _Pure:
 class _Traced:
     """A trace, with its plan and the pure arguments that it was made for."""
 
-    def __init__(self, step: _step.Step, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, step: _step.JittedStep, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
         self._traced = step.trace(*args, **kwargs)
         self._step, self._args, self._kwargs = step, args, kwargs
 
@@ -137,9 +139,9 @@ def _hold_in_new_places(arguments: Any, moves: _step.Moves) -> None:
 
 
 @overload
-def jit(fun: Callable[..., Any], **options: Any) -> Step: ...
+def jit(fun: Callable[..., Any], **options: Any) -> JittedModuleStep: ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[..., Any]], Step]: ...
+def jit(**options: Any) -> Callable[[Callable[..., Any]], JittedModuleStep]: ...
 def jit(fun: Callable[..., Any] | None = None, **options: Any) -> Any:
     """As `nnx.jit`, with a limit on all that the step holds on each device.
 
@@ -165,5 +167,5 @@ def jit(fun: Callable[..., Any] | None = None, **options: Any) -> Any:
         1
     """
     limits, options = _step.Limits.split(options)
-    wrap = functools.partial(Step, limits=limits, options=options)
+    wrap = functools.partial(JittedModuleStep, limits=limits, options=options)
     return wrap if fun is None else wrap(fun)

@@ -18,7 +18,7 @@ _NOWHERE = Node("", (), ())
 _ONE_LAYER, _NEARLY_ALL = 6, 0.8
 
 
-class Held(NamedTuple):
+class HeldValue(NamedTuple):
     """A value that takes memory, in the graph of the slice or step that holds it."""
 
     graph: Graph
@@ -55,13 +55,13 @@ def largest_values(graph: Graph, schedule: Schedule | None, count: int = 3) -> l
     return lines
 
 
-def at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[Held]:
+def at_peak(graph: Graph, steps: Sequence[Step]) -> Iterator[HeldValue]:
     """The values in memory at the estimated peak of `steps`."""
     used = usage(graph, steps, keep=graph.step.gradients)
     time = used.timeline.index(used.peak)
     for buffer in used.buffers:
         if buffer.born <= time <= buffer.dies:
-            yield Held(graph, buffer.value, buffer.size)
+            yield HeldValue(graph, buffer.value, buffer.size)
     step = steps[time] if time < len(steps) else None
     if isinstance(step, Chunk):
         yield from at_peak(sliced(graph, step, step.size), step.steps)

@@ -21,7 +21,7 @@ from jaxckpt._planner.ir.schedule import (
 from jaxckpt._planner.ir.slicing import sliced
 
 
-class Arrays(NamedTuple):
+class ArrayGroup(NamedTuple):
     """Arrays of one type that one operation makes: a single one, or one for each step of a scan.
 
     Attributes:
@@ -213,7 +213,7 @@ class Survey:
             producer = self._producers[sources[-1]]
         return producer
 
-    def _grouped(self, pieces: Iterable[_Piece]) -> tuple[Arrays, ...]:
+    def _grouped(self, pieces: Iterable[_Piece]) -> tuple[ArrayGroup, ...]:
         counts: collections.Counter[tuple[int, Value, str]] = collections.Counter()
         for piece in pieces:
             counts[piece.value, piece.type, piece.role] += piece.copies
@@ -222,7 +222,7 @@ class Survey:
             origin = self._producer(v).origin
             line = source_line(origin)
             groups.append(
-                Arrays(
+                ArrayGroup(
                     size=count * kind.elements * kind.itemsize,
                     copies=count,
                     shape=kind.shape,

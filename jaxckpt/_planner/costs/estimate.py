@@ -59,7 +59,7 @@ class StepWork(NamedTuple):
 
 
 # A step with its node if it is one, its operands, and the buffers that it reads and makes.
-_Row = tuple[Step, Node | None, Sequence[int], list[Buffer], list[Buffer]]
+_StepBuffers = tuple[Step, Node | None, Sequence[int], list[Buffer], list[Buffer]]
 
 
 def usage(
@@ -81,7 +81,7 @@ def usage(
     """
     sizes = graph.sizes
     current = {v: Buffer(v, sizes[v], 0, 0, True) for v in held}
-    buffers, rows = list(current.values()), list[_Row]()
+    buffers, rows = list(current.values()), list[_StepBuffers]()
     for time, step in enumerate(steps):
         node = graph.nodes[step] if isinstance(step, int) else None
         if node and node.loop and not node.paired:
@@ -193,7 +193,7 @@ def _fuse(op: str, time: int, read: list[Buffer], made: list[Buffer], costs: Cos
     return max(needed if b.stored else b.dies for b in made)
 
 
-def _kernels(graph: Graph, rows: Sequence[_Row], costs: CostModel) -> float:
+def _kernels(graph: Graph, rows: Sequence[_StepBuffers], costs: CostModel) -> float:
     """The cost of the nodes, once it is known which values are stored."""
     values, sizes, total = graph.values, graph.sizes, 0.0
     # For each value that is not stored: the stored ones behind it, and its costly nodes' results.

@@ -20,7 +20,7 @@ from jaxckpt._planner.ir import ops
 from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt.layers._attention.tiles import less_the_peak
 
-Apply = Callable[..., Any]
+Operation = Callable[..., Any]
 
 _MASKING = ("add", "min", "select_n", "sub")
 _SCALING = ("div", "mul")
@@ -50,7 +50,7 @@ class Application(NamedTuple):
         return found
 
 
-def worked_round(at: Application, apply: Apply) -> Apply:
+def worked_round(at: Application, apply: Operation) -> Operation:
     """`apply`, or what must stand in for it."""
     workaround = _WORKAROUNDS.get(at.node.op)
     return workaround(at, apply) if workaround else apply
@@ -70,7 +70,7 @@ def _is_spread(x: Any) -> bool:
     return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
 
 
-def _unpooled(at: Application, apply: Apply) -> Apply:
+def _unpooled(at: Application, apply: Operation) -> Operation:
     if not at.quirks.hoists_pooling_indices:
         return apply
     if can_unpool(at.operands[1], at.node.params):
@@ -78,12 +78,12 @@ def _unpooled(at: Application, apply: Apply) -> Apply:
     return functools.partial(buffers.isolated, apply)
 
 
-def _convolved(at: Application, apply: Apply) -> Apply:
+def _convolved(at: Application, apply: Operation) -> Operation:
     is_slow = at.looped and at.quirks.slow_convolutions_in_loops
     return functools.partial(convolve, params=at.node.params) if is_slow else apply
 
 
-def _transposed_apart(at: Application, apply: Apply) -> Apply:
+def _transposed_apart(at: Application, apply: Operation) -> Operation:
     """For a matmul that transposes a left operand which is stored anyway, for another matmul.
 
     A weight's gradient does so with the cotangent that also gives its input's.
@@ -102,7 +102,7 @@ def _transposed_apart(at: Application, apply: Apply) -> Apply:
     return lambda x, y: apply(lax.optimization_barrier(x), y)
 
 
-def _updated_apart(at: Application, apply: Apply, *, place: int) -> Apply:
+def _updated_apart(at: Application, apply: Operation, *, place: int) -> Operation:
     """For `x.at[1:3].set(f(x[:2]))` in a slice that is one element thick.
 
     The update gets a computation of its own, so that what it writes is complete by then. That is
@@ -123,7 +123,7 @@ def _updated_apart(at: Application, apply: Apply, *, place: int) -> Apply:
     )
 
 
-def _shifted_safely(at: Application, apply: Apply) -> Apply:
+def _shifted_safely(at: Application, apply: Operation) -> Operation:
     """For `x - x.max()`, on scores that may have been masked and then scaled."""
     scores, shift = at.node.ins
     if not at.graph.values[at.node.outs[0]].is_float:
@@ -137,7 +137,7 @@ def _shifted_safely(at: Application, apply: Apply) -> Apply:
     return less_the_peak if is_peak else apply
 
 
-_WORKAROUNDS: dict[str, Callable[[Application, Apply], Apply]] = {
+_WORKAROUNDS: dict[str, Callable[[Application, Operation], Operation]] = {
     "conv_general_dilated": _convolved,
     "dot_general": _transposed_apart,
     "dynamic_update_slice": functools.partial(_updated_apart, place=1),

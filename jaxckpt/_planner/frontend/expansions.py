@@ -14,7 +14,7 @@ from jax.extend.random import threefry_prng_impl
 from jaxckpt._base.private.equations import definition
 from jaxckpt._planner.frontend.equation import Equation
 
-Function = Callable[..., Sequence[Any]]
+Expansion = Callable[..., Sequence[Any]]
 
 
 def expanded(at: Equation) -> list[int] | None:
@@ -29,21 +29,21 @@ def _is_sharded(eqn: JaxprEqn) -> bool:
     return any(result.sharding.spec)
 
 
-def _thin_iota(eqn: JaxprEqn) -> Function | None:
+def _thin_iota(eqn: JaxprEqn) -> Expansion | None:
     dtype, shape, axis = (eqn.params[key] for key in ("dtype", "shape", "dimension"))
     if _is_sharded(eqn) or math.prod(shape) <= shape[axis]:
         return None
     return lambda: [_iota(dtype, shape, axis)]
 
 
-def _flat_indices(eqn: JaxprEqn) -> Function | None:
+def _flat_indices(eqn: JaxprEqn) -> Expansion | None:
     shape = eqn.params["shape"]
     if _is_sharded(eqn) or not 0 < math.prod(shape) < 2**32:
         return None
     return lambda: _counters(shape)
 
 
-def _hashed_indices(eqn: JaxprEqn) -> Function | None:
+def _hashed_indices(eqn: JaxprEqn) -> Expansion | None:
     """Each draw is a hash of its own index, so a slice of the draws needs only its indices."""
     key: Any = eqn.invars[0].aval
     if _is_sharded(eqn) or len(eqn.outvars) != 1 or key.shape or str(key.dtype) != "key<fry>":
@@ -52,12 +52,12 @@ def _hashed_indices(eqn: JaxprEqn) -> Function | None:
     return lambda key: [draw(jax.random.key_data(key), params["bit_width"], params["shape"])]
 
 
-def _transposed_first(eqn: JaxprEqn) -> Function:
+def _transposed_first(eqn: JaxprEqn) -> Expansion:
     order, shape, sharding = (eqn.params[key] for key in ("dimensions", "new_sizes", "sharding"))
     return lambda x: [lax.reshape(lax.transpose(x, order), shape, out_sharding=sharding)]
 
 
-EXPANSIONS: dict[str, Callable[[JaxprEqn], Function | None]] = {
+EXPANSIONS: dict[str, Callable[[JaxprEqn], Expansion | None]] = {
     "call_hi_primitive": definition,
     "iota": _thin_iota,
     "iota_2x32_shape": _flat_indices,

@@ -15,10 +15,10 @@ from jaxckpt._planner.masks.sources import Sources
 OURS = ("attention_forward", "attention_backward")
 _CUDNN = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
 # From the axes of the scores to those of an array.
-Axes = dict[int, int]
-QUERIES: Axes = {0: 0, 2: 1}
-KEYS: Axes = {0: 0, 3: 1}
-_SCORES: Axes = {0: 0, 2: 2}
+AxisMap = dict[int, int]
+QUERIES: AxisMap = {0: 0, 2: 1}
+KEYS: AxisMap = {0: 0, 3: 1}
+_SCORES: AxisMap = {0: 0, 2: 2}
 # A log-sum-exp, or a highest score, that gives every key a weight of 0.
 _NO_WEIGHT = 2.0**30
 
@@ -27,7 +27,7 @@ class Operand(NamedTuple):
     """An operand that has dead rows: its place, its axes, and what may stand in those rows."""
 
     place: int
-    axes: Axes
+    axes: AxisMap
     fill: float = 0.0
 
 
@@ -42,7 +42,7 @@ class Pass(NamedTuple):
 
     seen: Mask
     operands: tuple[Operand, ...]
-    results: tuple[Axes, ...]
+    results: tuple[AxisMap, ...]
     cotangent: int | None
 
 
@@ -118,11 +118,11 @@ def _seen(sources: Sources, shown: Mask, fills: list[Filled | None], *, spreads:
     return algebra.any((perhaps, algebra.opposite(algebra.any((surely,), (3,)))), ())
 
 
-def on_scores(sources: Sources, mask: Mask, axes: Axes) -> Mask:
+def on_scores(sources: Sources, mask: Mask, axes: AxisMap) -> Mask:
     """An array's mask, on the axes of the scores."""
     return sources.algebra.projected(mask, {own: joint for joint, own in axes.items()})
 
 
-def reached(sources: Sources, found: Pass, queries: Mask, axes: Axes) -> Mask:
+def reached(sources: Sources, found: Pass, queries: Mask, axes: AxisMap) -> Mask:
     """The rows of an array that some `queries` reach."""
     return sources.algebra.projected(both(queries, found.seen) if axes is KEYS else queries, axes)

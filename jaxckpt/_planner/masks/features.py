@@ -13,14 +13,14 @@ from jaxckpt._planner.ir.graph import Graph, Node
 from jaxckpt._planner.ir.linearity import dependents
 from jaxckpt._planner.masks.spaces import RESHAPES, Space, is_heavy, reshape_groups
 
-Axis = tuple[int, int]
+ValueAxis = tuple[int, int]
 # These change the extent of an axis, and not what it stands for.
 _KEEP_AXES = ("concatenate", "pad", "rev", "slice", "split", "tile", "carry")
 
 
 def feature_axes(
     graph: Graph, links: Sequence[Node], forward: Sequence[Node], spaces: Mapping[int, Space]
-) -> frozenset[Axis]:
+) -> frozenset[ValueAxis]:
     """Each (value, axis) that is one of features.
 
     Args:
@@ -32,7 +32,7 @@ def feature_axes(
     # Constants are shared between uses that have nothing to do with each other.
     floats = (v for v in graph.inputs if graph.values[v].is_float)
     data = dependents(list(links), floats)
-    follows: dict[Axis, list[tuple[list[Axis], list[Axis]]]] = {}
+    follows: dict[ValueAxis, list[tuple[list[ValueAxis], list[ValueAxis]]]] = {}
     for node in links:
         for causes, effects in _implications(graph, node, spaces):
             for axis in causes:
@@ -55,7 +55,7 @@ def feature_axes(
 
 def _implications(
     graph: Graph, node: Node, spaces: Mapping[int, Space]
-) -> Iterator[tuple[list[Axis], list[Axis]]]:
+) -> Iterator[tuple[list[ValueAxis], list[ValueAxis]]]:
     """Some axes of a node's values, and others that are features if all of those are."""
     touched = (*node.ins, *node.outs)
     ranks = [len(graph.values[v].shape) for v in touched]
@@ -65,7 +65,7 @@ def _implications(
             before, after = [(old, d) for d in ours], [(new, d) for d in theirs]
             yield from ((before, after), (after, before))
         return
-    same: dict[int, list[Axis]] = {}
+    same: dict[int, list[ValueAxis]] = {}
     for place, v in enumerate(touched):
         for d in range(ranks[place]):
             if node.op in _KEEP_AXES or node.op == "stacked":
@@ -78,7 +78,7 @@ def _implications(
     yield from (([axis], axes) for axes in same.values() for axis in axes)
 
 
-def _of_weights(graph: Graph, node: Node, space: Space, stacked: set[int]) -> Iterator[Axis]:
+def _of_weights(graph: Graph, node: Node, space: Space, stacked: set[int]) -> Iterator[ValueAxis]:
     """The axes that a matmul or a convolution shares with its weights."""
     if not ops.rule(node.op).multiplicative:
         return

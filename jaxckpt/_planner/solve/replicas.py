@@ -19,7 +19,7 @@ from jaxckpt._planner.ir.schedule import Chunk, Schedule, directives
 from jaxckpt._planner.ir.slicing import links_of, sliced
 from jaxckpt._planner.solve.axes import Axes
 
-Names = tuple[str, ...]
+MeshAxes = tuple[str, ...]
 
 
 class BatchSharding:
@@ -34,7 +34,7 @@ class BatchSharding:
     def __init__(self, graph: Graph, shardings: Sequence[Any], parameters: int) -> None:
         self._graph, self._parameters = graph, graph.inputs[:parameters]
         self._mesh: tuple[tuple[str, int], ...] = ()
-        self._specs: dict[int, list[Names]] = {}
+        self._specs: dict[int, list[MeshAxes]] = {}
         for v, sharding in zip(graph.inputs, shardings, strict=True):
             if any(getattr(sharding, "spec", ())):
                 self._mesh, sizes = tuple(sharding.mesh.shape.items()), sharding.mesh.shape
@@ -48,7 +48,7 @@ class BatchSharding:
     def _links(self) -> list[Any]:
         return list(relations(self._graph, self._graph.nodes_of_all_forms))
 
-    def _followed(self, names: Names) -> tuple[dict[int, int], set[int]]:
+    def _followed(self, names: MeshAxes) -> tuple[dict[int, int], set[int]]:
         """The axis that is spread over `names`, in each value; and the inputs that it is not in."""
         # An axis whose type shards it can't be sliced, but this is the very axis of the shards.
         values = [dataclasses.replace(value, sharded=()) for value in self._graph.values]
@@ -64,7 +64,7 @@ class BatchSharding:
                     others.add(v)
         return axes.of, others
 
-    def _choices(self) -> Iterator[Names]:
+    def _choices(self) -> Iterator[MeshAxes]:
         """The mesh axes that may hold the batch, and then fewer of them."""
         for v in (v for v in self._order if v not in self._parameters):
             if names := next(filter(None, self._specs[v]), ()):
@@ -72,7 +72,7 @@ class BatchSharding:
         return iter(())
 
     @functools.cached_property
-    def _tried(self) -> list[tuple[Names, dict[int, int], set[int]]]:
+    def _tried(self) -> list[tuple[MeshAxes, dict[int, int], set[int]]]:
         return [(names, *self._followed(names)) for names in self._choices()]
 
     @functools.cached_property

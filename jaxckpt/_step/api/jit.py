@@ -1,4 +1,4 @@
-"""`jit`, the `Step` that it returns, and a `StepPlan`."""
+"""`jit`, the `JittedStep` that it returns, and a `StepPlan`."""
 
 import dataclasses
 import functools
@@ -66,7 +66,7 @@ class StepPlan(Printable, StepRecord):
             )
         return self._shardings.arranged()
 
-    def apply(self, fun: Callable[..., Any], *, device: Any = None, **options: Any) -> "Step":
+    def apply(self, fun: Callable[..., Any], *, device: Any = None, **options: Any) -> "JittedStep":
         """`jaxckpt.jit(fun, plan=self)`. Arguments are static and donated as they were.
 
         Calling it raises a `ValueError` if the shapes are not the plan's.
@@ -103,7 +103,7 @@ def with_shardings(plan: StepPlan, arrange: Callable[[Sequence[Any]], Any]) -> S
     return dataclasses.replace(plan, _shardings=plan._shardings._replace(arrange=arrange))
 
 
-class Step(Calls):
+class JittedStep(Calls):
     """A function that runs in a named memory. `jaxckpt.jit` makes it."""
 
     def __init__(
@@ -215,8 +215,8 @@ def _has_no_devices(call: StepCall) -> bool:
     return nested.is_transformed() or any(map(is_absent, meshes))
 
 
-def _unpickled(given: tuple[Any, ...], *limits: Any) -> Step:
-    return Step(Tracing(*given), *limits)
+def _unpickled(given: tuple[Any, ...], *limits: Any) -> JittedStep:
+    return JittedStep(Tracing(*given), *limits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -273,10 +273,10 @@ class Limits:
 
     def step(
         self, fun: Callable[..., Any], options: Mapping[str, Any], forwards: Collection[int] = ()
-    ) -> Step:
+    ) -> JittedStep:
         """A step within these limits. `Tracing` describes the arguments."""
         tracing = Tracing(fun, self.signature | dict(options), forwards)
-        return Step(tracing, self.request, self.device, self.saved)
+        return JittedStep(tracing, self.request, self.device, self.saved)
 
     def in_bytes(self, plan: StepPlan | None, *, less: int = 0) -> "Limits":
         """For other steps than the one with this `plan`: a share becomes the bytes that it gave."""
@@ -290,9 +290,9 @@ class Limits:
 
 
 @overload
-def jit(fun: Callable[..., Any], /, **options: Any) -> Step: ...
+def jit(fun: Callable[..., Any], /, **options: Any) -> JittedStep: ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[..., Any]], Step]: ...
+def jit(**options: Any) -> Callable[[Callable[..., Any]], JittedStep]: ...
 def jit(
     fun: Callable[..., Any] | None = None,
     /,

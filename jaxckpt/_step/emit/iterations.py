@@ -18,7 +18,7 @@ from jaxckpt._planner.costs.speeds import Speeds
 from jaxckpt._planner.emit.buffers import Env, filled, take, update
 from jaxckpt._step.flow.cuts import typed
 from jaxckpt._step.flow.ir import Flow, Read, RowScan, Unit, Write, is_heavy
-from jaxckpt._step.flow.pipeline import DOUBLED, OWN, Row, Start, is_view, pipeline
+from jaxckpt._step.flow.pipeline import DOUBLED, OWN, RowAccess, Start, is_view, pipeline
 
 # XLA's scheduler works backwards, and places a start once its latency has passed. In nanoseconds,
 # the least here is longer than any iteration seems to it, and the most fits in 63 bits.
@@ -252,7 +252,7 @@ class Iterations:
         is_read = write.out in self._moves.carried.values()
         return self._before(write) == write.rows.start and not is_read
 
-    def _ranked(self, row: Row) -> contextlib.AbstractContextManager[Any]:
+    def _ranked(self, row: RowAccess) -> contextlib.AbstractContextManager[Any]:
         """Has XLA start a transfer as soon as it can, but after those that come before it.
 
         Each has a longer latency than all later ones together.

@@ -28,7 +28,7 @@ from jaxckpt._step.flow.cuts import joined, resized, typed
 from jaxckpt._step.flow.ir import Applied, Flow, Read, RowRange, RowScan, Unit, UpdatePass, Write
 
 # For a value and its sliced axis, or None for all of it, what one iteration has of it.
-_Slices = dict[tuple[int, int | None], int]
+_SliceValues = dict[tuple[int, int | None], int]
 
 
 class LoopSpan(NamedTuple):
@@ -137,9 +137,9 @@ class _Grafter:
             units.append(Applied(zeros, (), (self._totals[v],), "call"))
         return units
 
-    def read_sources(self, span: LoopSpan, at_hand: Mapping[int, int]) -> _Slices:
+    def read_sources(self, span: LoopSpan, at_hand: Mapping[int, int]) -> _SliceValues:
         """Has a loop read its slice of each source, unless it has that already."""
-        loop, slices = span.loop, _Slices()
+        loop, slices = span.loop, _SliceValues()
         for v, axis in self._sources:
             if axis is None:
                 slices[v, axis] = v
@@ -158,7 +158,7 @@ class _Grafter:
                 loop.reads[i] = read._replace(stack=self._buffers[self._successors[read.stack]])
         return slices
 
-    def run_nodes(self, span: LoopSpan, slices: _Slices) -> None:
+    def run_nodes(self, span: LoopSpan, slices: _SliceValues) -> None:
         """Adds the nodes to a loop's body, and their results to `slices`."""
         loop = span.loop
         for node, cut in self._work.steps:
@@ -172,7 +172,7 @@ class _Grafter:
             else:
                 loop.body.append(resized(self._flow, node, cut, ins, outs))
 
-    def join_totals(self, span: LoopSpan, slices: _Slices, *, first: bool) -> None:
+    def join_totals(self, span: LoopSpan, slices: _SliceValues, *, first: bool) -> None:
         """Has a loop carry each total, and join its slice's part to it."""
         flow, loop = self._flow, span.loop
         for v, before in self._totals.items():
@@ -187,7 +187,7 @@ class _Grafter:
             loop.carries.append(Carry(before, enter, leave, after))
             self._totals[v] = after
 
-    def write_results(self, span: LoopSpan, slices: _Slices, *, last: bool) -> None:
+    def write_results(self, span: LoopSpan, slices: _SliceValues, *, last: bool) -> None:
         """Has a loop write its slice of each other result."""
         for v, before in self._buffers.items():
             axis = self._axes[v]

@@ -16,8 +16,6 @@ from jax import numpy as jnp
 from jaxckpt._planner.ir.graph import Node
 from jaxckpt._step.flow.ir import Flow, RowRange
 
-_Mode = lax.GatherScatterMode
-
 
 def is_lookup(flow: Flow, node: Node) -> bool:
     """Whether a node takes from a table, or adds to it, by the numbers of its rows."""
@@ -26,7 +24,11 @@ def is_lookup(flow: Flow, node: Node) -> bool:
     _, collapsed, addressed, *_ = node.params["dimension_numbers"]
     table, indices = (flow.values[v] for v in node.ins[:2])
     # A slice drops the rows of the others, and so couldn't also clip the indices of another axis.
-    clips_others = node.op == "scatter-add" and node.params["mode"] == _Mode.CLIP and addressed[1:]
+    clips_others = (
+        node.op == "scatter-add"
+        and node.params["mode"] == lax.GatherScatterMode.CLIP
+        and addressed[1:]
+    )
     return (
         0 in collapsed
         and 0 in addressed
@@ -47,11 +49,11 @@ def on_slice(
     """A lookup on the `rows` that iteration `t` has, of a table with `extent` rows in all."""
     params = {**node.params, "indices_are_sorted": False, "unique_indices": False}
     if node.op == "scatter-add":
-        if params["mode"] == _Mode.CLIP:
+        if params["mode"] == lax.GatherScatterMode.CLIP:
             at = jnp.clip(at, 0, extent - 1)
-        params["mode"] = _Mode.FILL_OR_DROP
-    elif params["mode"] == _Mode.PROMISE_IN_BOUNDS:
-        params["mode"] = _Mode.CLIP
+        params["mode"] = lax.GatherScatterMode.FILL_OR_DROP
+    elif params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        params["mode"] = lax.GatherScatterMode.CLIP
     # An index before the slice turns negative or wraps round, and either is out of bounds.
     offset = (rows.start + t * rows.step).astype(at.dtype)
     is_row = jnp.arange(at.shape[-1]) == _column(node)

@@ -27,7 +27,7 @@ from jaxckpt._planner.ir.graph import Node
 from jaxckpt._step.flow.ir import Applied, Flow, Read, RowScan, Unit, Write
 from jaxckpt._step.flow.timetable import FETCH, STORE, Job, Timetable
 
-Row = Read | Write
+RowAccess = Read | Write
 OWN, SHIFTED, DOUBLED = "own", "shifted", "doubled"
 
 
@@ -39,7 +39,7 @@ class Start(NamedTuple):
         held: Whether it must be tied to the work before it, as XLA could start it sooner.
     """
 
-    row: Row
+    row: RowAccess
     position: int
     way: str = OWN
     held: bool = False
@@ -88,8 +88,8 @@ def _both_ways_busy(
     reads: list[Read],
     writes: list[Write],
     carried: Mapping[Read, int],
-    seconds: Mapping[Row, float],
-) -> list[Row]:
+    seconds: Mapping[RowAccess, float],
+) -> list[RowAccess]:
     """An order for a light loop. Stacks a, b and c that are updated in place take turns:
 
     fetches   a b c
@@ -114,7 +114,7 @@ def is_view(unit: Unit) -> bool:
 class _Ways(NamedTuple):
     """The way of each row, and the positions at which stores start."""
 
-    ways: dict[Row, str]
+    ways: dict[RowAccess, str]
     points: frozenset[int]
 
 
@@ -126,7 +126,7 @@ class _Iteration:
         flow: Flow,
         loop: RowScan,
         speeds: Speeds,
-        rows: list[Row],
+        rows: list[RowAccess],
         carried: Mapping[Read, int],
     ) -> None:
         self._flow, self._loop, self._speeds = flow, loop, speeds
@@ -170,7 +170,7 @@ class _Iteration:
     def _spare(self, job: Job) -> float:
         return self.clock[job.due] - self.clock[job.ready]
 
-    def _improved(self, rows: list[Row]) -> _Ways:
+    def _improved(self, rows: list[RowAccess]) -> _Ways:
         best = _Ways(dict.fromkeys(self._rows, DOUBLED), frozenset())
         least = self._cost(best)
         for row in rows:
@@ -195,7 +195,7 @@ class _Iteration:
         once += copies + len(points) * self._speeds.launch
         return self._loop.length * once + outside + displaced
 
-    def _job(self, row: Row, way: str) -> Job:
+    def _job(self, row: RowAccess, way: str) -> Job:
         end, seconds = self._end, self.seconds[row]
         if isinstance(row, Read):
             uses = self._uses.get(row.row, [end])
@@ -208,7 +208,7 @@ class _Iteration:
         windows = {OWN: (made, end), SHIFTED: (0, maker or 0), DOUBLED: (0, end)}
         return Job(STORE, seconds, *windows[way])
 
-    def _jobs(self, ways: Mapping[Row, str]) -> list[Job]:
+    def _jobs(self, ways: Mapping[RowAccess, str]) -> list[Job]:
         jobs = [self._job(row, ways[row]) for row in self._rows]
         writes = {row.out: j for j, row in enumerate(self._rows) if isinstance(row, Write)}
         for r, read in enumerate(self._rows):

@@ -74,7 +74,7 @@ class _ScoreTile(NamedTuple):
 
 
 # From what is carried, a tile, its scores and where they are visible, to what is carried next.
-_Step = Callable[[Any, _ScoreTile, jax.Array, Any], Any]
+_TileUpdate = Callable[[Any, _ScoreTile, jax.Array, Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +142,7 @@ class _Grid:
         live = jnp.ones((1, 1), bool) if self.x.live is None else self.x.live
         return live[:, None, None, :, None]
 
-    def visitor(self, step: _Step) -> Callable[..., Any]:
+    def visitor(self, step: _TileUpdate) -> Callable[..., Any]:
         """A function of what is carried, and a choice of tiles or None for the static one."""
         kernel, lengths = self.kernel, (self.x.q.shape[1], self.x.k.shape[1])
         q, k = self.by_head(self.x.q), self.by_head(self.x.k)
