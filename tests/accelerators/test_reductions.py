@@ -49,8 +49,8 @@ def test_micro_batches_send_what_the_plain_step_does(sizes, weights, kind, once)
     search, graph = GradientSearch(gradient, "time"), gradient.batch.graph
     region = separable(graph, Settings(devices=8))
     with mock.patch.object(log, "warning", side_effect=AssertionError):
-        once = gradient.on_devices(one_pass(graph, region, region.chunk))
-        schedule = search.placed(once).schedule
+        sliced = gradient.on_devices(one_pass(graph, region, region.chunk))
+        schedule = search.placed(sliced).schedule
     ours = target.compile(planned_step(gradient.graph, schedule, target.quirks).whole)
     plain = target.compile(plain_step(planning.program.step, 1))
     assert (ours.sent <= 1.1 * plain.sent) == once
