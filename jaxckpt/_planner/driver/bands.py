@@ -30,7 +30,7 @@ from jaxckpt._planner.driver.fronts import Point
 from jaxckpt._planner.driver.gradient import Gradient
 from jaxckpt._planner.driver.progress import say
 from jaxckpt._planner.driver.search import Search, Trial, smallest
-from jaxckpt._planner.emit.step import PlannedStep, plain_step
+from jaxckpt._planner.emit.step import PlannedStep, plain_step, planned_step
 from jaxckpt._planner.ir.choice import Choice
 from jaxckpt._planner.ir.printer import pretty
 from jaxckpt._planner.ir.replicas import stripped
@@ -56,9 +56,10 @@ class GradientSearch(Search):
         if (schedule := choice.schedule) is None:
             compiled = self.target.compile(plain_step(program.step, program.outputs))
         else:
-            step = self.gradient.emitted(schedule, choice.padded_of())
+            self.gradient.check(schedule, choice.padded_of())
             if log.isEnabledFor(logging.DEBUG):
                 log.debug("compiling this schedule:\n%s", pretty(program.graph, schedule))
+            step = planned_step(program.graph, schedule, self.target.quirks, choice.padded_of())
             compiled = self.target.compile_to_run(step.whole)
         return Trial(choice, compiled.memory, 0, compiled)
 

@@ -14,8 +14,6 @@ from jaxckpt._planner.devices.target import Target
 from jaxckpt._planner.driver import fusing
 from jaxckpt._planner.driver.budget import DEFAULTS, Options
 from jaxckpt._planner.driver.programs import Planning
-from jaxckpt._planner.emit.step import PlannedStep, planned_step
-from jaxckpt._planner.frontend.attention.rewrite import FusedAttention
 from jaxckpt._planner.frontend.written import in_order
 from jaxckpt._planner.ir.check import check
 from jaxckpt._planner.ir.graph import Graph
@@ -64,7 +62,7 @@ class Gradient:
         parameters: int | None = None,
         reduces_once: bool = True,
     ) -> None:
-        self._written, self.program = planning.program, planning.variant(variant).program
+        self._planning, self.program = planning, planning.variant(variant).program
         self.target, self.variant, self._options = target, variant, options
         if shardings is None:
             shardings = [getattr(like, "sharding", None) for like in target.types]
@@ -106,15 +104,10 @@ class Gradient:
         """One of the solver's schedules, as these devices are to run it."""
         return self.batch.reduced_once(schedule) if self._reduces_once else schedule
 
-    def emitted(self, schedule: Schedule, padded: Padded | None) -> PlannedStep:
-        """The functions of a schedule.
-
-        Raises:
-            ScheduleError: It, or the one for a `padded` batch, would not compute the gradient.
-        """
+    def check(self, schedule: Schedule, padded: Padded | None) -> None:
+        """Raises a `ScheduleError` unless a schedule, and any for a padded batch, compute it."""
         for each in dict.fromkeys((schedule, padded.schedule if padded else schedule)):
             check(self.graph, each)
-        return planned_step(self.graph, schedule, self.target.quirks, padded)
 
     def seconds_saved_by_fusing(self) -> float:
         """An estimate for one device, with nothing recomputed or sliced. It needs no compile."""
@@ -123,7 +116,7 @@ class Gradient:
             steps, results = in_order(graph).steps, graph.step.results
             return usage(graph, steps, roofline(self.target), keep=results).cost
 
-        return seconds(self._written.graph) - seconds(self.graph) if self.variant else 0.0
+        return seconds(self._planning.program.graph) - seconds(self.graph) if self.variant else 0.0
 
     @property
     def _is_spread(self) -> bool:
@@ -153,7 +146,8 @@ class Gradient:
     def actions(self, schedule: Schedule, padded: Padded | None) -> Iterator[str]:
         """What a schedule does, and which attention it leaves as written, in words."""
         name = self.variant or fusing.wanted(self.target, self._options)
-        fusion = FusedAttention(self._written, fusing.IMPLEMENTATIONS[name]) if name else None
+        self._planning.variant(name)  # That tries the fusion, unless it has been tried.
+        fusion = self._planning.fusions.get(name)
         if fusion and self.variant:
             yield from fusion.done()
         yield from explain.actions(self.graph, schedule)

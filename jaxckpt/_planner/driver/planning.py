@@ -58,7 +58,7 @@ class GradientPlanner(Planner):
             return GradientSearch(gradient, options.objective, self.search("") if variant else None)
 
         if variant not in self._searches:
-            key = shared((self._key_of(variant), options))
+            key = shared((self.key_of(variant), options))
             self._searches[variant] = remembered(_searches, key, make)
         return self._searches[variant]
 
@@ -89,13 +89,13 @@ class GradientPlanner(Planner):
         obstacle = fusing.obstacle(saved._variant, kernels, self.target)
         return obstacle or super()._carried_over(saved, host)
 
-    def _key_of(self, variant: str) -> Hashable:
+    def key_of(self, variant: str) -> Hashable:
         """All that bears on the compiler's figures for a variant."""
         fingerprint = self._planning.variant(variant).fingerprint
         return self.identity(), variant, fingerprint, self._setting
 
     def _surroundings(self) -> Hashable:
-        return self._key_of(self._fused)
+        return self.key_of(self._fused)
 
     def _plain_flops(self) -> int:
         return self._planning.program.flops
@@ -126,7 +126,7 @@ def verified(planning: Planning, saved: Record, target: Target) -> Record:
     planning.check_model(saved)
     request = Request.of(saved)
     planner = GradientPlanner(planning, target, request.memory, request.options)
-    key = planner._key_of(saved._variant), saved
+    key = planner.key_of(saved._variant), saved
     return remembered(_verified, key, lambda: planner.verified(saved))
 
 

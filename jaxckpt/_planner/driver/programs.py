@@ -44,11 +44,13 @@ class Planning:
         program: The first such call's.
         latest: The last one's, whose source lines may be others.
         kernels: The attention that this program has fused, if it is such a rewrite of another.
+        fusions: For each rewrite that has been asked for, what it fused and what it left.
     """
 
     def __init__(self, program: Program) -> None:
         self.program = self.latest = program
         self.kernels: list[Signature] = []
+        self.fusions: dict[str, FusedAttention] = {}
         self._variants: dict[str, Planning] = {"": self}
 
     @functools.cached_property
@@ -80,7 +82,7 @@ class Planning:
 
     def _fused(self, name: str) -> "Planning | None":
         # An earlier call's derivative rules may hold tracers that are gone.
-        fusion = FusedAttention(self.latest, fusing.IMPLEMENTATIONS[name])
+        self.fusions[name] = fusion = FusedAttention(self.latest, fusing.IMPLEMENTATIONS[name])
         if not fusion.kernels:
             return None
         fused = Planning(fusion.program())

@@ -1,24 +1,19 @@
 """Choosing a program for a whole step, with the compiler as the judge.
 
 There are three schemes, each along the Pareto front of the step's regions: the step as written;
-the same with the update inside the backward pass; and that with values on the host. Each compile
-corrects the estimate that chooses the next, and the fastest program that fits is taken.
-
-Unlike `bands.py`, that bounds the compiles, which take minutes for a large model: the optimizer's
-own temporaries may hide all that a smaller schedule saves.
+the same with the update inside the backward pass; and that with values on the host. `descent.py`
+and `offloading.py` walk those fronts, and the fastest program that fits is taken.
 
 The least memory, and the least host memory, come from programs that do not depend on the limit
 that they are reported for. So a budget of exactly that much is kept.
 """
 
-import bisect
 import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxckpt._planner import tuning
 from jaxckpt._planner.devices.placement import compile_only
@@ -27,6 +22,7 @@ from jaxckpt._planner.driver.gradient import Gradient
 from jaxckpt._planner.driver.search import Search, Trial, smallest
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice
 from jaxckpt._step.driver.constants import closed_over_bytes, embedded_bytes
+from jaxckpt._step.driver.descent import descend
 from jaxckpt._step.driver.offloading import Offloading
 from jaxckpt._step.driver.plain import least_temporaries, most_temporaries
 from jaxckpt._step.driver.variants import ORDERED, TABLES, StepProgram, Variants
@@ -241,35 +237,13 @@ class StepSearch(Search):
     def _descend(self, front: Sequence[Point], mode: str, limit: int) -> Trial | None:
         """The cheapest point of a front that fits, with nothing offloaded or everything."""
         apart = mode not in (AS_WRITTEN, ORDERED) and self._apart
-        floor = 0 if apart else self.held
-        offset = floor + (self.variants.gradient_bytes if mode == AS_WRITTEN else 0)
-        if floor + tuning.STEP_OPTIMISM * (offset - floor + front[-1].memory) > limit:
-            return None
-        run_in = None if self._skips else self.early(limit)
-        best, low, high, slope, aim = None, 0, len(front), 1.0, float(limit)
-        for count in range(1, tuning.MOST_TRIALS + tuning.LATE_TRIALS + 1):
-            fits = (i for i in range(low, high) if offset + slope * front[i].memory <= aim)
-            index = next(fits, high - 1 if best is None and low < high else None)
-            if index is None:
-                break
-            point = front[index]
-            trial = self.attempt(functools.partial(self._choice, point, mode), run_in=run_in)
-            if trial and trial.memory <= limit:
-                best = trial if best is None or trial.seconds < best.seconds else best
-                dear = point.cost / (1 + tuning.WORTH_COMPILING)
-                high = bisect.bisect_left([each.cost for each in front], dear)
-            else:
-                low, aim = index + 1, aim - tuning.MARGIN * (limit - floor)
-            if trial:
-                slope = float(np.clip((trial.memory - offset) / max(point.memory, 1), 0.5, 2))
-                offset = trial.memory - slope * point.memory
-            if count >= tuning.MOST_TRIALS:
-                # All have missed, as they do if the compiler adds a large array to each. If a
-                # smaller point may yet fit, that beats the smallest, which is far slower.
-                if best or not trial or trial.memory - point.memory > limit:
-                    break
-                slope, offset = 1.0, aim - point.memory / 2
-        return best
+        beside = self.variants.gradient_bytes if mode == AS_WRITTEN else 0
+
+        def compiled(point: Point) -> Trial | None:
+            run_in = None if self._skips else self.early(limit)
+            return self.attempt(functools.partial(self._choice, point, mode), run_in=run_in)
+
+        return descend(front, compiled, limit, held=0 if apart else self.held, beside=beside)
 
     def _all_offloaded(self, limit: int) -> Trial | None:
         fronts = self.fronts

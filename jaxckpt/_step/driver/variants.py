@@ -19,6 +19,7 @@ from jaxckpt._planner.driver.gradient import Gradient, roofline
 from jaxckpt._planner.driver.padding import padded
 from jaxckpt._planner.driver.programs import Planning
 from jaxckpt._planner.emit.buffers import weak_as
+from jaxckpt._planner.emit.step import PlannedStep
 from jaxckpt._planner.ir.choice import AS_WRITTEN, PLAIN, Choice, Schedules
 from jaxckpt._planner.store.cache import remembered
 from jaxckpt._step.driver.boundary import Boundary, moved
@@ -131,6 +132,8 @@ class Variants:
         boundary, mesh = self.boundary, jax.sharding.get_abstract_mesh()
         target = dataclasses.replace(boundary.target, manual=mesh if mesh.manual_axes else None)
         planning, options = Planning(region.program), options_of(region.eqns, self.options)
+        if not self._rewrites:
+            options = dataclasses.replace(options, fuse_attention=False)
         given = boundary.in_shardings(())
         # Under automatic sharding, what is computed from an argument is taken to be like it.
         alike = {boundary.types[i].shape: given[i] for i in boundary.arrays}
@@ -138,7 +141,7 @@ class Variants:
         gradient = Gradient(
             planning,
             target,
-            planning.fused(boundary.target, options) if self._rewrites else "",
+            planning.fused(boundary.target, options),
             options,
             shardings=[alike.get(x.aval.shape) if i is None else given[i] for x, i in pairs],
             parameters=region.parameters,
@@ -156,9 +159,12 @@ class Variants:
     def _jaxpr(self, choice: Choice) -> Any:
         def trace() -> Any:
             own, functions = self.padded(choice), {}
-            for i, (region, gradient) in enumerate(self.outline.regions.items()):
-                if own.schedules:
-                    functions[region] = gradient.emitted(own.schedules[i], own.padded_of(i)).whole
+            regions = zip(self.outline.regions.items(), own.schedules, strict=False)
+            for i, ((region, gradient), schedule) in enumerate(regions):
+                gradient.check(schedule, own.padded_of(i))
+                quirks = gradient.target.quirks
+                step = PlannedStep(gradient.graph, schedule, quirks, own.padded_of(i))
+                functions[region] = step.whole
             return self.outline.traced(functions)
 
         return remembered(self._jaxprs, (choice.schedules, choice.padded), trace)

@@ -47,10 +47,9 @@ class FusedAttention:
 
     def __init__(self, program: Program, implementation: Implementation) -> None:
         self._on_card = implementation == "cudnn"
-        # A program's derivative rules may close over tracers, which a cache would keep alive.
-        checks_leaks = jax.config.jax_check_tracer_leaks  # pyright: ignore[reportAttributeAccessIssue]
-        fuse = _fused.__wrapped__ if checks_leaks else _fused
-        self._fused, rewrite = fuse(program, implementation)
+        self._fused, rewrite = program, _Fuser(program, implementation)
+        if any(rewrite.may_change(program.graph, node) for node in program.graph.nodes):
+            self._fused = dataclasses.replace(program, rewrite=rewrite)
         graph = self._fused.graph
         nodes = (graph.nodes[n] for n in graph.descend(graph.step.nodes))
         self._refused = rewrite.refused
@@ -89,15 +88,6 @@ class FusedAttention:
     def program(self) -> Program:
         """The same program with the fused graph. Its `step` is still the one that was written."""
         return self._fused
-
-
-# A plan asks for the same fusion to search it, and again to describe it.
-@functools.lru_cache(maxsize=4)
-def _fused(program: Program, implementation: Implementation) -> tuple[Program, "_Fuser"]:
-    rewrite, graph = _Fuser(program, implementation), program.graph
-    if any(rewrite.may_change(graph, node) for node in graph.nodes):
-        program = dataclasses.replace(program, rewrite=rewrite)
-    return program, rewrite
 
 
 class _Replacement(NamedTuple):
