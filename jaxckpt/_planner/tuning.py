@@ -173,6 +173,9 @@ REPEATS = 3
 LONGEST_PERIOD = 16
 # That is done if no more than this share of the nodes remains. Otherwise it saves too little.
 SHALLOW = 0.6
+# If those layers compile to less than this share of their estimate, the error may grow with the
+# depth or not, and a wrong guess wastes much of the budget. The whole model is then compiled.
+SHALLOW_TRUST = 0.85
 # What was learnt from a few of the layers is raised by this, as a plan that is a little too
 # large costs a compile.
 CAUTION = 1.02

@@ -160,7 +160,10 @@ class GradientSearch(Search):
         return anchor.memory + slope * (point.memory - middle.memory)
 
     def _shallow_ratio(self, point: Point) -> float | None:
-        """The compiler's figure over the estimate, for a few repeats of a deep model's layers."""
+        """The compiler's figure over the estimate, for a few repeats of a deep model's layers.
+
+        It is None if the whole model has to be compiled instead.
+        """
         gradient, (candidate,) = self.gradient, point.candidates
         whole, form = gradient.batch.graph, candidate.form
         shallow = whole.remember(
@@ -179,6 +182,8 @@ class GradientSearch(Search):
         used = usage(graph, short.steps, gradient.costs(self.objective), keep=graph.step.results)
         estimate = max(used.peak // self.target.devices, 1)
         log.info("estimated at %s: %s", format_size(estimate), format_size(compiled.memory))
+        if compiled.memory < tuning.SHALLOW_TRUST * estimate:
+            return None
         # As in `_predicted`: part of the error grows with the depth, and part doesn't.
         error = compiled.memory - estimate
         return 1 + error * (1 / estimate + 1 / max(point.memory, estimate)) / 2
