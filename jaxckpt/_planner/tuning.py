@@ -173,14 +173,17 @@ REPEATS = 3
 LONGEST_PERIOD = 16
 # That is done if no more than this share of the nodes remains. Otherwise it saves too little.
 SHALLOW = 0.6
-# If those layers compile to less than this share of their estimate, the error may grow with the
-# depth or not, and a wrong guess wastes much of the budget. The whole model is then compiled.
-SHALLOW_TRUST = 0.85
+# If the estimate for those layers is off by more than this share, the whole model is compiled. The
+# error may grow with the depth or not, and a wrong guess wastes memory, or a compile for each point.
+SHALLOW_ERROR = 0.15
 # What was learnt from a few of the layers is raised by this, as a plan that is a little too
 # large costs a compile.
 CAUTION = 1.02
 # The ratio of the largest estimate in a band to the smallest. Within it, one compile corrects all.
 BAND = 1.5
+# A point that is clearly faster than the next is compiled if it would fit with only this share of
+# what it is predicted to need beyond its band's middle. Leaving it out would cost too much.
+BENEFIT_OF_DOUBT = 0.5
 # The compiler's figure is seldom under this share of the estimate.
 OPTIMISM = 0.9
 # XLA uses the gradients' buffers as scratch until it writes them. That has been seen to save up to

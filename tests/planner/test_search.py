@@ -67,3 +67,10 @@ def test_a_plan_does_not_depend_on_earlier_calls(seed, deep):
     used = Straying(seed, deep=deep)
     for budget in budgets_from(used.least().memory, seed)[:30]:
         assert used.within(budget).choice == Straying(seed, deep=deep).within(budget).choice
+
+
+def test_a_much_faster_point_is_compiled_though_it_is_predicted_to_be_a_little_too_large():
+    search = Straying(0, deep=False)
+    # The first band's middle is as estimated, so the first point is predicted at its estimate too.
+    search._actual = [960_000, *ESTIMATES[1:]]
+    assert search.within(970_000).schedule == 0 and search.within(950_000).schedule == 2

@@ -157,7 +157,15 @@ class GradientSearch(Search):
         # Two of a band differ mostly in what they save, which is estimated best. So the truth is
         # between the same error in bytes and the same as a share.
         slope = (1 + anchor.memory / max(middle.memory, 1)) / 2
-        return anchor.memory + slope * (point.memory - middle.memory)
+        beyond = slope * (point.memory - middle.memory)
+        if beyond > 0 and self._is_clearly_faster(point):
+            beyond *= tuning.BENEFIT_OF_DOUBT
+        return anchor.memory + beyond
+
+    def _is_clearly_faster(self, point: Point) -> bool:
+        """Whether it gains much over the next point of the front. It must not be the last."""
+        front = self.fronts.any_batch
+        return point.cost * (1 + tuning.WORTH_COMPILING) < front[front.index(point) + 1].cost
 
     def _shallow_ratio(self, point: Point) -> float | None:
         """The compiler's figure over the estimate, for a few repeats of a deep model's layers.
@@ -182,10 +190,9 @@ class GradientSearch(Search):
         used = usage(graph, short.steps, gradient.costs(self.objective), keep=graph.step.results)
         estimate = max(used.peak // self.target.devices, 1)
         log.info("estimated at %s: %s", format_size(estimate), format_size(compiled.memory))
-        if compiled.memory < tuning.SHALLOW_TRUST * estimate:
+        if abs(error := compiled.memory - estimate) > tuning.SHALLOW_ERROR * estimate:
             return None
         # As in `_predicted`: part of the error grows with the depth, and part doesn't.
-        error = compiled.memory - estimate
         return 1 + error * (1 / estimate + 1 / max(point.memory, estimate)) / 2
 
     @functools.cached_property

@@ -110,6 +110,14 @@ class _Grid:
         options = {"preferred_element_type": accumulator(b), "precision": precision}
         return jnp.einsum(subscripts, a.astype(b.dtype), b, **options)
 
+    def zeros(self, like: jax.Array, shape: tuple[int, ...], after: jax.Array) -> jax.Array:
+        """Zeros for a loop to add to. A CPU would fill plain ones for all layers at the start."""
+        zeros = jnp.zeros_like(like, accumulator(self.x.q), shape=shape)
+        if self.skipping != TileSkipping.EXAMPLES or not after.size:
+            return zeros
+        corner = lax.stop_gradient(after[(0,) * after.ndim]).astype(zeros.dtype)
+        return zeros + 0 * jnp.where(jnp.isfinite(corner), corner, 0)
+
     def any_in(self, flags: jax.Array) -> jax.Array:
         """The tiles in which booleans that broadcast to the grouped scores are true anywhere."""
         flags = flags.any((1, 2))
@@ -265,8 +273,7 @@ def forward(kernel: Kernel, x: Operands, skipping: TileSkipping) -> list[jax.Arr
         parts = out, new_peak, total * decay + exp.sum(4, keepdims=True)
         return tuple(tile.put(a, b, tile.rows) for a, b in zip(carry, parts, strict=True))
 
-    total = jnp.zeros_like(q, wide, shape=(*q.shape[:4], 1))
-    out = jnp.zeros_like(q, wide, shape=(*q.shape[:4], v.shape[4]))
+    total, out = (grid.zeros(q, (*q.shape[:4], size), x.q) for size in (1, v.shape[4]))
     carry, over, live = (out, total + jnp.finfo(wide).min, total), grid.visitor(step), grid.live()
     if grid.skipping == TileSkipping.STATIC:
         carry = over(carry, None)
@@ -320,7 +327,8 @@ def backward(kernel: Kernel, x: Operands, skipping: TileSkipping) -> list[jax.Ar
         return [dq, dk, tile.add(dv, dv_part, columns), *dbiases]
 
     biases = [x.biases[index] for index in kernel.trained]
-    zeros = [jnp.zeros_like(each, wide) for each in (q, k, v, *map(grid.grouped, biases))]
+    summed = q, k, v, *map(grid.grouped, biases)
+    zeros = [grid.zeros(each, each.shape, x.cotangent) for each in summed]
     found = grid.visitor(step)(zeros, tiles)
     return [
         *(_by_position(gradient.astype(q.dtype)) for gradient in found[:3]),
