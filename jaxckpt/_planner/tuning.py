@@ -174,7 +174,7 @@ LONGEST_PERIOD = 16
 # That is done if no more than this share of the nodes remains. Otherwise it saves too little.
 SHALLOW = 0.6
 # If the estimate for those layers is off by more than this share, the whole model is compiled. The
-# error may grow with the depth or not, and a wrong guess wastes memory, or a compile for each point.
+# error may grow with the depth or not, and a wrong guess wastes either memory or compiles.
 SHALLOW_ERROR = 0.15
 # What was learnt from a few of the layers is raised by this, as a plan that is a little too
 # large costs a compile.
