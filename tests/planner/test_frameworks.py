@@ -217,7 +217,7 @@ def test_plans_and_reports_name_the_modules_and_their_lines(shapes, framework, p
 
 
 def modules_of_products(loss, model):
-    graph = prepare(*select([model, X], None, 0).call(loss), False, None)[0].cited()
+    graph = prepare(*select([model, X], None, 0).call(loss), False, None)[0].cited().program.graph
     return {module_path(node.origin) for node in graph.nodes if node.op == "dot_general"}
 
 
