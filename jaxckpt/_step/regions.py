@@ -158,23 +158,23 @@ def _with_makers(
     eqns: Sequence[JaxprEqn], inside: Sequence[bool], shapes: StateShapes
 ) -> list[bool]:
     """Takes in what makes the per-example values that the region reads, such as masks."""
-    found, wanted, positions = [], set(), _positions(eqns)
+    found, wanted, constants = [], set(), _constants(eqns)
     for eqn, chosen in zip(reversed(eqns), reversed(inside), strict=True):
         found.append(chosen or not wanted.isdisjoint(eqn.outvars))
         if found[-1]:
-            wanted.update(v for v in variables(eqn.invars) if shapes.is_inner(v) or v in positions)
+            wanted.update(v for v in variables(eqn.invars) if shapes.is_inner(v) or v in constants)
     return found[::-1]
 
 
-def _positions(eqns: Sequence[JaxprEqn]) -> set[Any]:
-    """What is made from `iota` alone. A causal mask is proved only if the region has all of it.
+def _constants(eqns: Sequence[JaxprEqn]) -> set[Any]:
+    """What is made from `iota` and literals alone, and so is known only if the region makes it.
 
-    Flax broadcasts positions to the shape of the tokens, which is one of the state's.
+    Such values may have the state's shapes: the positions behind a causal mask, which Flax
+    broadcasts like the tokens, and the zeros from which a loop's transpose adds up a total.
     """
     found = set()
     for eqn in eqns:
-        operands = variables(eqn.invars)
-        if eqn.primitive.name == "iota" or (operands and found.issuperset(operands)):
+        if found.issuperset(variables(eqn.invars)):
             found.update(eqn.outvars)
     return found
 

@@ -81,6 +81,15 @@ def test_the_inputs_with_gradients_are_known_to_be_weights():
     assert (region.sources, region.parameters) == ([2, 0, 1], 1)
 
 
+@pytest.mark.parametrize("grad", [jax.grad, jaxckpt.grad])
+def test_the_zeros_that_a_loop_s_totals_start_from_are_inside_the_region(grad):
+    def loss(w, x):
+        return lax.scan(lambda x, _: (jnp.tanh(x @ w), x.sum()), x, length=3)[1].sum()
+
+    (region,) = steps.variants_of(grad(loss), (normal(0, 8, 8), normal(1, 16, 8))).outline.regions
+    assert region.sources == [0, 1]
+
+
 def test_each_gradient_keeps_its_own_options_and_they_name_no_module():
     def step(w, x):
         loss = lambda w: jnp.tanh(x @ w).sum()  # noqa: E731
